@@ -1,0 +1,1 @@
+"""Who serves what, and when: integer work, with no I/O and no TorchIO."""

@@ -1,0 +1,174 @@
+"""A user's subject sampler: what it gives, on which ranks, and when its epoch is set."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DistributedSampler, SequentialSampler
+
+from patchq.errors import ArgumentError, also
+from patchq.plan.seeds import Use, isolated
+from patchq.plan.shards import ShardSampler, owned_by, share_of
+from patchq.plan.shuffle import Ints
+from patchq.plan.world import World
+
+_CONSTANT = (range, list, tuple, np.ndarray, torch.Tensor, SequentialSampler)
+
+
+class _EpochWatch:
+    """Stands in for a sampler's `set_epoch`, because `sampler.epoch` does not show a call with its value."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.calls = 0
+        self.epoch = 0
+        self._attribute: object = 0
+
+    def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> None:
+        self.set_quietly(epoch, *args, **kwargs)
+        self.epoch, self.calls = int(epoch), self.calls + 1
+
+    def set_quietly(self, epoch: int, *args: Any, **kwargs: Any) -> None:
+        type(self.sampler).set_epoch(self.sampler, epoch, *args, **kwargs)
+        self._attribute = getattr(self.sampler, "epoch", None)
+
+    def poll(self) -> None:
+        """Count an epoch that was assigned, or set before the watch began, as a call."""
+        epoch = getattr(self.sampler, "epoch", None)
+        if isinstance(epoch, int | np.integer) and epoch != self._attribute and epoch >= 0:
+            self._attribute, self.epoch, self.calls = epoch, int(epoch), self.calls + 1
+
+
+class SubjectOrder:
+    """Draws a subject sampler once an epoch."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        kind = type(sampler)
+        self.splits = getattr(kind, "set_epoch", None) is DistributedSampler.set_epoch and (
+            kind.__iter__ in (DistributedSampler.__iter__, ShardSampler.__iter__)
+        )
+        """Whether every rank's share of every epoch can be worked out here."""
+        self.constant = kind in _CONSTANT
+        self.predictable = self.splits or self.constant
+        self.drawn: dict[int, Ints] = {}
+        """The latest draws of a sampler that is not predictable, by epoch."""
+        self._watch: _EpochWatch | None = None
+        self._calls_seen = 0
+        if hasattr(kind, "set_epoch"):
+            known = sampler.set_epoch
+            reusable = isinstance(known, _EpochWatch) and known.sampler is sampler
+            self._watch = known if reusable else _EpochWatch(sampler)
+            with contextlib.suppress(AttributeError):  # A class with __slots__ can only be polled.
+                sampler.set_epoch = self._watch
+
+    def __len__(self) -> int:
+        if not isinstance(self.sampler, Sized):
+            raise ArgumentError(
+                f"The subject sampler, a {type(self.sampler).__name__}, must have a __len__ method. "
+                "Add one, or pass a list of indices."
+            )
+        return len(self.sampler)
+
+    def world(self) -> World:
+        if isinstance(self.sampler, DistributedSampler):
+            return World(self.sampler.rank, self.sampler.num_replicas)
+        return World.detect()
+
+    def requested_epoch(self) -> int | None:
+        """The epoch that the user has set on the sampler since this was last asked."""
+        if self._watch is None:
+            return None
+        self._watch.poll()
+        seen, self._calls_seen = self._calls_seen, self._watch.calls
+        return self._watch.epoch if seen != self._calls_seen else None
+
+    def announce(self, epoch: int) -> None:
+        if self._watch is not None:
+            self._watch.set_quietly(epoch)
+
+    def draw(self, epoch: int, seed: int, size: int) -> Ints:
+        """This rank's indices for `epoch`, checked against a dataset of `size`."""
+        len(self)
+        if isinstance(self.sampler, ShardSampler) and self.splits:
+            indices = share_of(self.sampler, self.sampler.rank, epoch)
+        elif self.predictable:
+            indices = _integers(self._at(epoch) if self.splits else self.sampler)
+        else:
+            if epoch not in self.drawn:
+                self.announce(epoch)
+                # No rank in the key: ranks that share a seed may count on sharing the draw, to split it.
+                with isolated(np.random.SeedSequence(seed, spawn_key=(int(Use.SUBJECTS), epoch))):
+                    self.drawn = {**dict(list(self.drawn.items())[-1:]), epoch: _integers(self.sampler)}
+            indices = self.drawn[epoch]
+        if len(outside := indices[(indices < 0) | (indices >= size)]):
+            raise also(
+                ArgumentError,
+                IndexError,
+                f"The subject sampler gave index {outside[0]}, out of range for a dataset of {size} subjects. "
+                "Build the sampler on the subjects dataset, not on the queue.",
+            )
+        return indices
+
+    def on_rank(self, rank: int) -> SubjectOrder:
+        """The same order, as another rank has it."""
+        sampler = copy.copy(self.sampler)
+        setattr(sampler, "_rank" if isinstance(sampler, ShardSampler) else "rank", rank)
+        return SubjectOrder(sampler)
+
+    def shares(self, epoch: int) -> list[Ints]:
+        """Every rank's indices for `epoch`."""
+        ranks = self.sampler.num_replicas
+        if isinstance(self.sampler, ShardSampler):
+            return [share_of(self.sampler, rank, epoch) for rank in range(ranks)]
+        whole = self._at(epoch)
+        whole.rank, whole.num_replicas, whole.num_samples = 0, 1, whole.total_size
+        dealt = _integers(whole)
+        return [dealt[rank::ranks] for rank in range(ranks)]
+
+    def length_range(self, counts: Ints) -> tuple[int, int]:
+        """The fewest and the most patches that any rank can get in any epoch."""
+        sampler, shares = self.sampler, self.shares(0)
+        if not sampler.shuffle:
+            sums = [int(counts[share].sum()) for share in shares]
+            return min(sums), max(sums)
+        static = isinstance(sampler, ShardSampler) and sampler.static
+        everyone = np.sort(counts[: len(sampler.dataset)])
+        fewest, most = [], []
+        for rank, share in enumerate(shares):
+            pool = np.sort(counts[owned_by(sampler, rank)]) if static else everyone
+            distinct = len(np.unique(share))
+            repeats = len(share) - distinct
+            fewest.append(int(pool[:distinct].sum() + repeats * pool[0]))
+            most.append(int(pool[len(pool) - distinct :].sum() + repeats * pool[-1]))
+        return min(fewest), max(most)
+
+    def describe(self) -> dict[str, Any]:
+        """What a saved state must agree on. Lists may differ by rank, so they are left to the state."""
+        if not self.splits:
+            return {"subject_sampler": type(self.sampler).__name__}
+        names = ["shuffle", "seed", "drop_last"]
+        kind = "ShardSampler" if isinstance(self.sampler, ShardSampler) else "DistributedSampler"
+        names += ["layout", "pad", "static"] * (kind == "ShardSampler")
+        values = {f"subject_sampler.{name}": getattr(self.sampler, name) for name in names}
+        plain = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
+        return {"subject_sampler": kind, **plain}
+
+    def _at(self, epoch: int) -> Any:
+        sampler = copy.copy(self.sampler)
+        sampler.epoch = epoch
+        return sampler
+
+
+def _integers(sampler: Any) -> Ints:
+    indices = list(sampler)
+    try:
+        return np.array([index.__index__() for index in indices], dtype=np.int64)
+    except (AttributeError, TypeError):
+        bad = next((index for index in indices if not isinstance(index, int | np.integer)), None)
+        raise ArgumentError(f"The subject sampler must give integer indices, but gave {bad!r}.") from None

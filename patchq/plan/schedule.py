@@ -1,0 +1,80 @@
+"""One rank's epoch: its visits, and the order in which their patches are served."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from patchq.plan.shuffle import mixed
+from patchq.plan.world import World
+
+
+class Visit(NamedTuple):
+    """One subject's turn on one rank in one epoch. Its patches depend on nothing else."""
+
+    subject: int
+    """The dataset index."""
+    numbers: Sequence[int]
+    """The patches to cut, rising. Those from `quota` up are padding."""
+    quota: int
+    """The subject's `num_samples`, or else `samples_per_volume`."""
+    seed: int
+    key: tuple[int, ...]
+    """The epoch, then what sets this visit apart from the epoch's others on all ranks."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """This rank's dataset indices for one epoch, in order, and the patches that each gives."""
+
+    subjects: list[int]
+    counts: list[int]
+
+
+class Remainder(NamedTuple):
+    """What is left of a schedule. A patch's place is its position when the visits are laid end to end."""
+
+    visits: list[Visit]
+    arrivals: Iterator[int]
+    """The place of each patch of `visits`, in the order that they are cut."""
+    departures: Iterator[int]
+    """The same places, in the order that they are served."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Everything about one rank's epoch that is known without a voxel."""
+
+    world: World
+    visits: list[Visit]
+    window: int
+    """How many patches are mixed at a time. 1 keeps them in order."""
+    mixing_key: int
+
+    @functools.cached_property
+    def length(self) -> int:
+        return sum(len(visit.numbers) for visit in self.visits)
+
+    def plan(self) -> Plan:
+        return Plan([visit.subject for visit in self.visits], [len(visit.numbers) for visit in self.visits])
+
+    def after(self, delivered: int) -> Remainder:
+        """Leave out the first `delivered` patches, and the visits that then have none."""
+        departures = mixed(self.length, self.window, self.mixing_key)
+        if not delivered:
+            return Remainder([v for v in self.visits if v.numbers], iter(range(self.length)), departures)
+        left = np.ones(self.length, dtype=bool)
+        left[list(islice(departures, delivered))] = False
+        visits, place = [], 0
+        for visit in self.visits:
+            own = left[place : place + len(visit.numbers)]
+            place += len(own)
+            if own.any():
+                numbers = visit.numbers if own.all() else [visit.numbers[i] for i in np.flatnonzero(own).tolist()]
+                visits.append(visit._replace(numbers=numbers))
+        return Remainder(visits, map(int, np.flatnonzero(left)), departures)

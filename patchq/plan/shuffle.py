@@ -1,0 +1,79 @@
+"""Keyed shuffles.
+
+A saved state names a place in these orders, so they are part of the state format. That is why they rest on
+a hash of our own: NumPy and torch may change their generators' streams in any release.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+_SORTED_UP_TO = 4096  # A Feistel network mixes a few bits poorly, and sorting this many costs nothing.
+_ROUNDS = 8
+_BLOCK = 4096
+
+
+def key_of(*parts: int | str) -> int:
+    """Hash `parts` to 64 bits."""
+    text = "/".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def permuted(positions: Ints, size: int, key: int) -> Ints:
+    """What a permutation of `range(size)` holds at `positions`, at a cost in proportion to `positions`."""
+    if size <= _SORTED_UP_TO:
+        return np.argsort(_hashed(np.arange(size, dtype=np.uint64), key), kind="stable")[positions]
+    bits = (size - 1).bit_length()
+    keys = [key_of(key, turn) for turn in range(_ROUNDS)]
+    values = _feistel(positions.astype(np.uint64), bits, keys)
+    # The network permutes the next power of two. Following its cycles back into range keeps it a bijection.
+    outside = np.flatnonzero(values >= size)
+    while len(outside):
+        values[outside] = _feistel(values[outside], bits, keys)
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)
+
+
+def permutation(size: int, key: int) -> Ints:
+    """The whole of the permutation that `permuted` looks into."""
+    return permuted(np.arange(size), size, key)
+
+
+def mixed(size: int, capacity: int, key: int) -> Iterator[int]:
+    """The order in which `range(size)` leaves a buffer that gives a random item and refills at once."""
+    held = list(range(min(size, capacity)))
+    arrivals = iter(range(len(held), size))
+    for first in range(0, size, _BLOCK):
+        for draw in _hashed(np.arange(first, min(first + _BLOCK, size), dtype=np.uint64), key).tolist():
+            place = draw % len(held)
+            yield held[place]
+            if (arrival := next(arrivals, None)) is None:
+                held[place] = held[-1]
+                held.pop()
+            else:
+                held[place] = arrival
+
+
+def _hashed(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+    """SplitMix64, with `values` as its counter."""
+    bits = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    return np.asarray(bits ^ (bits >> np.uint64(31)))
+
+
+def _feistel(values: NDArray[np.uint64], bits: int, keys: list[int]) -> NDArray[np.uint64]:
+    low_bits = np.uint64(bits // 2)
+    low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
+    high, low = values >> low_bits, values & low_mask
+    for high_key, low_key in zip(keys[::2], keys[1::2], strict=True):
+        high ^= _hashed(low, high_key) & high_mask
+        low ^= _hashed(high, low_key) & low_mask
+    return np.asarray(high << low_bits | low)

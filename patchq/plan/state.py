@@ -1,0 +1,73 @@
+"""The saved state of a queue. docs/distributed.md gives the format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from patchq.errors import StateError, whole_number
+from patchq.plan.clock import Position
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class State:
+    position: Position
+    seed: int
+    rank: int
+    dataset: dict[str, Any]
+    settings: dict[str, Any]
+    subjects: list[int] | None
+    """The epoch's draw, kept only for a subject sampler that cannot be asked for it again."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "epoch": self.position.epoch,
+            "delivered": self.position.delivered,
+            "world_size": self.position.world_size,
+            "earlier_worlds": [list(world) for world in self.position.earlier],
+            "seed": self.seed,
+            "rank": self.rank,
+            "dataset": dict(self.dataset),
+            "settings": dict(self.settings),
+            "subjects": self.subjects,
+        }
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> State:
+        if not isinstance(saved, Mapping) or "version" not in saved:
+            raise StateError("This is not a patchq state. Pass what state_dict() returned.")
+        if saved["version"] != VERSION:
+            raise StateError(
+                f"The state has version {saved['version']!r}, and this patchq reads version {VERSION}. Upgrade patchq."
+            )
+        try:
+            epoch, delivered, seed, rank = (
+                whole_number(name, saved[name]) for name in ("epoch", "delivered", "seed", "rank")
+            )
+            earlier = tuple(
+                (whole_number("world_size", size, 1), whole_number("delivered", count))
+                for size, count in saved["earlier_worlds"]
+            )
+            position = Position(epoch, delivered, whole_number("world_size", saved["world_size"], 1), earlier)
+            subjects = None if saved["subjects"] is None else [int(index) for index in saved["subjects"]]
+            return cls(position, seed, rank, dict(saved["dataset"]), dict(saved["settings"]), subjects)
+        except (KeyError, TypeError, ValueError) as error:
+            raise StateError(f"The state is damaged ({error!r}). Load an earlier checkpoint.") from error
+
+
+def require_same(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """Refuse a state from another queue, with all that differs."""
+    differences = [
+        f"  {name}: {saved.get(name)!r} in the state, {own.get(name)!r} here"
+        for name in {**saved, **own}
+        if saved.get(name) != own.get(name)
+    ]
+    if differences:
+        raise StateError(
+            "\n".join(["The state was saved by a queue with another dataset or other settings:", *differences])
+            + "\nBuild the queue as it was, or skip the state and call set_epoch() to start an epoch afresh."
+        )

@@ -1,0 +1,80 @@
+"""This process's place in the job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from patchq.errors import ArgumentError, whole_number
+
+# Slurm numbers its batch, external and interactive pseudo-steps from here up.
+_SLURM_PSEUDO_STEPS = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class World:
+    """One rank among `size` ranks."""
+
+    rank: int
+    size: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", whole_number("The world size", self.size, 1))
+        object.__setattr__(self, "rank", whole_number("The rank", self.rank))
+        if self.rank >= self.size:
+            raise ArgumentError(f"The rank must be below the world size, {self.size}, not {self.rank}.")
+
+    @classmethod
+    def detect(cls) -> World:
+        """Ask the process group, else torchrun's variables, else those of an `srun` step."""
+        if (assumed := _assumed.get()) is not None:
+            return assumed
+        if dist.is_available() and dist.is_initialized():
+            return cls(dist.get_rank(), dist.get_world_size())
+        for rank, size in (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", _slurm_size_variable())):
+            if size and os.environ.get(rank) and os.environ.get(size):
+                return cls(_variable(rank), _variable(size))
+        return cls(0, 1)
+
+
+_assumed: ContextVar[World | None] = ContextVar("assumed_world", default=None)
+
+
+@contextlib.contextmanager
+def assume(world: World) -> Iterator[None]:
+    """Let `World.detect` find `world` in this block, to plan for a job that is not running."""
+    token = _assumed.set(world)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def ranks_on_node() -> int:
+    """How many ranks share this machine's memory, as far as the launcher says."""
+    for name in ("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE"):
+        if found := re.match(r"\d+", os.environ.get(name, "")):  # Slurm writes "4(x2),3".
+            return max(1, int(found.group()))
+    # Lightning's launcher sets neither, but node 0 of a job on one machine holds every rank.
+    return World.detect().size if os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost") else 1
+
+
+def _slurm_size_variable() -> str | None:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process.
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        return "SLURM_STEP_NUM_TASKS"
+    step = os.environ.get("SLURM_STEP_ID", "")
+    return "SLURM_NTASKS" if step.isdigit() and int(step) < _SLURM_PSEUDO_STEPS else None
+
+
+def _variable(name: str) -> int:
+    try:
+        return int(os.environ[name])
+    except ValueError:
+        raise ArgumentError(f"The variable {name} must be an integer, not {os.environ[name]!r}.") from None
