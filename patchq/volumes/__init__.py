@@ -1,0 +1,1 @@
+"""Where voxels come from: datasets, files and the cache."""

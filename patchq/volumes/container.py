@@ -1,0 +1,97 @@
+"""The cache's file format: a JSON header and raw arrays. docs/cache.md describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import struct
+import time
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+VERSION = 1
+MAGIC = b"PATCHQ\r\n"
+
+_PREFIX = struct.Struct("<8sIII")  # Magic, version, the header's length and its CRC.
+_PAGE = 4096
+
+Bytes = NDArray[np.uint8]
+Identity = tuple[int, int, int]
+
+_verified: set[Identity] = set()
+
+
+class Container(NamedTuple):
+    value: Any
+    blobs: list[Bytes]
+    """Views of a private mapping: writing to them never reaches the file."""
+    address: int
+    """Where the file's first byte is mapped."""
+    identity: Identity
+
+
+def identity_of(path: Path) -> Identity:
+    stat = os.stat(path)
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def write(path: Path, value: Any, blobs: list[Bytes]) -> None:
+    """Publish the file whole or not at all."""
+    table, end = [], 0
+    for blob in blobs:
+        start = _rounded(end, 64)
+        end = start + blob.nbytes
+        table.append({"offset": start, "size": blob.nbytes, "crc32": zlib.crc32(blob.data)})
+    stamp = int(time.time()) // 2 * 2 - 2  # In the past, and exact on every file system.
+    header = json.dumps({"name": path.name, "mtime": stamp, "size": end, "blobs": table, "value": value}).encode()
+    base = _rounded(_PREFIX.size + len(header), _PAGE)
+    part = path.with_name(path.name + ".part")
+    try:
+        part.unlink(missing_ok=True)  # A killed writer's.
+        with open(part, "xb") as file:
+            file.write(_PREFIX.pack(MAGIC, VERSION, len(header), zlib.crc32(header)) + header)
+            for row, blob in zip(table, blobs, strict=True):
+                file.write(bytes(base + row["offset"] - file.tell()))
+                file.write(blob.data)
+            file.write(bytes(base + end - file.tell()))
+            file.flush()
+            os.fsync(file.fileno())
+        os.utime(part, (stamp, stamp))
+        os.replace(part, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            part.unlink()
+        raise
+
+
+def read(path: Path) -> Container | None:
+    """Map the file, keeping no descriptor open. None if it is absent, short or broken."""
+    try:
+        identity = identity_of(path)
+        whole = torch.from_file(str(path), shared=False, size=identity[1], dtype=torch.uint8).numpy()
+        magic, version, length, crc = _PREFIX.unpack_from(whole.data)
+    except (OSError, RuntimeError, struct.error):
+        return None
+    text = whole[_PREFIX.size : _PREFIX.size + length].tobytes()
+    if (magic, version, zlib.crc32(text)) != (MAGIC, VERSION, crc):
+        return None
+    header, base = json.loads(text), _rounded(_PREFIX.size + length, _PAGE)
+    if header["name"] != path.name or base + header["size"] != len(whole):
+        return None
+    blobs = [whole[base + row["offset"] :][: row["size"]] for row in header["blobs"]]
+    # Reading every voxel would defeat the cache, so only a file that was touched or copied is checked.
+    if identity[2] != header["mtime"] * 10**9 and identity not in _verified:
+        if any(zlib.crc32(blob.data) != row["crc32"] for blob, row in zip(blobs, header["blobs"], strict=True)):
+            return None
+        _verified.add(identity)
+    return Container(header["value"], blobs, whole.ctypes.data, identity)
+
+
+def _rounded(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

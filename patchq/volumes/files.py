@@ -1,0 +1,86 @@
+"""Which files on disk make up one image."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from pathlib import Path
+
+_NIFTI = re.compile(r"(.*)\.(nii|hdr|img)(\.gz)?", re.IGNORECASE | re.DOTALL)
+_DATA_FILE = re.compile(rb"^(?:data ?file *:|ElementDataFile *=) *(.*?)\r?$", re.IGNORECASE | re.MULTILINE)
+
+Stamp = tuple[str, int, int, int]
+
+
+def extension(path: Path) -> str:
+    """The format's suffix in lower case, without `.gz`."""
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+
+
+def members(path: Path) -> list[Path]:
+    """Every file that reading `path` draws on. A header comes before its data."""
+    kind = extension(path)
+    if kind in (".hdr", ".img"):
+        return _pair(path)
+    if kind in (".nhdr", ".nrrd", ".mhd", ".mha"):
+        return [path, *_data_files(path)]
+    if kind in (".par", ".rec", ".head", ".brik"):
+        return sorted(path.parent.glob(glob.escape(path.name.rsplit(".", 1 + _zipped(path))[0]) + ".*"))
+    if os.path.isdir(path):
+        return sorted(file for file in path.iterdir() if file.is_file())
+    return [path]
+
+
+def stamps(path: Path) -> tuple[Stamp, ...]:
+    """What changes whenever the image does. The change time catches copies that keep the size and mtime."""
+    stats = ((os.path.abspath(file), os.stat(file)) for file in members(path))
+    return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
+
+
+def is_shadowed(path: Path) -> bool:
+    """Whether another NIfTI file has the same stem. ITK may then read that one's voxels instead."""
+    if not (match := _NIFTI.fullmatch(str(path))):
+        return False
+    own = {str(file).lower() for file in members(path)}
+    endings = [kind + zipped for kind in (".nii", ".hdr", ".img") for zipped in ("", ".gz")]
+    others = [ending for ending in endings if (match[1] + ending).lower() not in own]
+    return any(os.path.exists(match[1] + cased) for other in others for cased in (other, other.upper()))
+
+
+def text_header(path: Path) -> bytes:
+    """The text at the start of an NRRD or MetaImage file."""
+    with open(path, "rb") as file:
+        text = file.read(1 << 16 if extension(path) in (".nrrd", ".mha") else -1)
+    end = re.search(rb"\n\r?\n" if text.startswith(b"NRRD") else rb"(?i)ElementDataFile *= *LOCAL\r?\n", text)
+    return text[: end.end()] if end else text
+
+
+def _zipped(path: Path) -> bool:
+    return path.name.lower().endswith(".gz")
+
+
+def _pair(path: Path) -> list[Path]:
+    match = _NIFTI.fullmatch(str(path))
+    assert match is not None
+    is_header = match[2].lower() == "hdr"
+    other = ".img" if is_header else ".hdr"
+    endings = [other + ".gz", other] if match[3] else [other, other + ".gz"]
+    cased = [e.upper() for e in endings] + endings if match[2].isupper() else endings + [e.upper() for e in endings]
+    partner = [Path(match[1] + ending) for ending in cased if os.path.exists(match[1] + ending)][:1]
+    return [path, *partner] if is_header else [*partner, path]
+
+
+def _data_files(path: Path) -> list[Path]:
+    header = text_header(path)
+    if not (match := _DATA_FILE.search(header)):
+        return []
+    value = os.fsdecode(match[1]).strip()
+    if value.upper() == "LOCAL":
+        return []
+    if value.split()[:1] == ["LIST"]:
+        return [path.parent / line.strip() for line in os.fsdecode(header[match.end() :]).splitlines() if line.strip()]
+    if numbered := re.fullmatch(r"(.*?)%\d*d(\S*)(?: +-?\d+)*", value):
+        pattern = f"{glob.escape(str(path.parent / (numbered[1] + '_')))[:-1]}*{glob.escape(numbered[2])}"
+        return sorted(map(Path, glob.glob(pattern)))
+    return [path.parent / value]

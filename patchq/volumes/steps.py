@@ -1,0 +1,66 @@
+"""A dataset's transform as a list of steps, and which of them always give the same result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torchio as tio
+from torchio.transforms.augmentation import RandomTransform
+
+# By name, so that a class added to TorchIO counts as unknown until someone has read it. LabelsToImage and PCA
+# are absent on purpose: they draw random numbers.
+_FIXED = frozenset(
+    """Affine AffineElasticDeformation BiasField Blur Clamp Contour CopyAffine Crop CropOrPad ElasticDeformation
+    EnsureShapeMultiple Flip Gamma Ghosting HistogramStandardization KeepLargestComponent Mask Motion Noise OneHot
+    Pad RemapLabels RemoveLabels Resample RescaleIntensity Resize SequentialLabels Spike Swap To ToCanonical
+    ToOrientation ToReferenceSpace Transpose ZNormalization""".split()  # noqa: SIM905
+)
+
+
+class Vouched:
+    """The base of what `cacheable` returns."""
+
+    transform: Any
+
+
+def only_sequences(transform: Any) -> bool:
+    """Whether a `Compose` or `OneOf` does nothing but call its children."""
+    return all(getattr(transform, name, None) is None for name in ("include", "exclude", "keep"))
+
+
+def steps_of(transform: Any) -> list[Any]:
+    if transform is None:
+        return []
+    if type(transform) is tio.Compose and transform.probability == 1 and only_sequences(transform):
+        return [step for child in transform.transforms for step in steps_of(child)]
+    return [transform]
+
+
+def is_random(step: Any) -> bool:
+    return isinstance(step, tio.Transform) and (
+        isinstance(step, RandomTransform)
+        or step.probability < 1
+        or (isinstance(step, tio.CropOrPad) and getattr(step, "location", None) == "random")
+        or (isinstance(step, tio.Compose) and any(map(is_random, step.transforms)))
+    )
+
+
+def is_fixed(step: Any) -> bool:
+    """Whether `step` is of a kind that is known, or vouched, to be deterministic."""
+    if isinstance(step, Vouched):
+        return True
+    if is_random(step) or not type(step).__module__.startswith("torchio."):
+        return False
+    return all(map(is_fixed, step.transforms)) if type(step) is tio.Compose else type(step).__name__ in _FIXED
+
+
+def is_optional(step: Any) -> bool:
+    """Whether some part of `step` runs only on some calls."""
+    if isinstance(step, tio.OneOf) or getattr(step, "probability", 1) < 1:
+        return True
+    return isinstance(step, tio.Compose) and any(map(is_optional, step.transforms))
+
+
+def name_of(step: Any) -> str:
+    step = step.transform if isinstance(step, Vouched) else step
+    return str(getattr(step, "__qualname__", type(step).__name__))
