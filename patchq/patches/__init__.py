@@ -1,0 +1,1 @@
+"""A volume in, patches out: where to crop, cropping, augmentation."""
