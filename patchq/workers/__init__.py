@@ -1,0 +1,1 @@
+"""Run visits in the background, in order."""

@@ -1,0 +1,32 @@
+"""Run a handler over many subjects, in any order."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from patchq.workers.pool import Options, Pool, Ticket
+from patchq.workers.process import Handler
+
+
+def spare_cores() -> int:
+    """Up to 8, as a login node is shared and each worker holds a volume."""
+    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+def run_all(handler: Handler, requests: Sequence[Any], workers: int, options: Options) -> Iterator[Ticket]:
+    """Yield each request's ticket once it is done. A crash costs one ticket, not the run."""
+    workers = max(1, min(workers, len(requests)))
+    pool, waiting = Pool(handler, workers, options), deque(requests)
+    running: list[Ticket] = []
+    try:
+        while waiting or running:
+            while waiting and pool.loads[worker := min(range(workers), key=pool.backlog)] < 2:
+                running.append(pool.submit(worker, waiting.popleft()))
+            pool.poll(block=True)
+            yield from (ticket for ticket in running if ticket.done)
+            running = [ticket for ticket in running if not ticket.done]
+    finally:
+        pool.close()

@@ -1,0 +1,270 @@
+"""Worker processes that answer in order, and are replaced when they die or hang."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from patchq.errors import SubjectError, WorkerError, also
+from patchq.volumes.steps import name_of
+from patchq.workers.process import Duties, Handler, Message, work
+from patchq.workers.slots import Slots
+
+logger = logging.getLogger("patchq")
+
+LONG_WAIT = 60.0
+_DEATHS = 3  # One death may be the system's doing. This many on one subject are the subject's.
+_TIMEOUTS = 2
+_GRACE = 5.0  # For work that is no longer wanted to end by itself.
+
+
+@dataclass(frozen=True)
+class Options:
+    context: Any = None
+    timeout: float | None = None
+    init: Callable[[int], None] | None = None
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request, and in time its answer, or the error that stands for one."""
+
+    number: int
+    request: Any
+    weight: int
+    done: bool = False
+    answer: Any = None
+    error: SubjectError | None = None
+    cancelled_at: float | None = None
+    deaths: int = 0
+    timeouts: int = 0
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: Any
+    connection: Connection
+    tickets: deque[Ticket] = field(default_factory=deque)
+    ready: bool = False
+    false_starts: int = 0
+    since: float = field(default_factory=time.monotonic)
+    """When it began on its first ticket."""
+    waits_logged: int = 0
+
+    def send(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # If it has died, the next poll finds out.
+            self.connection.send_bytes(message)
+
+    def end(self) -> int:
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+        code: int = self.process.exitcode or 0
+        with contextlib.suppress(ValueError):
+            self.process.close()
+        return code
+
+
+class Pool:
+    def __init__(self, handler: Handler, size: int, options: Options) -> None:
+        self._handler, self._timeout = handler, options.timeout
+        context = options.context
+        self._context: Any = multiprocessing.get_context(context) if isinstance(context, str | None) else context
+        self._forks = self._context.get_start_method() == "fork"
+        self._duties = Duties(handler, options.init)
+        self._numbers = itertools.count()
+        pickled = self._pickled()
+        self.slots = Slots()
+        self.loads = [0] * size
+        """The weight of each worker's unanswered tickets."""
+        self._workers: list[_Worker] = []
+        self.close = weakref.finalize(self, _shut_down, os.getpid(), self._workers, self.slots)
+        try:
+            self._workers.extend(map(self._start, range(size)))
+            for worker in self._workers if pickled else ():
+                worker.send(pickled)
+        except BaseException:
+            self.close()
+            raise
+
+    def backlog(self, worker: int) -> int:
+        return len(self._workers[worker].tickets)
+
+    def submit(self, number: int, request: Any, weight: int = 1) -> Ticket:
+        ticket, worker = Ticket(next(self._numbers), request, weight), self._workers[number]
+        if not worker.tickets:
+            worker.since = time.monotonic()
+        worker.tickets.append(ticket)
+        self.loads[number] += weight
+        worker.send(pickle.dumps((ticket.number, request)))
+        return ticket
+
+    def cancel(self, tickets: Iterable[Ticket]) -> None:
+        """Return once no worker can write to their slots."""
+        pending = [ticket for ticket in tickets if not ticket.done]
+        for ticket in pending:
+            ticket.cancelled_at = time.monotonic()
+        for worker in self._workers:
+            if numbers := [ticket.number for ticket in worker.tickets if ticket.cancelled_at is not None]:
+                worker.send(pickle.dumps((None, numbers)))
+        while not all(ticket.done for ticket in pending):
+            self.poll(block=True)
+
+    def poll(self, block: bool) -> None:
+        """Take in what the workers have said, and replace those that are dead or overdue."""
+        spoken = wait([worker.connection for worker in self._workers], 0.1 if block else 0)
+        for number, worker in enumerate(self._workers):
+            try:
+                while worker.connection in spoken:
+                    self._hear(number, pickle.loads(worker.connection.recv_bytes()))
+                    if not (worker.tickets and worker.connection.poll()):
+                        break
+            except (EOFError, OSError):
+                self._bury(number)
+                continue
+            if block and worker.connection not in spoken and not worker.connection.poll():
+                self._watch(number)
+
+    def _hear(self, number: int, message: Message) -> None:
+        worker = self._workers[number]
+        if message.kind == "failed":
+            raise WorkerError(
+                f"A worker could not start. Under spawn and forkserver, every transform, sampler and dataset "
+                f"class must be importable from a module.\n\n{message.body}"
+            )
+        if message.kind == "answer":
+            self._settle(number).answer = message.body
+        worker.ready, worker.false_starts, worker.waits_logged = True, 0, 0
+        worker.since = max(worker.since, message.sent_at)
+
+    def _settle(self, number: int) -> Ticket:
+        ticket = self._workers[number].tickets.popleft()
+        ticket.done = True
+        self.loads[number] -= ticket.weight
+        return ticket
+
+    def _watch(self, number: int) -> None:
+        worker = self._workers[number]
+        if not worker.process.is_alive():  # A child of its own can hold its pipe open.
+            return self._bury(number)
+        if not worker.tickets:
+            return None
+        ticket, now = worker.tickets[0], time.monotonic()
+        if worker.ready and ticket.cancelled_at is not None and now - max(ticket.cancelled_at, worker.since) > _GRACE:
+            worker.end()
+            self._replace(number)
+        elif worker.ready and self._timeout is not None and now - worker.since > self._timeout:
+            worker.end()
+            ticket.timeouts += 1
+            cause = f"It took over the timeout of {self._timeout:g} s"
+            self._retry(
+                number,
+                ticket.timeouts,
+                _TIMEOUTS,
+                TimeoutError,
+                cause,
+                "Check its storage, or raise timeout.",
+            )
+        elif now - worker.since > LONG_WAIT * (worker.waits_logged + 1):
+            worker.waits_logged += 1
+            logger.warning(
+                "Waiting for worker %d (pid %d), which has spent %.0f s on %s. Set timeout to limit this.",
+                *(number, worker.process.pid, now - worker.since),
+                self._handler.name(ticket.request) if worker.ready else "starting",
+            )
+        return None
+
+    def _bury(self, number: int) -> None:
+        worker = self._workers[number]
+        worker.process.join(1)
+        code = worker.end()
+        how = f"signal {signal.Signals(-code).name}" if -code in set(signal.Signals) else f"exit code {code}"
+        if not worker.ready:
+            worker.false_starts += 1
+            if worker.false_starts >= _DEATHS:
+                raise WorkerError(
+                    f"A worker ended with {how} as it started, {_DEATHS} times. Under spawn and forkserver, "
+                    'the script must keep its work under `if __name__ == "__main__":`.'
+                )
+        if not (worker.ready and worker.tickets):
+            return self._replace(number)
+        worker.tickets[0].deaths += 1
+        fix = "The system may be out of memory." if code == -signal.SIGKILL else "Convert or remove its files."
+        self._retry(number, worker.tickets[0].deaths, _DEATHS, RuntimeError, f"Its worker ended with {how}", fix)
+
+    def _retry(self, number: int, tries: int, limit: int, kind: type[Exception], cause: str, fix: str) -> None:
+        name = self._handler.name(self._workers[number].tickets[0].request)
+        if tries >= limit:
+            self._settle(number).error = also(SubjectError, kind, f"{name}: {cause}, {tries} times. {fix}")
+        else:
+            logger.warning("%s: %s. Trying again in a new worker.", name, cause)
+        self._replace(number)
+
+    def _replace(self, number: int) -> None:
+        old = self._workers[number]
+        for ticket in old.tickets:
+            ticket.done = ticket.cancelled_at is not None
+        new = self._workers[number] = self._start(number)
+        new.false_starts = old.false_starts
+        new.tickets.extend(ticket for ticket in old.tickets if not ticket.done)
+        self.loads[number] = sum(ticket.weight for ticket in new.tickets)
+        if pickled := self._pickled():
+            new.send(pickled)
+        for ticket in new.tickets:
+            new.send(pickle.dumps((ticket.number, ticket.request)))
+
+    def _start(self, number: int) -> _Worker:
+        ours, theirs = multiprocessing.Pipe()
+        # Linux can tie a child to the thread that made it, which suits only a thread that lasts.
+        tied = threading.current_thread() is threading.main_thread()
+        arguments = (number, theirs, self._duties if self._forks else None, self.slots, os.getpid(), tied)
+        process = self._context.Process(target=work, args=arguments, name=f"patchq-{number}", daemon=True)
+        with theirs:
+            process.start()
+        return _Worker(process, ours)
+
+    def _pickled(self) -> bytes:
+        """Plain pickle, as multiprocessing's would open a descriptor for every tensor."""
+        if self._forks:
+            return b""
+        try:
+            return pickle.dumps(self._duties)
+        except Exception as error:
+            culprit = next((part for part in self._handler.parts() if not _pickles(part)), None)
+            raise also(
+                WorkerError,
+                type(error),
+                f"{'The dataset or worker_init_fn' if culprit is None else name_of(culprit)} cannot be pickled for "
+                f"workers started by {self._context.get_start_method()} ({error}). Define it at the top level of a "
+                'module, or pass multiprocessing_context="fork".',
+            ) from error
+
+
+def _pickles(value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _shut_down(owner: int, workers: list[_Worker], slots: Slots) -> None:
+    if os.getpid() != owner:
+        return
+    for worker in workers:
+        if not worker.connection.closed:
+            worker.end()
+    slots.close()
