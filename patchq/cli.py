@@ -1,0 +1,97 @@
+"""The `patchq` command."""
+
+import contextlib
+import enum
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import torchio as tio
+import typer
+
+from patchq.errors import PatchqError
+from patchq.machine import pretty_size
+from patchq.patches.foreground import ForegroundSampler
+from patchq.plan.world import World
+from patchq.queue import Queue
+from patchq.tools.check import check as run_check
+from patchq.volumes import cache
+from patchq.volumes.folders import load_subjects
+
+# Plain output, so that brackets in a file's name are never taken for markup.
+app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+cache_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Show or clear a cache folder.")
+app.add_typer(cache_app, name="cache")
+
+Folder = Annotated[Path, typer.Argument(exists=True, file_okay=False, metavar="DIR", help="A queue's cache_dir.")]
+
+
+class Sampler(str, enum.Enum):
+    label = "label"
+    uniform = "uniform"
+    foreground = "foreground"
+
+
+@app.command()
+def check(
+    data: Annotated[Path, typer.Argument(help="A Decathlon folder, an nnU-Net raw folder, or a CSV or TSV table.")],
+    patch_size: Annotated[str, typer.Option(help="One size, or three as in 96,96,48.")] = "96",
+    world_size: Annotated[int, typer.Option(min=1, help="The number of ranks, which split as with shard=True.")] = 1,
+    sampler: Annotated[Sampler | None, typer.Option(help="By default label, or uniform if there are none.")] = None,
+    samples_per_volume: Annotated[int, typer.Option(min=1)] = 8,
+    max_length: Annotated[int, typer.Option(min=1)] = 64,
+    batch_size: Annotated[int, typer.Option(min=1)] = 1,
+    num_workers: Annotated[int, typer.Option(min=0, help="For each rank. With 0, the check uses spare cores.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Report every problem in a dataset, and what a run will take. Exits with 1 if there are problems."""
+    if not re.fullmatch(r"[1-9]\d{0,3}([,x× ]+[1-9]\d{0,3}){2}|[1-9]\d{0,3}", patch_size.strip()):
+        raise typer.BadParameter("give one size, or three as in 96,96,48.", param_hint="--patch-size")
+    sizes = tuple(map(int, re.findall(r"\d+", patch_size)))
+    with _plain_errors():
+        subjects = load_subjects(data)
+        sampler = sampler or (Sampler.label if any("label" in subject for subject in subjects) else Sampler.uniform)
+        kinds = {"label": tio.LabelSampler, "uniform": tio.UniformSampler, "foreground": ForegroundSampler}
+        patch_sampler = kinds[sampler.value](sizes * (3 // len(sizes)))
+        queue = Queue(
+            subjects,
+            max_length,
+            samples_per_volume,
+            patch_sampler,
+            None,
+            num_workers,
+            seed=0,
+            shard=World(0, world_size),
+        )
+        report = run_check(queue._setup(), 0, batch_size)
+    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@cache_app.command()
+def info(folder: Folder) -> None:
+    """List the entries, each with its size and the file that it was made from."""
+    with _plain_errors():
+        entries = cache.survey(folder)
+    for key, size, source in entries:
+        print(f"{key[:12]}  {pretty_size(size):>10}  {source}")
+    print(f"{len(entries)} entries, {pretty_size(sum(size for _, size, _ in entries))}")
+
+
+@cache_app.command()
+def clear(folder: Folder) -> None:
+    """Remove the entries. Other files, and entries that are being written, are left alone."""
+    with _plain_errors():
+        entries, size = cache.clear(folder)
+    print(f"Removed {entries} entries, {pretty_size(size)}")
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (PatchqError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None

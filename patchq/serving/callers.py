@@ -1,0 +1,61 @@
+"""What loaders and frameworks know and do not pass on, read from the call stack.
+
+Each function here has a test against the real framework. If one stops recognising its caller, the queue
+behaves as it does for a caller that it has never heard of.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+from torch.utils.data import get_worker_info
+
+from patchq.errors import ArgumentError
+
+
+def outer_batching(queue: object) -> tuple[int, bool]:
+    """The `batch_size` and `drop_last` of a stock loader that is fetching from `queue`.
+
+    Without them, its first batch could not be told from a pass that is well under way.
+    """
+    for frame in _frames("torch.utils.data._utils.fetch", depth=4):
+        fetcher, indices = frame.f_locals.get("self"), frame.f_locals.get("possibly_batched_index")
+        if fetcher is not None and isinstance(indices, list):
+            return len(indices), bool(fetcher.drop_last) and fetcher.dataset is queue
+    return 1, False
+
+
+def refuse_outer_workers() -> None:
+    if get_worker_info() is not None:
+        raise ArgumentError(
+            "The loader around a Queue must have num_workers=0, or each of its workers would serve its own copy of "
+            "the queue. Give num_workers to the Queue, or use patchq.SubjectsLoader, which passes it on."
+        )
+
+
+def refuse_second_split() -> None:
+    for frame in _frames("accelerate.data_loader", depth=10):
+        if type(frame.f_locals.get("self")).__name__ in ("IterableDatasetShard", "DataLoaderDispatcher"):
+            raise ArgumentError(
+                "Accelerate is splitting a queue that is already split over the ranks, which would lose most of the "
+                "epoch. Pass a patchq.SubjectsLoader to accelerator.prepare(): it is left as it is."
+            )
+
+
+def called_by_fabric() -> bool:
+    """Fabric sets the epoch to its count of iterators, which a peek raises and a restart sets back to 0."""
+    return any(frame.f_code.co_name == "__iter__" for frame in _frames("fabric.wrappers", depth=4))
+
+
+def _frames(module: str, depth: int) -> Iterator[FrameType]:
+    def stack(frame: FrameType | None) -> Iterator[FrameType]:
+        while frame is not None:
+            yield frame
+            frame = frame.f_back
+
+    for frame in itertools.islice(stack(sys._getframe(1)), depth + 2):
+        if frame.f_globals.get("__name__", "").endswith(module):
+            yield frame

@@ -1,0 +1,1 @@
+"""What users run beside training: preflight, cache filling, pictures."""

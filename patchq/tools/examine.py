@@ -1,0 +1,122 @@
+"""Find every problem of one subject."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+import torchio as tio
+
+from patchq.errors import SubjectError
+from patchq.patches.centres import ByClass, Labelled, Weighted
+from patchq.patches.crop import common_shape, size_in_bytes
+from patchq.patches.maker import Cutter
+from patchq.patches.placing import require_fit
+from patchq.plan.schedule import Visit
+from patchq.serving.memory import patch_size_of
+from patchq.stats import Work
+from patchq.volumes.reading import checked_reads
+from patchq.volumes.subjects import images_of, is_loaded, paths_of, voxels
+from patchq.workers.jobs import MakerHandler
+from patchq.workers.slots import Slots
+
+
+@dataclass
+class Findings:
+    problems: list[tuple[str, str]] = field(default_factory=list)
+    """The kind and the message of each."""
+    channels: dict[str, int] | None = None
+    volume_bytes: int = 0
+    patch_bytes: int = 0
+
+    @contextlib.contextmanager
+    def catching(self, kind: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            while isinstance(error.__cause__, SubjectError):  # Without the subject's name, which is shown apart.
+                error = error.__cause__
+            named = isinstance(error, SubjectError)
+            self.problems.append((kind, str(error) if named else f"{type(error).__name__}: {error}"))
+
+
+class Examiner(MakerHandler):
+    def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
+        found, work, failure = Findings(), Work(), Findings()
+        volume = None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Error loading image with SimpleITK")
+            with failure.catching("transform"):
+                volume = self.maker.source.open(request, work, private=True, thorough=True)
+            if volume is None:
+                # The first bad file hides any other.
+                self._read_each_file(request, found)
+                found.problems = found.problems or failure.problems
+                return found
+        found.problems += [("ambiguous", warning) for warning in dict.fromkeys(work.warnings)]
+        found.channels = {name: len(voxels(image)) for name, image in images_of(volume.subject).items()}
+        found.volume_bytes = size_in_bytes(volume.subject)
+        if self._can_be_sampled(volume.subject, found):
+            with found.catching("sampling"):
+                numbers = range(1 if self.maker.rule is not None else request.quota)
+                for patch in Cutter(self.maker, request, volume, work).patches(numbers, work, lasting=False):
+                    found.patch_bytes = patch_size_of(self.maker, patch)
+        for name, image in images_of(volume.subject).items():
+            found.problems += _bad_values(name, image)
+        return found
+
+    def _read_each_file(self, visit: Visit, found: Findings) -> None:
+        source = self.maker.source.catalogue.subjects[visit.subject]
+        for image in [] if source is None else images_of(source).values():
+            for path in [] if is_loaded(image) else paths_of(image):
+                if not path.exists():
+                    found.problems.append(("missing", f"{path} does not exist. Restore it, or drop the subject."))
+                    continue
+                with found.catching("damaged"), checked_reads(Work(), thorough=True):
+                    image.read_and_check(path)
+
+    def _can_be_sampled(self, subject: tio.Subject, found: Findings) -> bool:
+        rule, before = self.maker.rule, len(found.problems)
+        with found.catching("mismatched"):
+            common_shape(subject)
+        if rule is not None:
+            with found.catching("too small"):
+                require_fit(rule, voxels(subject.get_first_image()).shape[1:])
+        placeable = len(found.problems) == before
+        if rule is not None and rule.pads:
+            return placeable  # It is made for empty labels.
+        followed = None
+        with contextlib.suppress(SubjectError):
+            followed = rule.image(subject) if isinstance(rule, Labelled | ByClass) else None
+        for name, image in images_of(subject).items():
+            if image["type"] != tio.LABEL:
+                continue
+            if not voxels(image).any():
+                message = f"The label {name!r} is empty. Drop the subject, or use patchq.ForegroundSampler."
+                found.problems.append(("empty label", message))
+            elif image is followed and placeable:
+                assert isinstance(rule, Weighted)
+                with found.catching("border-only label"):
+                    rule.index(image)
+        return len(found.problems) == before
+
+
+def _bad_values(name: str, image: tio.Image) -> Iterator[tuple[str, str]]:
+    data = voxels(image)
+    if not data.is_floating_point():
+        return
+    finite = data.isfinite()
+    if count := data.numel() - int(finite.sum()):
+        yield (
+            "NaN",
+            f"{name!r} has {count:,} NaN or infinite voxels. Replace them, with torch.nan_to_num for one.",
+        )
+    if image["type"] == tio.LABEL and (fractional := finite & (data != torch.round(data))).any():
+        yield (
+            "fractional label",
+            f"The label {name!r} has fractional values, such as {float(data[fractional][0]):.4g}. "
+            "Resample labels with nearest-neighbour interpolation.",
+        )

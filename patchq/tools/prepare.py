@@ -1,0 +1,61 @@
+"""Fill the cache ahead of training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from patchq.errors import ArgumentError, SubjectError
+from patchq.machine import pretty_size
+from patchq.patches.maker import Cutter
+from patchq.plan.schedule import Visit
+from patchq.serving.setup import Setup
+from patchq.stats import Work
+from patchq.volumes.steps import steps_of
+from patchq.workers.chores import run_all, spare_cores
+from patchq.workers.jobs import MakerHandler
+from patchq.workers.slots import Slots
+
+
+class _Filler(MakerHandler):
+    def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> tuple[int, list[str], str | None]:
+        """The entry's size, any warnings, and the error if there was one."""
+        source, work = self.maker.source, Work()
+        try:
+            with self.maker.blaming(request):
+                volume = source.fill(request, work)
+                if volume is None or volume.entry is None:
+                    return 0, work.warnings, None
+                origin, _ = source.catalogue.locate(request.subject)
+                if self.maker.rule is not None and len(source.head(request).steps) == len(steps_of(origin.transform)):
+                    Cutter(self.maker, request, volume, work)  # This stores the sampler's index.
+        except SubjectError as error:
+            return 0, work.warnings, str(error)
+        return volume.entry.file.identity[1], work.warnings, None
+
+
+def prepare(setup: Setup, warn: Callable[[str], None]) -> None:
+    if setup.maker.source.cache is None:
+        raise ArgumentError("prepare() fills the cache, and this queue has none. Pass cache_dir to the Queue.")
+    world, indices = setup.planner.world, np.flatnonzero(setup.catalogue.counts)
+    # Ranks that all call this start far apart, and so share the work.
+    indices = np.roll(indices, -(len(indices) * world.rank // world.size))
+    visits = [Visit(index, (), 0, 0, (0,)) for index in indices.tolist()]
+    errors, total = [], 0
+    with tqdm(total=len(visits), desc="Caching", unit="subject", disable=world.rank > 0) as bar:
+        tickets = run_all(_Filler(setup.maker), visits, setup.workers or spare_cores(), setup.options)
+        for done, ticket in enumerate(tickets, 1):
+            size, warnings, error = ticket.answer or (0, [], str(ticket.error))
+            errors += [error] if error else []
+            total += size
+            for warning in warnings:
+                warn(warning)
+            bar.set_postfix_str(f"about {pretty_size(total / done * len(visits))} in all", refresh=False)
+            bar.update()
+    if errors:
+        message = "\n".join([f"{len(errors)} of {len(visits)} subjects failed. The others are cached.", *errors])
+        if setup.arguments.on_error == "raise":
+            raise SubjectError(message)
+        warn(message)
