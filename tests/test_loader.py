@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import torch
+import torchio as tio
+from helpers import Log, frozen, make_queue, make_subjects, stream
+from torch.utils.data import DataLoader
+
+from patchq import ArgumentError, SubjectError, SubjectsLoader
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def varied_subjects(folder):
+    subjects = make_subjects(4, folder)
+    for i, subject in enumerate(subjects):
+        subject.update(name=f"s{i}", age=i / 2, sick=bool(i % 2), vector=torch.ones(2) * i, array=np.arange(3) + i)
+        subject.update(meta={"site": "a", "year": 2000 + i}, tags=["x", i])
+    subjects[2]["image"] = tio.ScalarImage(
+        tensor=subjects[2].image.data.to(torch.int16), affine=subjects[2].image.affine
+    )
+    subjects[1]["label"] = tio.LabelMap(tensor=subjects[1].label.data.double(), affine=subjects[1].label.affine)
+    return subjects
+
+
+@pytest.mark.parametrize(("batch_size", "drop_last"), [(1, False), (5, False), (5, True), (64, False)])
+def test_batches_are_exactly_what_torchio_collates(tmp_path, batch_size, drop_last, workers):
+    subjects, options = varied_subjects(tmp_path), {"batch_size": batch_size, "drop_last": drop_last}
+    ours = SubjectsLoader(make_queue(subjects, num_workers=workers), shuffle=True, **options)
+    theirs = tio.SubjectsLoader(make_queue(subjects), **options)
+    batches = [batch for _ in range(2) for batch in ours]
+    assert stream(batches) == stream(theirs, 2) and len(batches) == 2 * len(ours)
+    assert batches[0]["image"]["affine"].shape == (min(batch_size, 12), 4, 4)
+
+
+def test_a_plain_data_loader_works():
+    batches = DataLoader(make_queue(), batch_size=4)
+    for batch, ours in zip(batches, SubjectsLoader(make_queue(), batch_size=4), strict=True):
+        assert torch.equal(batch["image"][tio.DATA], ours["image"][tio.DATA])
+
+
+def test_collate_fn_gets_patches_of_its_own(workers):
+    loader = SubjectsLoader(make_queue(num_workers=workers), batch_size=4, collate_fn=tuple)
+    assert stream([patch for batch in list(loader) for patch in batch]) == stream(make_queue())
+
+
+def test_a_key_that_only_some_subjects_have_becomes_a_list():
+    subjects = make_subjects(2)
+    subjects[1]["age"] = 40
+    (batch,) = SubjectsLoader(make_queue(subjects, 1, 1, shuffle_subjects=False), batch_size=2)
+    assert batch["age"] == [None, 40]
+
+
+def test_patches_that_cannot_share_a_batch_are_named(tmp_path):
+    subjects = make_subjects(2, tmp_path)
+    subjects[1]["image"] = tio.ScalarImage([subjects[1].image.path] * 2)
+    with pytest.raises(SubjectError, match=r"image_0.*image_1.*1×4×4×4 and 2×4×4×4"):
+        list(SubjectsLoader(make_queue(subjects, 1, 1, shuffle_subjects=False), batch_size=2))
+
+
+def test_worker_options_go_to_a_queue_that_has_none(tmp_path):
+    log = Log(tmp_path / "log")
+    queue = make_queue(transform=log)
+    options = {"num_workers": 2, "persistent_workers": False, "prefetch_factor": 1, "timeout": 100}
+    loader = SubjectsLoader(queue, worker_init_fn=lambda number: (tmp_path / f"w{number}").touch(), **options)
+    assert len(list(loader)) == len(list(loader)) == 18
+    assert (queue.num_workers, queue.timeout, len(log.pids())) == (2, 100, 2)
+    assert sorted(file.name for file in tmp_path.glob("w*")) == ["w0", "w1"]
+    assert queue.get_max_memory() < make_queue(num_workers=2).get_max_memory()
+    assert SubjectsLoader(make_queue(num_workers=1), num_workers=4, persistent_workers=True).dataset.num_workers == 1
+
+
+def test_a_sampler_is_refused_with_the_fix():
+    with pytest.raises(ArgumentError, match="shard=True"):
+        SubjectsLoader(make_queue(), sampler=range(3))
+
+
+def test_over_anything_else_it_is_torchios_loader():
+    grid = tio.GridSampler(make_subjects(1)[0], 6)
+    expected = stream(tio.SubjectsLoader(grid, batch_size=3))
+    assert stream(SubjectsLoader(grid, 3, num_workers=1)) == stream(SubjectsLoader(grid, 3, device="cpu")) == expected
+
+
+@pytest.mark.parametrize("collate_fn", [None, list])
+def test_a_device_gets_the_tensors_and_the_state_counts_only_what_was_delivered(collate_fn):
+    loader = SubjectsLoader(make_queue(), batch_size=4, device="meta", collate_fn=collate_fn)
+    batches = iter(loader)
+    first = next(batches)
+    image = (first[0] if collate_fn else first)["image"]
+    assert image["data"].is_meta and isinstance(image["affine"], np.ndarray)
+    assert loader.state_dict()["delivered"] == 4 and len(list(batches)) == 4
+    assert stream(SubjectsLoader(make_queue(), 4, device="cpu"), 2) == stream(SubjectsLoader(make_queue(), 4), 2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_pin_memory_without_cuda_warns_and_goes_on():
+    with pytest.warns(UserWarning, match="pin_memory"):
+        assert stream(SubjectsLoader(make_queue(), 4, pin_memory=True)) == stream(SubjectsLoader(make_queue(), 4))
+
+
+@cuda
+def test_batches_are_pinned(workers):
+    batches = list(SubjectsLoader(make_queue(num_workers=workers), 4, pin_memory=True))
+    assert all(batch["image"]["data"].is_pinned() for batch in batches)
+    assert stream(batches) == stream(SubjectsLoader(make_queue(), 4))
+
+
+@cuda
+def test_batches_arrive_on_the_gpu_after_cuda_has_started(workers):
+    torch.ones(1, device="cuda")
+    batches = list(SubjectsLoader(make_queue(num_workers=workers), 4, device="cuda"))
+    for batch, expected in zip(batches, SubjectsLoader(make_queue(), 4), strict=True):
+        assert batch["image"]["data"].is_cuda
+        assert frozen(batch["image"]["data"].cpu()) == frozen(expected["image"]["data"])

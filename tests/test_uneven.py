@@ -1,0 +1,89 @@
+"""`uneven`, and the helpers with which users test their own epochs."""
+
+import pytest
+from helpers import make_queue, make_subjects, served
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DistributedSampler
+
+from patchq import ArgumentError, ShardSampler, SubjectsLoader, World
+from patchq.testing import assert_even_epoch, simulate_epoch
+
+COUNTS = [1, 2, 3, 4, 5, 6, 7, 20]
+SAMPLERS = [
+    DistributedSampler,
+    lambda *where: DistributedSampler(*where, shuffle=False),
+    ShardSampler,
+    lambda *where: ShardSampler(*where, static=True, layout="contiguous"),
+    lambda *where: ShardSampler(*where, pad=False),
+]
+
+
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=9).filter(any),
+    st.integers(1, 4),
+    st.sampled_from(SAMPLERS),
+    st.sampled_from(["pad", "drop"]),
+)
+def test_pad_and_drop_give_one_length_for_every_rank_and_epoch(counts, ranks, sampler, uneven):
+    lengths = set()
+    for rank in range(ranks):
+        queue = make_queue(counts, subject_sampler=sampler(counts, ranks, rank), uneven=uneven)
+        for epoch in range(4):
+            queue.set_epoch(epoch)
+            try:
+                plan = queue.plan()
+            except ArgumentError:
+                assert uneven == "drop" and (0 in counts or len(counts) < ranks)
+                return
+            changes = [count - counts[index] for index, count in zip(plan.subjects, plan.counts, strict=True)]
+            if any(counts[index] for index in queue.subject_sampler):
+                assert min(changes) >= 0 if uneven == "pad" else max(changes) <= 0
+            lengths.add(len(queue))
+        assert served(queue).total() == len(queue)
+    assert len(lengths) == 1
+
+
+def test_keep_warns_before_the_first_patch_with_each_ranks_length():
+    queue = make_queue(COUNTS, subject_sampler=DistributedSampler(COUNTS, 2, 0, shuffle=False))
+    with pytest.warns(UserWarning, match=r"rank 0: 16, rank 1: 32.*shard=True.*uneven=\"pad\""):
+        next(iter(queue))
+    assert len(queue) == 16
+
+
+def test_simulation_reads_no_voxels_and_agrees_with_the_real_stream(tmp_path):
+    subjects = make_subjects(COUNTS, tmp_path)
+    for file in tmp_path.iterdir():
+        file.unlink()
+    ranks = simulate_epoch(lambda rank, size: SubjectsLoader(make_queue(subjects, shard=True), 5), 3, epoch=2)
+    assert [(rank.rank, rank.patches, rank.steps) for rank in ranks] == [(r, 16, 4) for r in range(3)]
+    real = make_queue(COUNTS, shard=World(1, 3))
+    real.set_epoch(2)
+    assert served(real) == dict(zip(ranks[1].subjects, ranks[1].counts, strict=True))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rank, size: make_queue([3, 4, 0, 4], shard=True),
+        lambda rank, size: make_queue(COUNTS, subject_sampler=ShardSampler(COUNTS), uneven="pad"),
+        lambda rank, size: make_queue(COUNTS, subject_sampler=DistributedSampler(COUNTS, size, rank), uneven="drop"),
+        lambda rank, size: make_queue(make_subjects(6)[rank::size], shard=False),
+    ],
+)
+def test_an_even_epoch_passes(make):
+    assert assert_even_epoch(make, 2, epoch=1) is None
+
+
+@pytest.mark.parametrize(
+    ("counts", "sampler", "message"),
+    [
+        (COUNTS, lambda r: DistributedSampler(COUNTS, 2, r, False), r"(?s)different numbers of steps.*1 +4 +32 +32"),
+        ([2] * 5, lambda r: DistributedSampler(range(5), 2, r, False), r"Duplicated: Subject 0\."),
+        ([2] * 5, lambda r: DistributedSampler(range(5), 2, r, False, drop_last=True), r"Missing: Subject 4\."),
+        ([2] * 2, lambda r: None, "Duplicated: Subject 0; Subject 1"),
+    ],
+)
+def test_an_uneven_epoch_fails_with_the_cause_and_a_table(counts, sampler, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_even_epoch(lambda rank, size: make_queue(counts, subject_sampler=sampler(rank)), 2)
