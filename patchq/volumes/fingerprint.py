@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 import torch
 import torchio as tio
+from torchio.data.io import read_image
 
-from patchq.errors import ArgumentError
+from patchq.errors import ArgumentError, SubjectError, also
 from patchq.volumes.files import stamps
 from patchq.volumes.steps import Vouched, is_fixed, is_random, name_of
 from patchq.volumes.subjects import is_loaded, paths_of
@@ -80,7 +81,13 @@ class Fingerprint:
         if is_loaded(image):
             self.add([image["data"], image["affine"]])
         else:
-            self._note([stamps(path) for path in paths_of(image)])
+            try:
+                self._note([stamps(path) for path in paths_of(image)])
+            except (FileNotFoundError, NotADirectoryError) as error:
+                if image.reader is read_image and self._strict:
+                    message = f"{error.filename} does not exist. Restore it, or drop the subject."
+                    raise also(SubjectError, FileNotFoundError, message) from error
+                self._doubt("its reader is given a path that is not a file")
             self._in_reader = True
             self.add(image.reader)
             self._in_reader = False

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torchio as tio
 
-from patchq.errors import SubjectError
 from patchq.plan.schedule import Visit
 from patchq.plan.seeds import Use, isolated, reseed, sequence
 from patchq.stats import Work
@@ -101,10 +100,6 @@ class Source:
         except Uncertain as reason:
             work.warnings.append(_not_cached(reason))
             return None
-        except FileNotFoundError as error:
-            if isinstance(error, SubjectError) or all(map(Path.exists, map(Path, self.catalogue.files(visit.subject)))):
-                raise
-            return None  # Reading it says which file is missing.
         work.visits["hit"] += 1
         return volume
 

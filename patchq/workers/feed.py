@@ -7,14 +7,13 @@ Patches are numbered along the plan, through the end of the epoch and into the n
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torchio as tio
 
+from patchq.errors import SubjectError
 from patchq.patches.maker import Boxes, Maker
 from patchq.plan.schedule import Visit
 from patchq.stats import Work
@@ -66,7 +65,9 @@ class WorkerFeed:
         self._waiting: deque[Visit] = deque()
         self._ahead: list[Visit] = []
         self._tasks: deque[_Task] = deque()
-        self._arriving: Iterator[Held] = iter(())
+        self._arrived: deque[Held] = deque()
+        self._error: SubjectError | None = None
+        """What comes after the patches that have arrived."""
         self._free: list[int] = []
         self._made = self._assigned = self._released = 0
 
@@ -81,7 +82,7 @@ class WorkerFeed:
         self._pool.cancel(t for task in self._tasks if task.visit.key[0] != epoch for t in task.tickets)
         self._tasks = deque(task for task in self._tasks if task.visit.key[0] == epoch)
         self._waiting = deque([*visits[len(self._tasks) :], *ahead])
-        self._ahead, self._arriving = ahead, iter(())
+        self._ahead, self._arrived, self._error = ahead, deque(), None
         self._released = self._tasks[0].start if self._tasks else self._assigned
         used = {slot for task in self._tasks for ticket in task.tickets for slot in ticket.request.slots}
         self._free = [slot for slot in reversed(range(self._made)) if slot not in used]
@@ -96,13 +97,15 @@ class WorkerFeed:
 
     def take(self, work: Work) -> Held:
         """The next patch in plan order. After a `SubjectError`, see `unfinished` and `replace`."""
-        while (held := next(self._arriving, None)) is None:
-            self._arriving = self._receive(work)
+        while not self._arrived:
+            if self._error is not None:
+                raise self._error
+            self._receive(work)
         task = self._tasks[0]
         task.taken += 1
         if task.taken == len(task.visit.numbers):
             self._tasks.popleft()
-        return held
+        return self._arrived.popleft()
 
     def release(self, held: Held) -> None:
         assert held.slot is not None
@@ -116,7 +119,7 @@ class WorkerFeed:
 
     def replace(self, visit: Visit) -> None:
         """Let `visit` fill the places of the unfinished one."""
-        task = self._tasks[0]
+        task, self._error = self._tasks[0], None
         self._pool.cancel(task.tickets)
         while task.tickets:
             self._free += task.tickets.pop().request.slots
@@ -125,7 +128,7 @@ class WorkerFeed:
     def close(self) -> None:
         self._pool.close()
 
-    def _receive(self, work: Work) -> Iterator[Held]:
+    def _receive(self, work: Work) -> None:
         self._pool.poll(block=False)
         self._dispatch()
         task = self._tasks[0]
@@ -135,19 +138,15 @@ class WorkerFeed:
             self._pool.poll(block=True)
             self._dispatch()
         ticket = task.tickets.popleft()
-        slots = deque(ticket.request.slots)
-        try:
-            if (answer := ticket.answer) is not None:
-                patches = self._handler.unpack(ticket.request.visit, answer, self._pool.slots)
-                first = list(itertools.islice(patches, 1))  # Unpacking can add to the work.
-                work.add(answer.work)
-                for patch in itertools.chain(first, patches):
-                    yield Held(patch, slots.popleft(), isinstance(answer.parcels, Boxes))
-            if error := ticket.error or answer.error:
-                raise error
-        except Exception:
-            self._free += slots
-            raise
+        slots, self._error = deque(ticket.request.slots), ticket.error or ticket.answer.error
+        if (answer := ticket.answer) is not None:
+            try:
+                for patch in self._handler.unpack(ticket.request.visit, answer, self._pool.slots):
+                    self._arrived.append(Held(patch, slots.popleft(), isinstance(answer.parcels, Boxes)))
+            except SubjectError as error:
+                self._error = error
+            work.add(answer.work)
+        self._free += slots
 
     def _dispatch(self) -> None:
         horizon = self._released + self._window
