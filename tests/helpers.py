@@ -14,6 +14,7 @@ import nibabel as nib
 import numpy as np
 import psutil
 import pytest
+import SimpleITK as sitk
 import torch
 import torchio as tio
 
@@ -71,7 +72,7 @@ def frozen(value):
         return type(value).__name__, tuple((key, frozen(item)) for key, item in value.items()), history
     if isinstance(value, list | tuple):
         return type(value).__name__, tuple(map(frozen, value))
-    return type(value).__name__, value
+    return type(value).__name__, repr(value) if callable(value) else value
 
 
 def stream(source, epochs=1):
@@ -152,3 +153,16 @@ def python(*arguments, **kwargs):
 def torchrun_arguments(ranks, port=None):
     address = ("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", port or free_port())
     return "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address
+
+
+def write_dicom(folder, series, slices, offset=0):
+    folder.mkdir(exist_ok=True)
+    writer = sitk.ImageFileWriter()
+    writer.KeepOriginalImageUIDOn()
+    for number in slices:
+        image = sitk.GetImageFromArray(np.arange(64, dtype=np.int16).reshape(8, 8) + 100 * number + offset)
+        tags = {"0008|0060": "CT", "0020|000d": "1.2", "0020|000e": series, "0020|0013": str(number)}
+        for tag, value in {**tags, "0020|0032": f"0\\0\\{number}", "0020|0037": "1\\0\\0\\0\\1\\0"}.items():
+            image.SetMetaData(tag, value)
+        writer.SetFileName(str(folder / f"{series}_{number}.dcm"))
+        writer.Execute(image)

@@ -1,0 +1,211 @@
+import itertools
+import json
+from collections import Counter
+
+import pytest
+import torch
+import torchio as tio
+from helpers import ROOT, Log, frozen, make_queue, make_subjects, stream
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch.utils.data import DistributedSampler, RandomSampler
+
+from patchq import ShardSampler, StateError, SubjectsLoader, World
+
+COUNTS = [1, 2, 0, 4, 5, 3]
+
+
+def saved(source):
+    return json.loads(json.dumps(source.state_dict()))
+
+
+def assert_resumes_at_every_step(make, make_again=None):
+    """Restore after each step of two epochs, the last included, and compare the rest up to a third's end."""
+    loader = make(seed=1)
+    items, states = [], [saved(loader)]
+    for epoch in range(3):
+        for item in loader:
+            items.append(frozen(item))
+            states += [saved(loader)] * (epoch < 2)
+    for step, state in enumerate(states):
+        resumed = (make_again or make)(seed=2)
+        resumed.load_state_dict(state)
+        assert saved(resumed) == state
+        assert stream(resumed, 3 - state["epoch"]) == items[step:], f"after step {step}"
+
+
+class OwnSampler(tio.UniformSampler):
+    pass
+
+
+CASES = {
+    "alone": dict,
+    "shard": lambda: {"shard": World(1, 2), "patch_transform": tio.RandomNoise()},
+    "distributed": lambda: {"subject_sampler": DistributedSampler(COUNTS, 2, 1), "uneven": "pad"},
+    "shard sampler": lambda: {"subject_sampler": ShardSampler(COUNTS, 2, 0, static=True), "uneven": "drop"},
+    "own generator": lambda: {"subject_sampler": RandomSampler(COUNTS), "sampler": OwnSampler(4)},
+    "list": lambda: {"subject_sampler": [4, 1, 4], "shuffle_patches": False},
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize(("batch_size", "drop_last"), [(None, False), (2, False), (2, True)])
+def test_the_rest_of_the_stream_is_bit_identical(case, batch_size, drop_last):
+    def make(seed):
+        queue = make_queue(COUNTS, 4, transform=tio.RandomNoise(), seed=seed, **case())
+        return SubjectsLoader(queue, batch_size, drop_last=drop_last)
+
+    assert_resumes_at_every_step(make)
+
+
+def test_resuming_does_not_depend_on_workers_or_the_cache(tmp_path):
+    subjects = make_subjects(COUNTS, tmp_path)
+    assert_resumes_at_every_step(
+        lambda seed: SubjectsLoader(make_queue(subjects, seed=seed, num_workers=1), 3),
+        lambda seed: SubjectsLoader(make_queue(subjects, seed=seed, num_workers=2, cache_dir=tmp_path / "cache"), 3),
+    )
+
+
+def test_finished_subjects_are_not_read_again(tmp_path):
+    queue = make_queue(10, 4, 2)
+    before = Counter(patch["index"] for patch in itertools.islice(queue, 13))
+    resumed = make_queue(10, 4, 2, transform=(log := Log(tmp_path / "log")))
+    resumed.load_state_dict(saved(queue))
+    assert len(resumed) == 20 and len(list(resumed)) == 7
+    assert sorted(log.indices()) == [index for index in range(10) if before[index] < 2]
+
+
+def test_a_loaded_position_survives_set_epoch_and_a_peek_but_only_once():
+    queue = make_queue()
+    queue.set_epoch(2)
+    whole = stream(queue)
+    queue.set_epoch(2)
+    list(itertools.islice(queue, 5))
+    resumed = make_queue()
+    resumed.load_state_dict(saved(queue))
+    next(iter(resumed))
+    resumed.set_epoch(2)
+    assert stream(resumed) == whole[5:]
+    resumed.set_epoch(2)
+    assert stream(resumed) == whole
+
+
+@pytest.mark.parametrize(
+    "split",
+    [lambda r: {"shard": World(r, 3)}, lambda r: {"subject_sampler": DistributedSampler(range(6), 3, r)}],
+    ids=["shard", "sampler"],
+)
+def test_one_ranks_state_restores_every_rank(split):
+    queues = [make_queue(**split(rank)) for rank in range(3)]
+    passes = list(map(iter, queues))
+    for patches in passes:
+        list(itertools.islice(patches, 2))
+    state = saved(queues[1])
+    for rank, patches in enumerate(passes):
+        resumed = make_queue(seed=99, **split(rank))
+        resumed.load_state_dict(state)
+        assert stream(resumed) == stream(patches)
+
+
+def test_a_sampler_that_cannot_be_asked_again_is_resumed_from_the_state():
+    def make(seed):
+        return make_queue(subject_sampler=RandomSampler(range(6), generator=torch.Generator().manual_seed(seed)))
+
+    patches = iter(queue := make(1))
+    list(itertools.islice(patches, 4))
+    resumed = make(2)
+    resumed.load_state_dict(saved(queue))
+    assert stream(resumed) == stream(patches)
+
+
+def test_another_ranks_state_warns_where_it_cannot_be_exact(monkeypatch):
+    list(itertools.islice(queue := make_queue(shard=False), 4))
+    state = saved(queue)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="may repeat some subjects"):
+        make_queue(shard=False, seed=5).load_state_dict({**state, "world_size": 2})
+
+
+@given(
+    st.lists(st.integers(0, 6), min_size=1, max_size=8).filter(any),
+    st.lists(st.tuples(st.integers(1, 5), st.floats(0, 0.99)), min_size=2, max_size=3),
+)
+def test_other_numbers_of_ranks_serve_exactly_what_was_left(counts, worlds):
+    subjects = make_subjects(counts, shape=(40, 40, 6))
+
+    def queues(size, state=None):
+        made = [make_queue(subjects, 3, transform=tio.RandomNoise(), shard=World(r, size)) for r in range(size)]
+        for queue in made if state else ():
+            queue.load_state_dict(state)
+        return made
+
+    def identity(patch):
+        return patch["index"], patch.image.data.numpy().tobytes()
+
+    def real_patches(queue):
+        """In plan order, the padding is last."""
+        padding = sum(n >= visit.quota for visit in queue._schedule().visits for n in visit.numbers)
+        queue.shuffle_patches = False
+        return list(map(identity, queue))[: len(queue) - padding]
+
+    wanted = Counter(patch for queue in queues(worlds[0][0]) for patch in real_patches(queue))
+    assert Counter(index for index, _ in wanted.elements()) == +Counter(dict(enumerate(counts)))
+    got, state = Counter(), None
+    for turn, (size, fraction) in enumerate(worlds, 1):
+        ranks, left = queues(size, state), (wanted - got).total()
+        rests = [list(map(identity, queue)) for queue in queues(size, state)]
+        (length,) = set(map(len, rests))
+        assert length <= -(-left // size) + (state is not None and state["world_size"] == size)
+        steps = length if turn == len(worlds) else int(fraction * length)
+        if turn == 1:  # An epoch that has not begun is laid out afresh.
+            assume(length > 1)
+            steps = max(steps, 1)
+        got += Counter(patch for rest in rests for patch in rest[:steps])
+        list(itertools.islice(ranks[-1], steps))
+        state = saved(ranks[-1])
+    assert not wanted - got
+    assert (got - wanted).total() <= sum(size - 1 for size, _ in worlds)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"subjects": 7}, "dataset size: 6 in the state, 7 here"),
+        ({"subjects": make_subjects(6)[::-1]}, "dataset files"),
+        ({"subjects": [3, 3, 3, 3, 3, 4]}, "patch counts"),
+        ({"max_length": 9}, "max_length: 5 in the state, 9 here"),
+        ({"order_seed": 1}, "order_seed"),
+        ({"sampler": tio.UniformSampler(3)}, "patch_size"),
+        ({"subject_sampler": DistributedSampler(range(6), 2, 0, seed=1)}, "subject_sampler.seed"),
+        ({"subject_sampler": DistributedSampler(range(6), 3, 0)}, "world size.*2 in the state, 3 here"),
+    ],
+)
+def test_a_state_from_another_queue_is_refused_with_what_differs(change, message):
+    options = {"subject_sampler": DistributedSampler(range(6), 2, 0)}
+    list(itertools.islice(queue := make_queue(**options), 3))
+    with pytest.raises(StateError, match=message):
+        make_queue(**{**options, **change}).load_state_dict(saved(queue))
+
+
+@pytest.mark.parametrize("damage", [{"version": 2}, {"delivered": -1}, {"delivered": 99}, {"earlier_worlds": 3}])
+def test_a_damaged_or_newer_state_is_refused(damage):
+    queue = make_queue(shard=True)
+    with pytest.raises(StateError):
+        queue.load_state_dict({**saved(queue), **damage})
+
+
+def test_a_state_is_small_and_survives_moving_the_dataset(tmp_path):
+    (tmp_path / "a").mkdir(), (tmp_path / "b").mkdir()
+    list(itertools.islice(queue := make_queue(make_subjects(30, tmp_path / "a"), shard=True), 9))
+    moved = make_queue(make_subjects(30, tmp_path / "b"), shard=True)
+    moved.load_state_dict(saved(queue))
+    assert len(list(moved)) == 81 and len(json.dumps(saved(queue))) < 600
+
+
+def test_a_version_1_state_still_resumes():
+    fixture = json.loads((ROOT / "tests/fixtures/state_v1.json").read_text())
+    for rank, expected in enumerate(fixture["rest_on_two_ranks"]):
+        queue = make_queue([1, 2, 3, 4, 5, 6, 7, 20], 6, shard=World(rank, 2))
+        queue.load_state_dict(fixture["state"])
+        assert [patch["index"] for patch in queue] == expected
