@@ -6,7 +6,10 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import nibabel
+import numpy as np
 import torch
 import torchio as tio
 
@@ -18,6 +21,7 @@ from patchq.patches.placing import require_fit
 from patchq.plan.schedule import Visit
 from patchq.serving.memory import patch_size_of
 from patchq.stats import Work
+from patchq.volumes.files import extension
 from patchq.volumes.reading import checked_reads
 from patchq.volumes.subjects import images_of, is_loaded, paths_of, voxels
 from patchq.workers.jobs import MakerHandler
@@ -66,6 +70,8 @@ class Examiner(MakerHandler):
                     found.patch_bytes = patch_size_of(self.maker, patch)
         for name, image in images_of(volume.subject).items():
             found.problems += _bad_values(name, image)
+        if not any(kind == "NaN" for kind, _ in found.problems):
+            found.problems += _hidden_nans(self.maker.source.catalogue.files(request.subject))
         return found
 
     def _read_each_file(self, visit: Visit, found: Findings) -> None:
@@ -120,3 +126,15 @@ def _bad_values(name: str, image: tio.Image) -> Iterator[tuple[str, str]]:
             f"The label {name!r} has fractional values, such as {float(data[fractional][0]):.4g}. "
             "Resample labels with nearest-neighbour interpolation.",
         )
+
+
+def _hidden_nans(files: list[str]) -> Iterator[tuple[str, str]]:
+    """ITK's NIfTI reader turns them into 0, so only another reader can see them."""
+    for file in files:
+        count = 0
+        if extension(Path(file)) in (".nii", ".hdr", ".img"):
+            with contextlib.suppress(Exception):  # TorchIO has read it, so nibabel's objections do not matter.
+                if (image := nibabel.load(file)).get_data_dtype().kind == "f":
+                    count = np.count_nonzero(~np.isfinite(np.asarray(image.dataobj)))
+        if count:
+            yield "NaN", f"{file} has {count:,} NaN or infinite voxels, which TorchIO reads as 0. Replace them."

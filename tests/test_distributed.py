@@ -1,0 +1,154 @@
+"""Real jobs on 127.0.0.1, checked by which subjects each rank served."""
+
+import itertools
+import json
+import re
+from collections import Counter, defaultdict
+
+import pytest
+import torchio as tio
+from helpers import (
+    ROOT,
+    finish,
+    free_port,
+    frozen,
+    make_queue,
+    make_subjects,
+    python,
+    running,
+    stream,
+    torchrun_arguments,
+)
+from torch.utils.data import DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from patchq import World
+
+JOBS = ROOT / "tests/jobs"
+UNEVEN = dict(enumerate([1, 2, 3, 4, 5, 6, 7, 20]))
+CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    make_subjects(12, tmp_path)
+    return tmp_path
+
+
+def records(folder, ranks):
+    """By case, then by rank."""
+    cases = defaultdict(lambda: [[] for _ in range(ranks)])
+    for rank in range(ranks):
+        for record in map(json.loads, (folder / f"rank{rank}.jsonl").read_text().splitlines()):
+            cases[record["case"]][rank].append(record)
+    return dict(cases)
+
+
+def subjects_in(rank_records, epoch):
+    return Counter(patch[0] for record in rank_records if record["epoch"] == epoch for patch in record["patches"])
+
+
+def check_ddp_job(folder, ranks):
+    cases = records(folder, ranks)
+    for epoch in range(3):
+        got = {case: [subjects_in(own, epoch) for own in cases[case]] for case in cases if "opened" not in case}
+        for case, size in [("sampler", 10), ("peek", 12)]:
+            for rank in range(ranks):
+                (sampler := DistributedSampler(range(size), ranks, rank)).set_epoch(epoch)
+                assert got[case][rank] == dict.fromkeys(sampler, 4)
+                assert cases[case][rank][epoch]["lengths"] == [len(sampler), 4 * len(sampler)]
+        for case in ("peek", "static"):
+            assert sum(got[case], Counter()) == dict.fromkeys(range(12), 4)
+        assert sum(got["shard"], Counter()) == UNEVEN and {own.total() for own in got["shard"]} == {48 // ranks}
+        assert not Counter(UNEVEN) - sum(got["pad"], Counter())
+    for case in ("pad", "drop"):
+        assert len({len(record["patches"]) for own in cases[case] for record in own}) == 1
+    for rank in range(ranks):
+        opened = {case: [r["index"] for r in cases[f"{case} opened"][rank]] for case in ("sampler", "static")}
+        assert Counter(opened["sampler"]) == Counter(
+            i for e in range(3) for i in subjects_in(cases["sampler"][rank], e)
+        )
+        assert set(opened["static"]) == set(subjects_in(cases["static"][rank], 0))
+    return cases
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_serve_and_open_only_their_own_subjects(folder, ranks):
+    python(*torchrun_arguments(ranks), JOBS / "ddp.py", folder)
+    cases = check_ddp_job(folder, ranks)
+    assert cases["sampler"][0][0]["lengths"] == {2: [5, 20], 3: [4, 16]}[ranks]
+
+
+def test_two_agents_train_together(folder):
+    node = [*torchrun_arguments(1, free_port()), "--nnodes", 2, "--node-rank"]
+    with running(*node, 0, JOBS / "ddp.py", folder) as first, running(*node, 1, JOBS / "ddp.py", folder) as second:
+        finish(first), finish(second)
+    check_ddp_job(folder, 2)
+
+
+def test_a_killed_rank_restarts_to_the_same_weights(folder):
+    python(*torchrun_arguments(2), "--max-restarts", 1, JOBS / "restart.py", folder)
+    cases = records(folder, 2)
+    for (unbroken,), (broken,) in zip(cases["unbroken"], cases["broken"], strict=True):
+        assert broken["attempt"] == 1 and broken["weights"] == unbroken["weights"]
+
+
+@pytest.mark.parametrize(("job", "frameworks"), [("lightning", ["trainer", "fabric"]), ("accelerate", ["accelerate"])])
+def test_frameworks_shard_once_reshuffle_and_resume(folder, job, frameworks):
+    python(*torchrun_arguments(2), JOBS / "frameworks.py", folder, job, env=CPU)
+    cases = records(folder, 2)
+    for framework, (split, wanted) in itertools.product(
+        frameworks, [("shard", UNEVEN), ("sampler", dict.fromkeys(range(8), 6))]
+    ):
+        name = f"{framework} {split}"
+        for case, epoch in itertools.product([name, f"{name} validation"][: 1 + (framework == "trainer")], range(3)):
+            assert subjects_in(cases[case][0], epoch) + subjects_in(cases[case][1], epoch) == wanted, case
+        assert len({frozenset(subjects_in(cases[name][0], epoch).items()) for epoch in range(3)}) == 3
+        for done, rank in itertools.product([8, 12, 6][: 2 + (framework == "trainer")], range(2)):
+            resumed, whole = (
+                [(record["epoch"], record["patches"]) for record in cases[case][rank]]
+                for case in (f"{name} from {done}", name)
+            )
+            assert resumed == whole[done:], f"{name} from {done}"
+        if framework == "accelerate":
+            assert [len(own) for own in cases[f"refused {split}"]] == [2, 1]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(
+    "split", [lambda: {"shard": World(1, 2)}, lambda: {"subject_sampler": DistributedSampler(range(6), 2, 1)}]
+)
+def test_torchdata_resumes_from_its_own_state(split, drop_last):
+    def make(seed):
+        queue = make_queue(seed=seed, **split())
+        return StatefulDataLoader(
+            queue, 2 if drop_last else 3, drop_last=drop_last, collate_fn=tio.SubjectsLoader._collate
+        )
+
+    loader, batches, states = make(0), [], []
+    for _ in range(3):
+        for batch in loader:
+            batches.append(frozen(batch))
+            states.append(loader.state_dict())
+    for step, state in enumerate(states[: 2 * len(loader)], 1):
+        (resumed := make(1)).load_state_dict(state)
+        assert stream(resumed, 3 - step // len(loader)) == batches[step:]
+
+
+def test_the_example_learns_and_resumes(tmp_path):
+    def run(epochs):
+        options = ("--epochs", epochs, "--checkpoint", "state.pt")
+        return python(*torchrun_arguments(2), ROOT / "examples/train_ddp.py", *options, cwd=tmp_path, env=CPU)
+
+    first, second = run(1), run(2)
+    (start, learnt), (loaded, _) = (
+        list(map(float, re.findall(r"Dice ([\d.]+)", output))) for output in (first, second)
+    )
+    assert loaded == learnt > start + 0.3 and "epoch 0: 20 steps" not in second
+    shares = [json.loads(share) for share in re.findall(r"epoch 1: 20 steps, subjects (\[.*\])", second)]
+    assert sorted(itertools.chain(*shares)) == list(range(10))
+
+
+def test_the_lightning_example_runs_under_lightnings_own_launcher(tmp_path):
+    python(ROOT / "examples/train_lightning.py", cwd=tmp_path, env={**CPU, "MASTER_ADDR": "127.0.0.1"})
+    assert [path.name for path in tmp_path.glob("**/*.ckpt")] == ["epoch=1-step=24.ckpt"]
