@@ -1,0 +1,66 @@
+"""The work that every contestant does, and the volumes that it is done on."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+
+PATCH, PER_VOLUME, MAX_LENGTH, BATCH = 96, 8, 32, 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    contestants: tuple[str, ...]
+    subjects: int = 16
+    zoom: int = 1
+    label: bool = True
+    preprocess: bool = False
+    augment: bool = False
+    elastic: bool = False
+    evict: bool = False
+    """Drop the cache's files from the page cache before each epoch."""
+    step: float = 0
+    """Seconds that the trainer sleeps for each batch."""
+
+
+CACHING = ("patchq", "tio.Queue", "nnU-Net", "MONAI CacheDataset", "MONAI PersistentDataset", "copy limit")
+AUGMENTING = ("patchq", "tio.Queue", "tio.Queue, on patches")
+WORKLOADS = {
+    "plain": Workload(("patchq", "tio.Queue"), label=False),
+    "label": Workload(("patchq", "tio.Queue")),
+    "fed": Workload(("patchq", "tio.Queue"), step=0.1),
+    "cached": Workload(CACHING, preprocess=True),
+    "large": Workload(CACHING, subjects=6, zoom=2, preprocess=True),
+    "cached-cold": Workload(("patchq", "nnU-Net"), preprocess=True, evict=True),
+    "large-cold": Workload(("patchq", "nnU-Net"), subjects=6, zoom=2, preprocess=True, evict=True),
+    "augment": Workload((*AUGMENTING, "nnU-Net", "MONAI CacheDataset"), preprocess=True, augment=True),
+    "elastic": Workload(AUGMENTING, subjects=4, preprocess=True, augment=True, elastic=True),
+}
+
+
+def volumes(folder: Path, workload: Workload) -> list[tuple[Path, Path]]:
+    """The MNI152 template as int16 with each subject's own noise, and labels from its tissue maps."""
+    pairs = [
+        (folder / f"image_{workload.zoom}_{number}.nii.gz", folder / f"label_{workload.zoom}_{number}.nii.gz")
+        for number in range(workload.subjects)
+    ]
+    if pairs[-1][1].exists():
+        return pairs
+    folder.mkdir(parents=True, exist_ok=True)
+    t1, gm, wm = (
+        nib.load(str(files("nilearn.datasets.data") / f"mni_icbm152_{kind}_tal_nlin_sym_09a_converted.nii.gz"))
+        for kind in ("t1", "gm", "wm")
+    )
+    grey, white = (tissue.get_fdata() / tissue.get_fdata().max() for tissue in (gm, wm))
+    image = (t1.get_fdata() * 1000 / t1.get_fdata().max()).astype(np.float32)
+    label = np.argmax([1 - grey - white, grey, white], axis=0).astype(np.uint8)
+    for axis in range(3):
+        image, label = image.repeat(workload.zoom, axis), label.repeat(workload.zoom, axis)
+    affine = t1.affine @ np.diag([1 / workload.zoom] * 3 + [1])
+    for number, (image_path, label_path) in enumerate(pairs):
+        noise = 20 * np.random.default_rng(number).standard_normal(image.shape, np.float32)
+        nib.save(nib.Nifti1Image((image + noise * (image > 0)).astype(np.int16), affine), image_path)
+        nib.save(nib.Nifti1Image(label, affine), label_path)
+    return pairs
