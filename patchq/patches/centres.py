@@ -82,7 +82,7 @@ class Weighted(Uniform):
         plane = _pick(index.planes[stratum], draws[1])
         weights = self._weights(data[:, plane], index.strata[stratum].item())
         if weights.dtype == bool:
-            candidates = np.flatnonzero(weights)
+            candidates = weights.ravel().nonzero()[0]
             voxel = int(candidates[int(draws[2] * len(candidates))])
         else:
             voxel = _pick(np.cumsum(weights, dtype=float), draws[2])

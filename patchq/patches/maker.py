@@ -96,12 +96,16 @@ class Cutter:
     def patches(self, numbers: Sequence[int], work: Work, lasting: bool) -> Iterator[tio.Subject]:
         """Borrowed patches. `lasting` ones outlive the next patch, and keep no volume in memory."""
         maker = self._maker
+        if self.direct:
+            # All at once: between two copies of a patch, the interpreter runs from a cold processor cache.
+            yield from list(map(self._crop, self._starts(numbers, work)))
+            return
         starts = None if maker.rule is None else iter(self._starts(numbers, work))
         for number in numbers:
             with maker.blaming(self.visit):
                 with work.timing("sample"):
                     patch = self._sample(number) if starts is None else self._crop(next(starts))
-                    if lasting and not self.direct and maker.patch_transform is None:
+                    if lasting and maker.patch_transform is None:
                         patch = subjects.with_voxels(patch, copied)
                 if maker.patch_transform is not None:
                     with work.timing("patch_transform"):
@@ -111,7 +115,7 @@ class Cutter:
     def _starts(self, numbers: Sequence[int], work: Work) -> list[Triple]:
         assert self._maker.rule is not None
         with self._maker.blaming(self.visit), work.timing("sample"):
-            starts = [self._placer.start(number) for number in numbers]
+            starts = self._placer.starts(numbers)
         if self._entry is not None:
             with work.timing("read"):
                 read_ahead(self._entry, starts, self._maker.rule.size)

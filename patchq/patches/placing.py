@@ -15,7 +15,7 @@ from patchq.patches.centres import ByClass, Index, Labelled, Triple, Uniform, We
 from patchq.patches.crop import common_shape
 from patchq.patches.foreground import Foreground, ForegroundSampler, rule_of
 from patchq.plan.schedule import Visit
-from patchq.plan.seeds import Use, sequence, uniforms
+from patchq.plan.seeds import uniforms
 from patchq.stats import Work
 from patchq.volumes import container
 from patchq.volumes.cache import Cache, Entry
@@ -66,11 +66,11 @@ class Placer:
             else:
                 self._index = _stored_index(rule, image, volume.entry, cache, work)
 
-    def start(self, number: int) -> Triple:
-        draws = uniforms(sequence(self._visit, Use.PLACE, number))
-        if isinstance(self._rule, Weighted):
-            return self._rule.place(self._data, self._index, draws)
-        return self._rule.anywhere(self._shape, draws)
+    def starts(self, numbers: Sequence[int]) -> list[Triple]:
+        rule, patches = self._rule, uniforms(self._visit, numbers)
+        if isinstance(rule, Weighted):
+            return [rule.place(self._data, self._index, draws) for draws in patches]
+        return [rule.anywhere(self._shape, draws) for draws in patches]
 
 
 def _stored_index(rule: Weighted, image: tio.Image, entry: Entry, cache: Cache, work: Work) -> Index:

@@ -6,7 +6,7 @@ import contextlib
 import enum
 import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from patchq.plan.schedule import Visit
+from patchq.plan.shuffle import hashed
 
 
 class Use(enum.IntEnum):
@@ -31,9 +32,12 @@ def sequence(visit: Visit, use: Use, number: int = 0) -> np.random.SeedSequence:
     return np.random.SeedSequence(visit.seed, spawn_key=(int(use), number, *visit.key))
 
 
-def uniforms(seeds: np.random.SeedSequence) -> list[float]:
-    """Four draws from [0, 1), without the cost of a generator."""
-    return [(word >> 11) * 2.0**-53 for word in seeds.generate_state(4, np.uint64).tolist()]
+def uniforms(visit: Visit, numbers: Sequence[int]) -> list[list[float]]:
+    """Four draws from [0, 1) for each patch: the visit's key, hashed with the patch's number."""
+    counters = 4 * np.array(numbers, np.uint64)[:, None] + np.arange(4, dtype=np.uint64)
+    words = hashed(counters, int(sequence(visit, Use.PLACE).generate_state(1, np.uint64)[0]))
+    draws: list[list[float]] = ((words >> np.uint64(11)) * 2.0**-53).tolist()
+    return draws
 
 
 def reseed(seeds: np.random.SeedSequence) -> None:

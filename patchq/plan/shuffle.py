@@ -28,7 +28,7 @@ def key_of(*parts: int | str) -> int:
 def permuted(positions: Ints, size: int, key: int) -> Ints:
     """What a permutation of `range(size)` holds at `positions`, at a cost in proportion to `positions`."""
     if size <= _SORTED_UP_TO:
-        return np.argsort(_hashed(np.arange(size, dtype=np.uint64), key), kind="stable")[positions]
+        return np.argsort(hashed(np.arange(size, dtype=np.uint64), key), kind="stable")[positions]
     bits = (size - 1).bit_length()
     keys = [key_of(key, turn) for turn in range(_ROUNDS)]
     values = _feistel(positions.astype(np.uint64), bits, keys)
@@ -50,7 +50,7 @@ def mixed(size: int, capacity: int, key: int) -> Iterator[int]:
     held = list(range(min(size, capacity)))
     arrivals = iter(range(len(held), size))
     for first in range(0, size, _BLOCK):
-        for draw in _hashed(np.arange(first, min(first + _BLOCK, size), dtype=np.uint64), key).tolist():
+        for draw in hashed(np.arange(first, min(first + _BLOCK, size), dtype=np.uint64), key).tolist():
             place = draw % len(held)
             yield held[place]
             if (arrival := next(arrivals, None)) is None:
@@ -60,7 +60,7 @@ def mixed(size: int, capacity: int, key: int) -> Iterator[int]:
                 held[place] = arrival
 
 
-def _hashed(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+def hashed(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
     """SplitMix64, with `values` as its counter."""
     bits = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -74,6 +74,6 @@ def _feistel(values: NDArray[np.uint64], bits: int, keys: list[int]) -> NDArray[
     low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
     high, low = values >> low_bits, values & low_mask
     for high_key, low_key in zip(keys[::2], keys[1::2], strict=True):
-        high ^= _hashed(low, high_key) & high_mask
-        low ^= _hashed(high, low_key) & low_mask
+        high ^= hashed(low, high_key) & high_mask
+        low ^= hashed(high, low_key) & low_mask
     return np.asarray(high << low_bits | low)

@@ -25,6 +25,7 @@ from patchq.volumes.steps import Vouched, is_fixed, is_random, name_of
 from patchq.volumes.subjects import is_loaded, paths_of
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
+_IMAGE_FIELDS = ("data", "affine", "path", "stem", "type", "reader", "check_nans", "_loaded")
 _LIBRARIES = frozenset(
     "builtins math operator _operator pathlib numpy scipy torch torchio nibabel SimpleITK".split()  # noqa: SIM905
 )
@@ -77,7 +78,7 @@ class Fingerprint:
             self._open.pop()
 
     def add_image(self, image: tio.Image) -> None:
-        self._note(_name(type(image)), list(image), image["path"], image["type"])
+        self._note(_name(type(image)), list(image), image["path"], image["type"], image.check_nans)
         if is_loaded(image):
             self.add([image["data"], image["affine"]])
         else:
@@ -88,11 +89,12 @@ class Fingerprint:
                     message = f"{error.filename} does not exist. Restore it, or drop the subject."
                     raise also(SubjectError, FileNotFoundError, message) from error
                 self._doubt("its reader is given a path that is not a file")
-            self._in_reader = True
-            self.add(image.reader)
-            self._in_reader = False
-        own = ("data", "affine", "path", "stem", "type", "reader")
-        self.add([item for item in (*image.items(), *vars(image).items()) if item[0] not in own])
+            if image.reader is not read_image:
+                self._in_reader = True
+                self.add(image.reader)
+                self._in_reader = False
+        if extras := [item for item in (*image.items(), *vars(image).items()) if item[0] not in _IMAGE_FIELDS]:
+            self.add(extras)
 
     def _note(self, *facts: Any) -> None:
         self._hash.update(repr(facts).encode(errors="backslashreplace"))

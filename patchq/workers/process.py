@@ -23,6 +23,7 @@ from threadpoolctl import threadpool_limits
 from patchq.workers.slots import Slots
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Handler(Protocol):
@@ -52,6 +53,7 @@ class Message(NamedTuple):
 def work(number: int, connection: Connection, duties: Duties | None, slots: Slots, trainer: int, tied: bool) -> None:
     """Answer requests in order until the trainer goes. Unless forked, it is sent its duties first."""
     _leave_the_trainer(tied)
+    _keep_freed_memory()
     requests: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     cancelled: set[int] = set()
 
@@ -93,6 +95,13 @@ def _leave_the_trainer(tied: bool) -> None:
     threadpool_limits(1)
     sitk.ProcessObject.SetGlobalDefaultThreader("PLATFORM")
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each freed patch back to the system, and fault every page of the next one in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _listen(

@@ -15,6 +15,8 @@ from patchq.volumes.subjects import voxels
 
 Images = dict[str, tio.Image]
 
+_PART = 1 << 16
+
 
 def _noise(transform: tio.RandomNoise, images: Images) -> tio.Transform:
     draws = {name: transform.get_params(transform.mean_range, transform.std_range) for name in images}
@@ -33,8 +35,11 @@ def _gamma(transform: tio.RandomGamma, images: Images) -> tio.Transform:
     for name, image in images.items():
         data = voxels(image).float()
         gammas[name] = [transform.get_params(transform.log_gamma_range) for _ in data]
-        exponents = torch.tensor(gammas[name], dtype=torch.float32).view(-1, 1, 1, 1)
-        image["data"] = data.abs().log_().mul_(exponents).exp_().copysign_(data)  # Twice as fast as pow.
+        image["data"] = torch.empty(data.shape, dtype=torch.float32)
+        for gamma, channel, result in zip(gammas[name], data, image["data"], strict=True):
+            # Twice as fast as pow, in parts that stay in the processor's cache.
+            for part, out in zip(channel.reshape(-1).split(_PART), result.view(-1).split(_PART), strict=True):
+                torch.abs(part, out=out).log_().mul_(gamma).exp_().copysign_(part)
     return fixed_form(tio.Gamma, transform, gamma=gammas)
 
 

@@ -16,6 +16,10 @@ from patchq.patches.centres import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Added to a whole float64, this leaves the number in its low bits. AVX2 has no instruction for that conversion.
+_WHOLE = 2.0**52
+_WHOLE_BITS = np.float64(_WHOLE).view(np.uint64)
+
 
 def compiled(function: F) -> F:
     # No other fast-math flag: `resolve` relies on comparisons with NaN being false.
@@ -110,14 +114,16 @@ def _corner(position: float, length: int) -> tuple[float, float, bool]:
 def resolve(
     x: Array, y: Array, z: Array, shape: tuple[int, int, int], corners: Array, ways: Array, inside: Array
 ) -> None:
-    """Whatever the coordinates, NaN included, every corner and its neighbours lie in the array."""
+    """Find each point's lowest neighbour and its nearest. Whatever the point, NaN included, they are in the array."""
     width, height, depth = shape
-    way_x, way_y, way_z = ways[0], ways[1], ways[2]
+    lowest, closest, way_x, way_y, way_z = corners[0], corners[1], ways[0], ways[1], ways[2]
     for v in range(len(x)):
-        i, way_x[v], in_x = _corner(x[v], width)
-        j, way_y[v], in_y = _corner(y[v], height)
-        k, way_z[v], in_z = _corner(z[v], depth)
-        corners[v] = (i * height + j) * depth + k
+        i, a, in_x = _corner(x[v], width)
+        j, b, in_y = _corner(y[v], height)
+        k, c, in_z = _corner(z[v], depth)
+        way_x[v], way_y[v], way_z[v] = a, b, c
+        lowest[v] = (i * height + j) * depth + k + _WHOLE
+        closest[v] = ((i + np.floor(a + 0.5)) * height + j + np.floor(b + 0.5)) * depth + k + np.floor(c + 0.5) + _WHOLE
         inside[v] = in_x & in_y & in_z
 
 
@@ -130,17 +136,23 @@ def _between(source: Array, at: Any, step: Any, way: float) -> Any:
 @compiled
 def linear(source: Array, steps: Array, corners: Array, ways: Array, out: Array) -> None:
     di, dj, dk = steps[0], steps[1], steps[2]
+    lowest, way_x, way_y, way_z = corners[0], ways[0], ways[1], ways[2]
+    # A loop this short keeps many reads from memory in flight, so the long one below finds them cached.
+    for v in range(0, len(out), 8):
+        at = lowest[v] - _WHOLE_BITS
+        out[v] = np.float32(source[at + dj]) + np.float32(source[at + di + dj])
     for v in range(len(out)):
-        at, way_x, way_y, way_z = np.uint64(np.int64(corners[v])), ways[0, v], ways[1, v], ways[2, v]
-        a, b = _between(source, at, dk, way_z), _between(source, at + dj, dk, way_z)
-        c, d = _between(source, at + di, dk, way_z), _between(source, at + di + dj, dk, way_z)
-        near, far = a + way_y * (b - a), c + way_y * (d - c)
-        out[v] = near + way_x * (far - near)
+        at = lowest[v] - _WHOLE_BITS
+        if at >= _WHOLE_BITS:
+            break  # Never. It keeps the compiler from using gather instructions, which are slower than loads.
+        a, b = _between(source, at, dk, way_z[v]), _between(source, at + dj, dk, way_z[v])
+        c, d = _between(source, at + di, dk, way_z[v]), _between(source, at + di + dj, dk, way_z[v])
+        near, far = a + way_y[v] * (b - a), c + way_y[v] * (d - c)
+        out[v] = near + way_x[v] * (far - near)
 
 
 @compiled
 def nearest(source: Array, steps: Array, corners: Array, ways: Array, out: Array) -> None:
-    di, dj, dk = steps[0], steps[1], steps[2]
+    closest = corners[1]
     for v in range(len(out)):
-        at = np.uint64(np.int64(corners[v])) + di * np.uint64(ways[0, v] >= 0.5)
-        out[v] = source[at + dj * np.uint64(ways[1, v] >= 0.5) + dk * np.uint64(ways[2, v] >= 0.5)]
+        out[v] = source[closest[v] - _WHOLE_BITS]

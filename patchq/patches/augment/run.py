@@ -21,8 +21,11 @@ def augment(transform: Any, patch: tio.Subject, around: Surroundings | None) -> 
     """Transform a borrowed patch into a new one. With nothing `around` it, TorchIO pads as it always does."""
     steps = leaves(transform)
     patch, steps = (owned(patch), steps) if around is None else _fused(patch, steps, around)
+    shares_attributes = around is not None
     for step in steps:
         if type(step) not in LEAN or step.keep is not None:
+            if shares_attributes:  # With the volume, and this step may change them in place.
+                patch, shares_attributes = subjects.detached(patch, lambda data: data), False
             patch.update_attributes()
             patch = subjects.require_subject(step(patch), f"The patch transform {name_of(step)}")
         elif happens(step) and (images := step.get_images_dict(patch)):
@@ -53,8 +56,7 @@ def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tu
     for name, chain in chains.items():
         image = images[chain.source]
         items[name] = assemble(type(image), {**image, "data": made[name]}, vars(image))
-    result = assemble(type(patch), items, {**extras_of(patch), HISTORY: history})
-    return subjects.detached(result, lambda data: data), steps
+    return assemble(type(patch), items, {**extras_of(patch), HISTORY: history}), steps
 
 
 def _moves(step: tio.Transform, name: str) -> bool:

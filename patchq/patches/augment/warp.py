@@ -14,11 +14,11 @@ import torchio as tio
 
 from patchq.patches.augment import kernel
 from patchq.patches.augment.geometry import Mapping
-from patchq.patches.centres import Array
+from patchq.patches.centres import Array, as_array
 from patchq.patches.crop import copied, padded, padding_for
 from patchq.volumes.subjects import contiguous, images_of, voxels
 
-_BLOCK = 6144
+_BLOCK = 18432  # Voxels. Fewer make the calls cost more than the loops.
 _GATHER = {"nearest": kernel.nearest, "linear": kernel.linear}
 _MARGIN = 16  # A B-spline's prefilter fades by 0.27 a voxel, so nothing is left of a crop's edge by then.
 
@@ -106,22 +106,22 @@ def _resample(
     ]
     # An axis of one voxel has no neighbour to step to.
     steps = np.array([shape[1] * shape[2], shape[2], 1], np.uint64) * (np.array(shape) > 1)
-    (x, y, z, corners), ways = np.empty((4, block)), np.empty((3, block), np.float32)
+    (x, y, z), corners, ways = np.empty((3, block)), np.empty((2, block), np.uint64), np.empty((3, block), np.float32)
     inside = np.empty(count, bool)
     for start in range(0, count, block):
         if count - start < block:
             x, y, z = x[: count - start], y[: count - start], z[: count - start]
         mapping.trace(start // size[2], x, y, z)
-        kernel.resolve(x, y, z, shape, corners, ways, inside[start:])
+        kernel.resolve(x, y, z, shape, corners.view(float), ways, inside[start:])
         for gather, channel, flat in channels:
             gather(channel, steps, corners, ways, flat[start : start + block])
-    outside = None if inside.all() else ~inside.reshape(size)
+    outside = np.flatnonzero(np.logical_not(inside, out=inside))
     for source, kind, image, out in zip(sources, kinds, images, outs, strict=True):
         if kind not in _GATHER:
             _resample_with_itk(mapping, source, image, first.get_sitk_interpolator(kind), out.numpy())
-        if outside is not None:
+        if len(outside):
             for original, channel in zip(voxels(image), out.numpy(), strict=True):
-                np.copyto(channel, _pad_value(first, image, original), where=outside, casting="unsafe")
+                channel.reshape(-1)[outside] = _pad_value(first, image, original)
     return outs
 
 
@@ -131,7 +131,7 @@ def _pad_value(step: tio.Transform, image: tio.Image, channel: torch.Tensor) -> 
         return float(getattr(step, "default_pad_label", 0))
     method = step.default_pad_value if type(step) is tio.Affine else "minimum"
     if method == "minimum":
-        return float(channel.amin())
+        return float(as_array(channel).min())
     if method in ("mean", "otsu"):
         borders_mean = tio.transforms.augmentation.spatial.random_affine.get_borders_mean
         return float(borders_mean(sitk.GetImageFromArray(channel.numpy().T), filter_otsu=method == "otsu"))
