@@ -19,20 +19,22 @@ MIB = 1 << 20
 
 
 def trial(name: str, contestant: str, workers: int | str, data: Path, scratch: Path) -> dict:
-    """Peak memory is sampled from here, twice a second, while the timed epochs run."""
+    """Memory is sampled from here: seldom while epochs are timed, then often, as short ones are run again."""
     scratch.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "benchmarks.trial", name, contestant, str(workers), data, scratch]
-    samples, result, over = [Memory(0, 0)], {}, threading.Event()
+    samples, result, over, pause = [Memory(0, 0)], {}, threading.Event(), [0.5]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
 
         def sample() -> None:
-            while not over.wait(0.5):
+            while not over.wait(pause[0]):
                 with contextlib.suppress(psutil.Error, OSError):
                     samples.append(memory_of(process.pid))
 
         for line in process.stdout:
             if line == "timing\n":
                 threading.Thread(target=sample).start()
+            elif line == "timed\n":
+                pause[0] = 0.01
             elif line.startswith("{"):
                 result = json.loads(line)
         over.set()
@@ -59,15 +61,15 @@ def run(name: str, data: Path, only: list[str]) -> None:
     best = {}
     for contestant in filter(lambda contestant: contestant in (only or work.contestants), work.contestants):
         scratch = data / "scratch"
-        for workers in (0, 2):
-            if contestant != "nnU-Net" or not workers:
-                shutil.rmtree(scratch, ignore_errors=True)
-            if contestant == "nnU-Net" and not workers:
+        if contestant == "nnU-Net":  # Its preprocessing is a step of its own, and is not timed.
+            scratch = data / f"nnunet_{work.zoom}_{work.subjects}"
+            if not (scratch / f"case{work.subjects - 1}.pkl").exists():
                 trial(name, contestant, "preprocess", data, scratch)
+        for workers in (0, 2):
+            shutil.rmtree(data / "scratch", ignore_errors=True)
             result = trial(name, contestant, workers, data, scratch)
             best[contestant] = max(best.get(contestant, 0), result["rate"])
             print(row(contestant, workers, result, name), flush=True)
-        shutil.rmtree(scratch)
     if ours := best.pop("patchq", None):
         print("patchq's best rate over: " + ", ".join(f"{other} {ours / rate:.2f}×" for other, rate in best.items()))
 

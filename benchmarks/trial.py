@@ -12,7 +12,7 @@ from benchmarks.contestants import CONTESTANTS, Epoch, nnunet_preprocess
 from benchmarks.memory import family
 from benchmarks.workloads import BATCH, PATCH, PER_VOLUME, WORKLOADS, Workload, volumes
 
-SECONDS = 5
+SECONDS = 4
 LIBRARIES = {"patchq": "patchq", "MONAI": "monai", "nnU-Net": "nnunetv2.training.dataloading.data_loader"}
 
 
@@ -51,7 +51,7 @@ def main(name: str, contestant: str, workers: str, data: str, folder: str) -> No
     if work.evict:
         # Mapped pages cannot be evicted, so each epoch runs in a fork that has mapped none.
         times, read = [], 0
-        for turn in range(6):
+        for turn in range(4):
             evict(scratch)
             reader, writer = os.pipe()
             if not (child := os.fork()):
@@ -72,11 +72,15 @@ def main(name: str, contestant: str, workers: str, data: str, folder: str) -> No
         warm_up, first_batch, _ = run_epoch(epoch, work)
         print("timing", flush=True)
         timed = [run_epoch(epoch, work)]
-        while sum(seconds for seconds, _, _ in timed) < (12 if work.step else SECONDS):
+        while sum(seconds for seconds, _, _ in timed) < (6 if work.step else SECONDS):
             timed.append(run_epoch(epoch, work))
         seconds, _, waited = map(sum, zip(*timed, strict=True))
         result = {"rate": patches * len(timed) / seconds, "waited": waited / seconds}
         result |= {"first batch": set_up + first_batch, "first epoch": set_up + warm_up}
+        print("timed", flush=True)
+        began = time.perf_counter()
+        while time.perf_counter() - began < 2 and timed[0][0] < SECONDS:
+            run_epoch(epoch, work)
     print(json.dumps(result | {"disk": sum(path.stat().st_size for path in scratch.iterdir())}), flush=True)
     leave()
 

@@ -32,11 +32,11 @@ WORKLOADS = {
     "label": Workload(("patchq", "tio.Queue")),
     "fed": Workload(("patchq", "tio.Queue"), step=0.1),
     "cached": Workload(CACHING, preprocess=True),
-    "large": Workload(CACHING, subjects=6, zoom=2, preprocess=True),
+    "large": Workload(CACHING, subjects=4, zoom=2, preprocess=True),
     "cached-cold": Workload(("patchq", "nnU-Net"), preprocess=True, evict=True),
-    "large-cold": Workload(("patchq", "nnU-Net"), subjects=6, zoom=2, preprocess=True, evict=True),
-    "augment": Workload((*AUGMENTING, "nnU-Net", "MONAI CacheDataset"), preprocess=True, augment=True),
-    "elastic": Workload(AUGMENTING, subjects=4, preprocess=True, augment=True, elastic=True),
+    "large-cold": Workload(("patchq", "nnU-Net"), subjects=4, zoom=2, preprocess=True, evict=True),
+    "augment": Workload((*AUGMENTING, "nnU-Net", "MONAI CacheDataset"), subjects=8, preprocess=True, augment=True),
+    "elastic": Workload(AUGMENTING, subjects=2, preprocess=True, augment=True, elastic=True),
 }
 
 
