@@ -48,9 +48,8 @@ def compare(data: str) -> None:
             with tempfile.TemporaryDirectory() as cache:
                 options = ["--data", data, "--seed", str(seed), "--cache-dir", cache, *SETTINGS]
                 command = [*launch, "--local-addr", "127.0.0.1", "-m", "benchmarks.dice", *options]
-                output = subprocess.check_output(
-                    command, env={**os.environ, "VARIANT": variant}, text=True, timeout=1800
-                )
+                env = {**os.environ, "VARIANT": variant}
+                output = subprocess.check_output(command, env=env, text=True, timeout=1800)
             scores.append(float(re.findall(r"Dice ([\d.]+)", output)[-1]))
         print(f"{variant}: {scores}, mean {statistics.mean(scores):.3f}", flush=True)
 

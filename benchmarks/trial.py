@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import signal
 import sys
 import time
 import warnings
@@ -87,6 +88,7 @@ def main(name: str, contestant: str, workers: str, data: str, folder: str) -> No
 
 def leave() -> None:
     """End without waiting for any contestant's workers."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A DataLoader raises from its handler.
     for process in family(os.getpid())[1:]:
         process.kill()
     os._exit(0)

@@ -77,7 +77,7 @@ class Queue(IterableDataset[tio.Subject]):
         self.sampler = sampler
         self.subject_sampler = subject_sampler
         self.num_workers = num_workers
-        self.shuffle_subjects = subject_sampler is None if shuffle_subjects is None else shuffle_subjects
+        self._shuffle_subjects = shuffle_subjects
         self.shuffle_patches = shuffle_patches
         self.start_background = start_background  # Workers wait for the first pass, when the epoch is known.
         self.verbose = verbose
@@ -135,6 +135,15 @@ class Queue(IterableDataset[tio.Subject]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._start_afresh(state.pop("_clock"))
         vars(self).update(state)
+
+    @property
+    def shuffle_subjects(self) -> bool:
+        """As given, or else whether there is no subject sampler."""
+        return self.subject_sampler is None if self._shuffle_subjects is None else self._shuffle_subjects
+
+    @shuffle_subjects.setter
+    def shuffle_subjects(self, value: bool | None) -> None:
+        self._shuffle_subjects = value
 
     @property
     def iterations_per_epoch(self) -> int:

@@ -34,7 +34,7 @@ class Arguments:
     sampler: Any
     subject_sampler: Any
     num_workers: int
-    shuffle_subjects: bool | None
+    shuffle_subjects: bool
     shuffle_patches: bool
     seed: int
     order_seed: int
@@ -65,7 +65,7 @@ class Setup:
             world,
             order,
             shard=bool(given.shard),
-            shuffle_subjects=order is None and (given.shuffle_subjects is None or bool(given.shuffle_subjects)),
+            shuffle_subjects=bool(given.shuffle_subjects),
             window=self.max_length if given.shuffle_patches else 1,
             uneven=given.uneven,
             seed=int(given.seed),

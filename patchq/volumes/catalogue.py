@@ -128,7 +128,7 @@ def _origin(dataset: Any) -> Origin:
     getter = type(dataset).__getitem__
     if getter is tio.SubjectsDataset.__getitem__:
         return Origin(dataset, True, dataset._transform, dataset.load_getitem)
-    return Origin(dataset, getter in (list.__getitem__, tuple.__getitem__), None, True)
+    return Origin(dataset, getter in (list.__getitem__, tuple.__getitem__), getattr(dataset, "_transform", None), True)
 
 
 def _unloaded(dataset: Any) -> list[Any]:

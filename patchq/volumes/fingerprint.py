@@ -29,6 +29,8 @@ _IMAGE_FIELDS = ("data", "affine", "path", "stem", "type", "reader", "check_nans
 _LIBRARIES = frozenset(
     "builtins math operator _operator pathlib numpy scipy torch torchio nibabel SimpleITK".split()  # noqa: SIM905
 )
+_PLUMBING = ("logging", "threading", "multiprocessing", "patchq")
+_DEEPEST = 100
 _UNPREDICTABLE = re.compile(
     r"(?i:.*rand.*|.*dropout.*)|(log_)?normal_?|uniform_?|bernoulli_?|poisson|multinomial|exponential_|rvs"
     r"|distributions|default_rng|OneOf|.*NoiseImageFilter|eval|exec|getattr|globals|vars|input|id|hash|__import__"
@@ -57,6 +59,7 @@ class Fingerprint:
         self._strict, self._in_reader = strict, False
         self._hash = hashlib.sha256()
         self._open: list[int] = []
+        self._visited: dict[int, Any] = {}
         for value in values:
             self.add(value)
 
@@ -150,8 +153,11 @@ class Fingerprint:
         self._note(_name(kind))
         if not (isinstance(value, tio.Transform) and is_fixed(value)):
             self._doubt(f"it depends on {_name(kind)}, whose behaviour cannot be told from its values")
-            if kind is value:
+            # A user's object may reach the whole program, through a logger or a trainer. Take each part once.
+            aside = _root(_name(kind)) in _PLUMBING or len(self._open) > _DEEPEST
+            if kind is value or aside or id(value) in self._visited:
                 return
+            self._visited[id(value)] = value
             methods = ("__call__", "apply_transform")
             self.add([getattr(kind, name) for name in methods if name in dir(kind)])
         self.add(getattr(value, "__dict__", None))

@@ -71,6 +71,17 @@ class Source:
         subject = entry.subject if head.sees_attributes else _with_attributes(entry.subject, source)
         return Volume(subjects.detached(subject, lambda data: data) if private else subject, entry)
 
+    def at_hand(self, visit: Visit) -> Volume | None:
+        """The finished volume, if getting it takes no more than finding its entry."""
+        origin, _ = self.catalogue.locate(visit.subject)
+        source = self.catalogue.subjects[visit.subject]
+        if self.cache is None or not origin.stock or source is None:
+            return None
+        head = self.head(visit)
+        if head.ending or any(map(subjects.is_loaded, images_of(source).values())):
+            return None
+        return self.stored(visit, head.key(source))
+
     def head(self, visit: Visit, again: bool = False) -> Head:
         """Fingerprinted once an epoch, and before anything is stored."""
         origin, _ = self.catalogue.locate(visit.subject)

@@ -179,7 +179,10 @@ class WorkerFeed:
         end, lane = self._job_end(task), task.lane
         numbers, last = task.visit.numbers[task.sent : end], end == len(task.visit.numbers)
         job = Job(task.visit._replace(numbers=numbers), [self._slot() for _ in numbers], last)
-        task.tickets.append(self._pool.submit(lane.worker, job, len(numbers)))
+        if (answer := self._handler.answer_here(job)) is not None:
+            task.tickets.append(Ticket(-1, job, 0, done=True, answer=answer))
+        else:
+            task.tickets.append(self._pool.submit(lane.worker, job, len(numbers)))
         task.sent = end
         if lane.open is task:
             if task.start + end > self._released + self._window:

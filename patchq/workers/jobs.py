@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import traceback
@@ -17,7 +18,7 @@ from patchq.patches.maker import Boxes, Cutter, Maker
 from patchq.plan.schedule import Visit
 from patchq.stats import Work
 from patchq.volumes.fingerprint import Fingerprint
-from patchq.volumes.steps import steps_of
+from patchq.volumes.steps import Vouched, steps_of
 from patchq.volumes.subjects import images_of, with_voxels
 from patchq.workers.slots import SLOT_SIZE, Slots, Stored, bytes_of
 
@@ -57,11 +58,9 @@ class JobHandler(MakerHandler):
         super().__init__(maker)
         self._cutter: Cutter | None = None
         # A history may hold a transform's lambda, which pickle cannot name. Both sides have this list.
-        self._functions = [
-            thing
-            for thing in Fingerprint(self.parts(), strict=False).objects
-            if "<" in getattr(thing, "__qualname__", "")
-        ]
+        recording = [part for part in self.parts() if isinstance(part, tio.Transform | Vouched)]
+        reached = Fingerprint(recording, strict=False).objects
+        self._functions = [thing for thing in reached if "<" in getattr(thing, "__qualname__", "")]
 
     def name(self, request: Job) -> str:
         return super().name(request.visit)
@@ -85,6 +84,17 @@ class JobHandler(MakerHandler):
         except SubjectError as error:
             return Answer(parcels, with_traceback(error), work)
         return Answer(parcels, None, work)
+
+    def answer_here(self, job: Job) -> Answer | None:
+        """Placing patches in a cached volume costs the trainer less than asking a worker to."""
+        maker, work = self.maker, Work()
+        if maker.rule is None or maker.patch_transform is not None:
+            return None
+        with contextlib.suppress(Exception):  # A worker will meet it too, and knows what to do about it.
+            if (volume := maker.source.at_hand(job.visit)) is not None:
+                work.visits["hit"] += job.last
+                return Answer(Cutter(maker, job.visit, volume, work).boxes(job.visit.numbers, work), None, work)
+        return None
 
     def unpack(self, visit: Visit, answer: Answer, slots: Slots) -> Iterator[tio.Subject]:
         """Borrowed patches, whose voxels are still in their slots or in the cache."""

@@ -125,6 +125,8 @@ class Pool:
 
     def poll(self, block: bool) -> None:
         """Take in what the workers have said, and replace those that are dead or overdue."""
+        if not (block or any(self.loads)):
+            return
         spoken = wait([worker.connection for worker in self._workers], 0.1 if block else 0)
         for number, worker in enumerate(self._workers):
             try:

@@ -23,8 +23,7 @@ def _noise(transform: tio.RandomNoise, images: Images) -> tio.Transform:
     for name, (mean, std, seed) in draws.items():
         # torch's generator, so that the seed in the history gives this very noise again.
         data, generator = voxels(images[name]), torch.Generator().manual_seed(seed)
-        noise = torch.randn(data.shape, generator=generator).mul_(std)
-        noise = noise.add_(mean) if mean else noise
+        noise = torch.empty(data.shape).normal_(mean, std, generator=generator)
         images[name]["data"] = data + noise if data.dtype == torch.float64 else noise.add_(data)
     means, stds, seeds = ({name: draw[i] for name, draw in draws.items()} for i in range(3))
     return fixed_form(tio.Noise, transform, mean=means, std=stds, seed=seeds)
