@@ -241,7 +241,7 @@ def test_a_transform_that_returns_nothing_is_named():
 @needs_scans
 def test_image_and_label_stay_aligned_on_a_real_ct():
     label = tio.LabelMap(SHARED / "ct/label.nii.gz")
-    liver = label.data[label.data > 0].mode().values
+    liver = 5
     subject = tio.Subject(
         ct=tio.ScalarImage(SHARED / "ct/ct.nii.gz"),
         organ=tio.ScalarImage(tensor=(label.data == liver).float(), affine=label.affine),
@@ -250,8 +250,8 @@ def test_image_and_label_stay_aligned_on_a_real_ct():
     subject.load()
     usual = subject.ct.data[label.data == liver].float()
     transform = tio.Compose([tio.RandomFlip(("LR", "AP")), tio.RandomAffine(0.2, 30), tio.RandomElasticDeformation()])
-    for patch in make_queue([subject], 4, 6, tio.LabelSampler(40, "label", {int(liver): 1}), patch_transform=transform):
-        mask, blurred = patch.label.numpy()[0] == int(liver), patch.organ.numpy()[0]
+    for patch in make_queue([subject], 4, 6, tio.LabelSampler(40, "label", {liver: 1}), patch_transform=transform):
+        mask, blurred = patch.label.numpy()[0] == liver, patch.organ.numpy()[0]
         assert mask[blurred > 0.99].all() and not mask[blurred < 0.01].any()
         assert np.allclose(ndimage.center_of_mass(mask), ndimage.center_of_mass(blurred), atol=0.2)
         assert abs(np.median(patch.ct.numpy()[0][mask]) - usual.median()) < usual.std()

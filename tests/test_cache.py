@@ -256,6 +256,13 @@ def test_a_vouched_transform_runs_once_though_it_counts_its_calls(subjects, fold
         cacheable(tio.RandomFlip(), 1)
 
 
+def test_a_transform_that_reaches_a_tangle_of_objects_is_still_cached(subjects, folder, workers):
+    scale, tangle = Scale(2), [Scale(n) for n in range(30)]
+    for other in (scale, *tangle):
+        other.friends, other.logger = list(tangle), logging.getLogger("user")
+    assert_same_off_cold_and_warm(subjects, folder, workers, transform=cacheable(scale, 1))
+
+
 class Settings:
     level = 3
 

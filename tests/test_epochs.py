@@ -122,6 +122,8 @@ def test_replacements_take_effect_at_the_next_pass(workers):
     assert served(queue) == dict.fromkeys(range(6), 1)
     queue.subjects_dataset = make_subjects(2)
     assert (len(queue), served(queue), queue.epoch) == (2, {0: 1, 1: 1}, 4)
+    queue.subject_sampler = [1]
+    assert served(queue) == {1: 1}
 
 
 def test_refresh_takes_in_changes_made_in_place(workers):

@@ -53,6 +53,11 @@ def test_centres_follow_torchios_probability_map(make, size):
     assert_follows(starts(subject, sampler, 3000) + np.array(size) // 2, expected)
 
 
+def test_centres_are_uniform_over_a_large_plane():
+    label = (np.random.default_rng(0).random((1, 1, 150, 170)) < 0.004).astype(np.uint8)
+    assert_follows(starts(tio.Subject(label=tio.LabelMap(tensor=label)), tio.LabelSampler(1), 3000), label[0] * 1.0)
+
+
 class Patient(tio.Subject):
     pass
 

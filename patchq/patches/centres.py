@@ -22,6 +22,8 @@ from patchq.volumes.subjects import contiguous, images_of, voxels
 Triple = tuple[int, int, int]
 Array = NDArray[Any]
 
+_LISTED = 4096
+
 
 class Index(NamedTuple):
     strata: Array
@@ -82,8 +84,7 @@ class Weighted(Uniform):
         plane = _pick(index.planes[stratum], draws[1])
         weights = self._weights(data[:, plane], index.strata[stratum].item())
         if weights.dtype == bool:
-            candidates = weights.ravel().nonzero()[0]
-            voxel = int(candidates[int(draws[2] * len(candidates))])
+            voxel = _pick_true(weights.ravel(), draws[2])
         else:
             voxel = _pick(np.cumsum(weights, dtype=float), draws[2])
         row, column = divmod(voxel, weights.shape[1])
@@ -167,3 +168,15 @@ def _pick(running_total: Array, draw: float) -> int:
     """Never an item of weight 0, even if the product rounds up."""
     total = float(running_total[-1])
     return int(running_total.searchsorted(min(draw * total, math.nextafter(total, 0)), side="right"))
+
+
+def _pick_true(mask: Array, draw: float) -> int:
+    """Counting is many times faster than listing, so halve the mask until little is left to list."""
+    rank, offset = int(draw * np.count_nonzero(mask)), 0
+    while len(mask) > _LISTED:
+        half = len(mask) // 2
+        if rank < (before := int(np.count_nonzero(mask[:half]))):
+            mask = mask[:half]
+        else:
+            mask, rank, offset = mask[half:], rank - before, offset + half
+    return offset + int(mask.nonzero()[0][rank])
