@@ -1,6 +1,6 @@
 PYTHON ?= python3
-# Set TORCH to pick a build, as in: make demo TORCH=torch==2.13.0
-TORCH ?= torch
+# The release that the tests run on. For the newest: make demo TORCH=torch
+TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
 .PHONY: demo test lint benchmark

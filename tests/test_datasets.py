@@ -31,7 +31,7 @@ def test_a_decathlon_folder_loads_lazily_in_order_with_or_without_its_json(tmp_p
     description["training"].reverse()
     (folder / "dataset.json").write_text(json.dumps(description), encoding="utf-8-sig")
     assert summary(subjects := load_subjects(folder)) == expected and "data" not in subjects[0].image
-    (folder / "dataset.json").unlink()
+    assert summary(load_subjects((folder / "dataset.json").rename(folder / "Fold.JSON"))) == expected
     assert summary(load_subjects(str(folder))) == expected
 
 

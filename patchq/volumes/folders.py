@@ -26,10 +26,10 @@ def load_subjects(path: str | os.PathLike[str]) -> list[tio.Subject]:
     path = Path(path).expanduser().absolute()
     if not path.exists():
         raise also(ArgumentError, FileNotFoundError, f"{path} does not exist. Pass a dataset's folder or a table.")
-    if path.is_file() and path.name != "dataset.json":
+    if path.is_file() and path.suffix.lower() != ".json":
         return subjects_of_table(path)
     folder = path if path.is_dir() else path.parent
-    description = _description(folder / "dataset.json")
+    description = _description(path if path.is_file() else folder / "dataset.json")
     if "file_ending" in description:
         pairs = _nnunet(folder, description)
     elif isinstance(description.get("training"), list):
