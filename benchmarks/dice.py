@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler
 import patchq
 
 VARIANTS = ("patch_transform", "transform on the volume", "tio.Queue")
-SETTINGS = ("--epochs", "3", "--patch-size", "24", "--samples-per-volume", "8")
+SETTINGS = ("--epochs", "5", "--patch-size", "24", "--samples-per-volume", "8")
 
 
 def train(variant: str) -> None:

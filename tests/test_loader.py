@@ -10,6 +10,13 @@ from patchq import ArgumentError, SubjectError, SubjectsLoader
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
+def numbers_as_tensors(value):
+    """TorchIO's own layout, which its oldest releases lack."""
+    if isinstance(value, dict):
+        return {key: numbers_as_tensors(item) for key, item in value.items()}
+    return torch.tensor(value) if isinstance(value, list) and isinstance(value[0], int | float) else value
+
+
 def varied_subjects(folder):
     subjects = make_subjects(4, folder)
     for i, subject in enumerate(subjects):
@@ -28,7 +35,8 @@ def test_batches_are_exactly_what_torchio_collates(tmp_path, batch_size, drop_la
     ours = SubjectsLoader(make_queue(subjects, num_workers=workers), shuffle=True, **options)
     theirs = tio.SubjectsLoader(make_queue(subjects), **options)
     batches = [batch for _ in range(2) for batch in ours]
-    assert stream(batches) == stream(theirs, 2) and len(batches) == 2 * len(ours)
+    assert stream(batches) == stream(numbers_as_tensors(batch) for _ in range(2) for batch in theirs)
+    assert len(batches) == 2 * len(ours)
     assert batches[0]["image"]["affine"].shape == (min(batch_size, 12), 4, 4)
 
 

@@ -45,7 +45,7 @@ def _gamma(transform: tio.RandomGamma, images: Images) -> tio.Transform:
 def _blur(transform: tio.RandomBlur, images: Images) -> tio.Transform:
     stds = {name: transform.get_params(transform.std_ranges) for name in images}
     for name, image in images.items():
-        data, sigmas = voxels(image), np.divide(stds[name], image.spacing)
+        data, sigmas = voxels(image), np.asarray(stds[name], float) / image.spacing
         if data.dtype == torch.float32 and max(data.shape) <= 256 and data.sum().isfinite():
             # SciPy's filter along each axis, as a matrix. That would spread a NaN, and is slow on long axes.
             x, y, z = (
