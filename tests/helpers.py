@@ -127,7 +127,7 @@ def running(*arguments, **kwargs):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     env = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback, **kwargs.pop("env", {})}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}  # ITK may reset the locale.
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, env=env, start_new_session=True, **pipes, **kwargs) as process:
         try:

@@ -153,7 +153,7 @@ def test_patches_come_from_an_image_that_a_transform_replaced(sampler, transform
 @pytest.mark.parametrize("loader", [SubjectsLoader, tio.SubjectsLoader, DataLoader])
 def test_a_batch_forms_when_only_some_subjects_have_num_samples(loader):
     (batch,) = loader(make_queue([1, None, 2]), batch_size=6)
-    assert dict(zip(batch["index"].tolist(), batch["num_samples"].tolist(), strict=True)) == {0: 1, 1: 3, 2: 2}
+    assert {int(i): int(n) for i, n in zip(batch["index"], batch["num_samples"], strict=True)} == {0: 1, 1: 3, 2: 2}
 
 
 def test_a_subject_sampler_needs_no_shuffle_flag_but_refuses_true():
