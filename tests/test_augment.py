@@ -185,7 +185,7 @@ print(patchq.__file__, len(list(make_queue(patch_transform=tio.RandomAffine())))
         tio.RandomGamma(),
         tio.RandomBlur(),
         tio.RandomBiasField(),
-        tio.Compose([tio.RandomNoise(p=0.5), tio.RandomGamma(exclude=["image"]), tio.OneHot(10), tio.RandomBlur()]),
+        tio.Compose([tio.RandomNoise(p=0.5), tio.RandomGamma(include=["image"]), tio.OneHot(10), tio.RandomBlur()]),
     ],
     ids=["noise", "gamma", "blur", "bias field", "mixed"],
 )

@@ -35,7 +35,7 @@ def sequence(visit: Visit, use: Use, number: int = 0) -> np.random.SeedSequence:
 def uniforms(visit: Visit, numbers: Sequence[int]) -> list[list[float]]:
     """Four draws from [0, 1) for each patch: the visit's key, hashed with the patch's number."""
     counters = 4 * np.array(numbers, np.uint64)[:, None] + np.arange(4, dtype=np.uint64)
-    words = hashed(counters, int(sequence(visit, Use.PLACE).generate_state(1, np.uint64)[0]))
+    words = hashed(counters.astype(np.uint64), int(sequence(visit, Use.PLACE).generate_state(1, np.uint64)[0]))
     draws: list[list[float]] = ((words >> np.uint64(11)) * 2.0**-53).tolist()
     return draws
 

@@ -135,6 +135,6 @@ def _hidden_nans(files: list[str]) -> Iterator[tuple[str, str]]:
         if extension(Path(file)) in (".nii", ".hdr", ".img"):
             with contextlib.suppress(Exception):  # TorchIO has read it, so nibabel's objections do not matter.
                 if (image := nibabel.load(file)).get_data_dtype().kind == "f":
-                    count = np.count_nonzero(~np.isfinite(np.asarray(image.dataobj)))
+                    count = int(np.count_nonzero(~np.isfinite(np.asarray(image.dataobj))))
         if count:
             yield "NaN", f"{file} has {count:,} NaN or infinite voxels, which TorchIO reads as 0. Replace them."
