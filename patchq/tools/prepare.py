@@ -13,7 +13,6 @@ from patchq.patches.maker import Cutter
 from patchq.plan.schedule import Visit
 from patchq.serving.setup import Setup
 from patchq.stats import Work
-from patchq.volumes.steps import steps_of
 from patchq.workers.chores import run_all, spare_cores
 from patchq.workers.jobs import MakerHandler
 from patchq.workers.slots import Slots
@@ -28,8 +27,7 @@ class _Filler(MakerHandler):
                 volume = source.fill(request, work)
                 if volume is None or volume.entry is None:
                     return 0, work.warnings, None
-                origin, _ = source.catalogue.locate(request.subject)
-                if self.maker.rule is not None and len(source.head(request).steps) == len(steps_of(origin.transform)):
+                if self.maker.rule is not None and not source.head(request).ending:
                     Cutter(self.maker, request, volume, work)  # This stores the sampler's index.
         except SubjectError as error:
             return 0, work.warnings, str(error)

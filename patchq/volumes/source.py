@@ -73,9 +73,7 @@ class Source:
 
     def at_hand(self, visit: Visit) -> Volume | None:
         """The finished volume, if getting it takes no more than finding its entry."""
-        origin, _ = self.catalogue.locate(visit.subject)
-        source = self.catalogue.subjects[visit.subject]
-        if self.cache is None or not origin.stock or source is None:
+        if self.cache is None or (source := self._stock_subject(visit)) is None:
             return None
         head = self.head(visit)
         if head.ending or any(map(subjects.is_loaded, images_of(source).values())):
@@ -93,9 +91,7 @@ class Source:
 
     def fill(self, visit: Visit, work: Work, private: bool = False) -> Volume | None:
         """The subject after the head, from its entry, which is built if need be. None if it is not cached."""
-        origin, _ = self.catalogue.locate(visit.subject)
-        source = self.catalogue.subjects[visit.subject]
-        if self.cache is None or not origin.stock or source is None:
+        if self.cache is None or (source := self._stock_subject(visit)) is None:
             return None
         head = self.head(visit)
         if not head.steps and all(map(subjects.is_loaded, images_of(source).values())):
@@ -114,6 +110,11 @@ class Source:
         work.visits["hit"] += 1
         return volume
 
+    def _stock_subject(self, visit: Visit) -> tio.Subject | None:
+        """The unloaded subject, if the queue may load and transform it in its dataset's place."""
+        origin, _ = self.catalogue.locate(visit.subject)
+        return self.catalogue.subjects[visit.subject] if origin.stock else None
+
     def _open(self, visit: Visit, work: Work, private: bool, thorough: bool) -> Volume:
         origin, index = self.catalogue.locate(visit.subject)
         steps = steps_of(origin.transform)
@@ -127,7 +128,7 @@ class Source:
                     return Volume(_transformed(subject, steps, range(done, len(steps)), visit, work))
         work.visits["uncached"] += 1
         with isolated(sequence(visit, Use.LOAD)), checked_reads(work, thorough):
-            if origin.stock and (source := self.catalogue.subjects[visit.subject]) is not None:
+            if (source := self._stock_subject(visit)) is not None:
                 subject = _loaded(source, origin, private or bool(steps), work)
                 return Volume(_transformed(subject, steps, range(len(steps)), visit, work))
             with work.timing("transform"):
