@@ -1,14 +1,14 @@
 """An exact, fast, DDP-aware patch queue for 3D medical segmentation: a drop-in for `torchio.Queue`."""
 
-from patchq import testing
+from patchq import old_names, testing
+from patchq.cache.fingerprint import cacheable
+from patchq.datasets.folders import load_subjects
 from patchq.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
 from patchq.loader import SubjectsLoader
-from patchq.patches.foreground import ForegroundSampler
 from patchq.plan.shards import ShardSampler, take_shard
 from patchq.plan.world import World
 from patchq.queue import Queue
-from patchq.volumes.fingerprint import cacheable
-from patchq.volumes.folders import load_subjects
+from patchq.sampling.foreground import ForegroundSampler
 
 __all__ = [
     "ArgumentError",
@@ -26,3 +26,5 @@ __all__ = [
     "take_shard",
     "testing",
 ]
+
+old_names.register()

@@ -11,14 +11,14 @@ from typing import Annotated
 import torchio as tio
 import typer
 
+from patchq.cache import folder as cache
+from patchq.datasets.folders import load_subjects
 from patchq.errors import PatchqError
 from patchq.machine import pretty_size
-from patchq.patches.foreground import ForegroundSampler
 from patchq.plan.world import World
 from patchq.queue import Queue
+from patchq.sampling.foreground import ForegroundSampler
 from patchq.tools.check import check as run_check
-from patchq.volumes import cache
-from patchq.volumes.folders import load_subjects
 
 # Plain output, so that brackets in a file's name are never taken for markup.
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)

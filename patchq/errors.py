@@ -39,7 +39,7 @@ class WorkerError(PatchqError, RuntimeError):
     """The worker processes cannot run at all."""
 
 
-def also(error: type[E], built_in: type[BaseException], message: str) -> E:
+def error_like(error: type[E], built_in: type[BaseException], message: str) -> E:
     """Make an `error` that handlers of `built_in`, or of its nearest built-in parent, catch too."""
     nearest = next((kind for kind in _BUILT_INS if issubclass(built_in, kind)), Exception)
     made: E = _blend(error, nearest)(message)  # type: ignore[arg-type]
@@ -52,7 +52,7 @@ def _blend(error: type[PatchqError], built_in: type[BaseException]) -> Any:
         return error
 
     def reduce(self: PatchqError) -> tuple[Any, ...]:
-        return also, (error, built_in, str(self))
+        return error_like, (error, built_in, str(self))
 
     return type(error.__name__, (error, built_in), {"__reduce__": reduce, "__module__": error.__module__})
 
@@ -60,7 +60,7 @@ def _blend(error: type[PatchqError], built_in: type[BaseException]) -> Any:
 def whole_number(name: str, value: Any, minimum: int = 0) -> int:
     """Return `value` as an int, or raise an error that names it."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise also(ArgumentError, TypeError, f"{name} must be an integer, not {value!r}.")
+        raise error_like(ArgumentError, TypeError, f"{name} must be an integer, not {value!r}.")
     if value < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, not {value}.")
     return int(value)

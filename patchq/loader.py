@@ -11,11 +11,11 @@ import torch
 import torchio as tio
 
 from patchq.errors import ArgumentError, whole_number
-from patchq.patches.crop import owned
+from patchq.pipeline import callers
+from patchq.pipeline.batch import collate
+from patchq.pipeline.device import Mover, pinned
 from patchq.queue import Queue
-from patchq.serving import callers
-from patchq.serving.batch import collate
-from patchq.serving.device import Mover, pinned
+from patchq.sampling.crop import owned
 
 
 class _EpochSampler:

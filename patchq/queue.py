@@ -12,22 +12,22 @@ import torch
 import torchio as tio
 from torch.utils.data import IterableDataset
 
+from patchq.datasets.catalogue import parts_of
 from patchq.errors import ArgumentError, whole_number
 from patchq.machine import pretty_size
-from patchq.patches.crop import owned
+from patchq.pipeline import callers, resume
+from patchq.pipeline.memory import max_memory
+from patchq.pipeline.server import Pass, Server
+from patchq.pipeline.setup import NAMES, Arguments, Setup
 from patchq.plan.clock import Clock
 from patchq.plan.order import SubjectOrder
 from patchq.plan.schedule import Plan, Schedule
 from patchq.plan.state import State
 from patchq.plan.world import World
-from patchq.serving import callers, resume
-from patchq.serving.memory import max_memory
-from patchq.serving.server import Pass, Server
-from patchq.serving.setup import NAMES, Arguments, Setup
+from patchq.sampling.crop import owned
 from patchq.stats import Stats
 from patchq.tools.check import Report, check
 from patchq.tools.prepare import prepare
-from patchq.volumes.catalogue import parts_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -18,7 +18,7 @@ _WELL_FED = 0.05
 
 
 @dataclass
-class Work:
+class Metrics:
     """What a worker reports beside its patches."""
 
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
@@ -36,7 +36,7 @@ class Work:
         finally:
             self.seconds[stage] += time.perf_counter() - start - (sum(self.seconds.values()) - charged)
 
-    def add(self, other: Work) -> None:
+    def add(self, other: Metrics) -> None:
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
         self.visits.update(other.visits)
@@ -48,12 +48,17 @@ class Stats:
 
     def __init__(self, epoch: int = 0, workers: int = 0, cached: bool = False) -> None:
         self._epoch, self._workers, self._cached = epoch, workers, cached
-        self._work = Work()
+        self._metrics = Metrics()
         self._skipped: set[int] = set()
         self._patches = self._batches = 0
         self._waited = self._fill = 0.0
         self._began: float | None = None
         self._elapsed = 0.0
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(
+            {name.replace("_work", "_metrics") if name == "_work" else name: v for name, v in state.items()}
+        )
 
     def _record(self, patches: int, asked_at: float, fill: float) -> None:
         now = time.perf_counter()
@@ -74,16 +79,16 @@ class Stats:
             "patches_per_second": self._patches / elapsed,
             "wait_share": self._waited / elapsed,
             "buffer_fill": self._fill / max(1, self._batches),
-            "cache_hits": self._work.visits["hit"],
-            "cache_misses": self._work.visits["miss"],
+            "cache_hits": self._metrics.visits["hit"],
+            "cache_misses": self._metrics.visits["miss"],
             "skipped_subjects": len(self._skipped),
-            **{f"{stage}_seconds": seconds for stage, seconds in self._work.seconds.items()},
+            **{f"{stage}_seconds": seconds for stage, seconds in self._metrics.seconds.items()},
         }
 
     @property
     def advice(self) -> str:
         """The one change that would help most."""
-        figures, seconds, visits = self.to_dict(), self._work.seconds, self._work.visits
+        figures, seconds, visits = self.to_dict(), self._metrics.seconds, self._metrics.visits
         if not self._patches:
             return "Nothing has been served yet."
         if figures["wait_share"] <= _WELL_FED:
@@ -115,9 +120,9 @@ class Stats:
         table.add_row("patches a second", f"{figures['patches_per_second']:.1f}")
         table.add_row("trainer waited", f"{figures['wait_share']:.1%}")
         table.add_row("buffer fill", f"{figures['buffer_fill']:.0%}")
-        table.add_row("cache hits", f"{figures['cache_hits']} of {self._work.visits.total()}")
+        table.add_row("cache hits", f"{figures['cache_hits']} of {self._metrics.visits.total()}")
         table.add_row("skipped subjects", f"{len(self._skipped)}")
-        for stage, seconds in self._work.seconds.items():
+        for stage, seconds in self._metrics.seconds.items():
             table.add_row(f"time in {stage.replace('_', ' ')}", f"{seconds:.2f} s")
         return f"{rendered(table)}\n{self.advice}"
 

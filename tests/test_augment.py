@@ -14,9 +14,9 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from patchq import ForegroundSampler, SubjectError, SubjectsLoader
-from patchq.patches.augment.run import augment
-from patchq.patches.augment.warp import Surroundings
-from patchq.patches.crop import Cropper, owned
+from patchq.adapter.augment.run import augment
+from patchq.adapter.augment.warp import Surroundings
+from patchq.sampling.crop import Cropper, owned
 
 pytestmark = pytest.mark.filterwarnings("ignore:The maximum displacement")
 SIZES = st.sampled_from([(12, 12, 12), (9, 14, 11), (16, 13, 1)])
@@ -164,7 +164,7 @@ for shape in [(1, 1, 1), (2, 1, 3), (5, 4, 3)]:
 
 def test_numba_is_imported_late_and_works_where_it_cannot_cache(tmp_path):
     shutil.copytree(ROOT / "patchq", tmp_path / "patchq", ignore=shutil.ignore_patterns("__pycache__"))
-    (tmp_path / "patchq/patches/augment/__pycache__").touch()  # No user can make this folder now, root included.
+    (tmp_path / "patchq/transforms/__pycache__").touch()  # No user can make this folder now, root included.
     script = """
 import sys, torchio as tio, patchq
 from helpers import make_queue

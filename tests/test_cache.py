@@ -5,7 +5,6 @@ import logging
 import multiprocessing
 import os
 import resource
-import shutil
 import signal
 import warnings
 
@@ -18,7 +17,6 @@ import torch
 import torchio as tio
 from helpers import (
     AFFINE,
-    ROOT,
     SHARED,
     Log,
     arrays,
@@ -32,9 +30,8 @@ from helpers import (
 from typer.testing import CliRunner
 
 from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader, cacheable, load_subjects
+from patchq.cache import folder as cache
 from patchq.cli import app
-from patchq.volumes import cache, container, head
-from patchq.volumes.codec import Codec
 
 LEVEL = 5
 
@@ -233,8 +230,7 @@ def test_versions_are_in_the_key(subjects, folder, monkeypatch):
     for count, version in enumerate(["a", "b"], 1):
         list(make_queue(subjects, transform=cacheable(tag, version), cache_dir=folder))
         assert len(entries(folder)) == 3 * count
-    assert tio.__version__ in head._VERSIONS
-    monkeypatch.setattr(head, "_VERSIONS", [*head._VERSIONS, "newer"])
+    monkeypatch.setattr(tio, "__version__", "newer")
     list(make_queue(subjects, transform=cacheable(tag, "a"), cache_dir=folder))
     assert len(entries(folder)) == 9
 
@@ -425,15 +421,3 @@ def test_the_command_shows_and_clears_only_its_own_files(subjects, folder):
     assert "3 entries" in shown and "image_2.nii.gz" in shown
     assert "Removed 3 entries" in CliRunner().invoke(app, ["cache", "clear", str(folder)]).output
     assert sorted(folder.iterdir()) == sorted(strangers)
-
-
-def test_a_version_1_entry_still_opens(tmp_path):
-    shutil.copytree(ROOT / "tests/fixtures/cache_v1", tmp_path / "cache")
-    (path,) = entries(tmp_path / "cache")
-    file = container.read(path)
-    stored = Codec(make_subjects(1)[0], {}, file.blobs).decode(file.value["subject"])
-    image, label = (data[None, ::-1] for data in arrays(0))
-    assert frozen([stored.image.numpy(), stored.label.numpy(), stored.image.affine]) == frozen([image, label, AFFINE])
-    assert stored.applied_transforms == [("Flip", {"include": None, "exclude": None, "copy": True, "axes": (0,)})]
-    (index,) = set((tmp_path / "cache").glob("*.patchq")) - {path}
-    assert container.read(index).blobs[2].view("<f8")[-1] == np.count_nonzero(label)

@@ -15,7 +15,7 @@ import torchio as tio
 from helpers import AFFINE, SHARED, frozen, make_queue, make_subjects, needs_scans, served, stream, write_dicom
 
 from patchq import SubjectError, World
-from patchq.volumes import integrity
+from patchq.files import integrity
 
 pytestmark = pytest.mark.filterwarnings("ignore:Error loading image with SimpleITK")
 VOXELS = np.random.default_rng(0).integers(0, 2000, (20, 21, 22)).astype(np.int16)

@@ -15,7 +15,7 @@ import torchio as tio
 from helpers import Log, alive, eventually, frozen, make_queue, make_subjects, python, running, served, stream
 
 from patchq import ArgumentError, SubjectError, WorkerError, machine
-from patchq.serving import memory
+from patchq.pipeline import memory
 from patchq.workers import pool
 
 

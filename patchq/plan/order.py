@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from patchq.errors import ArgumentError, also
+from patchq.errors import ArgumentError, error_like
 from patchq.plan.seeds import Use, isolated
 from patchq.plan.shards import ShardSampler, owned_by, share_of
 from patchq.plan.shuffle import Ints
@@ -107,7 +107,7 @@ class SubjectOrder:
                     self.drawn = {**dict(list(self.drawn.items())[-1:]), epoch: _integers(self.sampler)}
             indices = self.drawn[epoch]
         if len(outside := indices[(indices < 0) | (indices >= size)]):
-            raise also(
+            raise error_like(
                 ArgumentError,
                 IndexError,
                 f"The subject sampler gave index {outside[0]}, out of range for a dataset of {size} subjects. "

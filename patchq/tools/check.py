@@ -11,11 +11,11 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from patchq.machine import pretty_size
+from patchq.pipeline.memory import patches_held
+from patchq.pipeline.setup import Setup
 from patchq.plan.clock import Position
 from patchq.plan.schedule import Plan, Visit
 from patchq.plan.world import World
-from patchq.serving.memory import patches_held
-from patchq.serving.setup import Setup
 from patchq.tools.examine import Examiner, Findings
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
 from patchq.workers.chores import run_all, spare_cores

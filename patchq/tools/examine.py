@@ -13,18 +13,18 @@ import numpy as np
 import torch
 import torchio as tio
 
+from patchq.adapter.reader_hook import checked_reads
+from patchq.adapter.subjects import images_of, is_loaded, paths_of, voxels
 from patchq.errors import SubjectError
-from patchq.patches.centres import ByClass, Labelled, Weighted
-from patchq.patches.crop import common_shape, size_in_bytes
-from patchq.patches.maker import Cutter
-from patchq.patches.placing import require_fit
+from patchq.files.members import extension
+from patchq.pipeline.jobs import MakerHandler
+from patchq.pipeline.memory import patch_size_of
 from patchq.plan.schedule import Visit
-from patchq.serving.memory import patch_size_of
-from patchq.stats import Work
-from patchq.volumes.files import extension
-from patchq.volumes.reading import checked_reads
-from patchq.volumes.subjects import images_of, is_loaded, paths_of, voxels
-from patchq.workers.jobs import MakerHandler
+from patchq.sampling.centres import ByClass, Labelled, Weighted
+from patchq.sampling.crop import common_shape, size_in_bytes
+from patchq.sampling.placing import require_fit
+from patchq.stats import Metrics
+from patchq.visits.maker import Cutter
 from patchq.workers.slots import Slots
 
 
@@ -49,24 +49,24 @@ class Findings:
 
 class Examiner(MakerHandler):
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
-        found, work, failure = Findings(), Work(), Findings()
+        found, metrics, failure = Findings(), Metrics(), Findings()
         volume = None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Error loading image with SimpleITK")
             with failure.catching("transform"):
-                volume = self.maker.source.open(request, work, private=True, thorough=True)
+                volume = self.maker.source.open(request, metrics, private=True, thorough=True)
             if volume is None:
                 # The first bad file hides any other.
                 self._read_each_file(request, found)
                 found.problems = found.problems or failure.problems
                 return found
-        found.problems += [("ambiguous", warning) for warning in dict.fromkeys(work.warnings)]
+        found.problems += [("ambiguous", warning) for warning in dict.fromkeys(metrics.warnings)]
         found.channels = {name: len(voxels(image)) for name, image in images_of(volume.subject).items()}
         found.volume_bytes = size_in_bytes(volume.subject)
         if self._can_be_sampled(volume.subject, found):
             with found.catching("sampling"):
                 numbers = range(1 if self.maker.rule is not None else request.quota)
-                for patch in Cutter(self.maker, request, volume, work).patches(numbers, work, lasting=False):
+                for patch in Cutter(self.maker, request, volume, metrics).patches(numbers, metrics, lasting=False):
                     found.patch_bytes = patch_size_of(self.maker, patch)
         for name, image in images_of(volume.subject).items():
             found.problems += _bad_values(name, image)
@@ -81,7 +81,7 @@ class Examiner(MakerHandler):
                 if not path.exists():
                     found.problems.append(("missing", f"{path} does not exist. Restore it, or drop the subject."))
                     continue
-                with found.catching("damaged"), checked_reads(Work(), thorough=True):
+                with found.catching("damaged"), checked_reads(Metrics(), thorough=True):
                     image.read_and_check(path)
 
     def _can_be_sampled(self, subject: tio.Subject, found: Findings) -> bool:

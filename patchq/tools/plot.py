@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torchio as tio
 
-from patchq.errors import ArgumentError, PatchqError, also
-from patchq.patches.centres import Array, as_array
+from patchq.adapter.subjects import images_of, voxels
+from patchq.errors import ArgumentError, PatchqError, error_like
+from patchq.pipeline.setup import Setup
 from patchq.plan.schedule import Schedule
-from patchq.serving.setup import Setup
-from patchq.stats import Work
-from patchq.volumes.subjects import images_of, voxels
+from patchq.sampling.centres import Array, as_array
+from patchq.stats import Metrics
 
 try:
     from matplotlib import colormaps, pyplot
     from matplotlib.patches import Rectangle
 except ImportError as error:
-    raise also(PatchqError, ImportError, "queue.plot() needs matplotlib. Install patchq's plot extra.") from error
+    raise error_like(PatchqError, ImportError, "queue.plot() needs matplotlib. Install patchq's plot extra.") from error
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,12 +41,12 @@ def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
     )
     for axes in grid.flat:
         axes.set_axis_off()
-    cutter, work = None, Work()
+    cutter, metrics = None, Metrics()
     for place, turn in sorted(zip(places, itertools.count())):  # So that each volume is opened once.
         visit = visits[which := bisect.bisect_right(ends, place)]
         if cutter is None or cutter.visit is not visit:
-            cutter = setup.maker.open(visit, work)
-        (patch,) = cutter.patches([visit.numbers[place - ends[which]]], work, lasting=False)
+            cutter = setup.maker.open(visit, metrics)
+        (patch,) = cutter.patches([visit.numbers[place - ends[which]]], metrics, lasting=False)
         row, column = divmod(turn, columns)
         _draw(grid[2 * row, column], grid[2 * row + 1, column], patch, cutter.subject, visit.subject)
     return figure

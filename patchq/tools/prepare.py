@@ -9,29 +9,29 @@ from tqdm.auto import tqdm
 
 from patchq.errors import ArgumentError, SubjectError
 from patchq.machine import pretty_size
-from patchq.patches.maker import Cutter
+from patchq.pipeline.jobs import MakerHandler
+from patchq.pipeline.setup import Setup
 from patchq.plan.schedule import Visit
-from patchq.serving.setup import Setup
-from patchq.stats import Work
+from patchq.stats import Metrics
+from patchq.visits.maker import Cutter
 from patchq.workers.chores import run_all, spare_cores
-from patchq.workers.jobs import MakerHandler
 from patchq.workers.slots import Slots
 
 
 class _Filler(MakerHandler):
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> tuple[int, list[str], str | None]:
         """The entry's size, any warnings, and the error if there was one."""
-        source, work = self.maker.source, Work()
+        source, metrics = self.maker.source, Metrics()
         try:
             with self.maker.blaming(request):
-                volume = source.fill(request, work)
+                volume = source.fill(request, metrics)
                 if volume is None or volume.entry is None:
-                    return 0, work.warnings, None
+                    return 0, metrics.warnings, None
                 if self.maker.rule is not None and not source.head(request).ending:
-                    Cutter(self.maker, request, volume, work)  # This stores the sampler's index.
+                    Cutter(self.maker, request, volume, metrics)  # This stores the sampler's index.
         except SubjectError as error:
-            return 0, work.warnings, str(error)
-        return volume.entry.file.identity[1], work.warnings, None
+            return 0, metrics.warnings, str(error)
+        return volume.entry.file.identity[1], metrics.warnings, None
 
 
 def prepare(setup: Setup, warn: Callable[[str], None]) -> None:

@@ -1,1 +1,1 @@
-"""Run visits in the background, in order."""
+"""Processes and shared memory. Nothing here knows what a patch is."""

@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from patchq.errors import SubjectError, WorkerError, also
-from patchq.volumes.steps import name_of
+from patchq.adapter.steps import name_of
+from patchq.errors import SubjectError, WorkerError, error_like
 from patchq.workers.process import Duties, Handler, Message, work
 from patchq.workers.slots import Slots
 
@@ -210,7 +210,7 @@ class Pool:
     def _retry(self, number: int, tries: int, limit: int, kind: type[Exception], cause: str, fix: str) -> None:
         name = self._handler.name(self._workers[number].tickets[0].request)
         if tries >= limit:
-            self._settle(number).error = also(SubjectError, kind, f"{name}: {cause}, {tries} times. {fix}")
+            self._settle(number).error = error_like(SubjectError, kind, f"{name}: {cause}, {tries} times. {fix}")
         else:
             logger.warning("%s: %s. Trying again in a new worker.", name, cause)
         self._replace(number)
@@ -246,7 +246,7 @@ class Pool:
             return pickle.dumps(self._duties)
         except Exception as error:
             culprit = next((part for part in self._handler.parts() if not _pickles(part)), None)
-            raise also(
+            raise error_like(
                 WorkerError,
                 type(error),
                 f"{'The dataset or worker_init_fn' if culprit is None else name_of(culprit)} cannot be pickled for "

@@ -1,0 +1,1 @@
+"""All that knows how TorchIO's objects are put together. No other package imports TorchIO."""

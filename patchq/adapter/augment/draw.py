@@ -1,0 +1,68 @@
+"""TorchIO's random choices, made by its own methods and in its own order, without running a transform."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torchio as tio
+
+from patchq.adapter.steps import only_sequences
+
+SPATIAL = (
+    *(tio.RandomFlip, tio.RandomAffine, tio.RandomElasticDeformation),
+    *(tio.Flip, tio.Affine, tio.ElasticDeformation),
+)
+_INTERPOLATIONS = ("image_interpolation", "label_interpolation")
+
+
+def happens(transform: tio.Transform) -> bool:
+    """The draw that every call of a transform begins with."""
+    return bool(torch.rand(1).item() <= transform.probability)
+
+
+def leaves(transform: Any) -> Iterator[Any]:
+    """The transforms that this draw reaches, through any `Compose` and `OneOf`. Run each before the next."""
+    if type(transform) not in (tio.Compose, tio.OneOf) or not only_sequences(transform):
+        yield transform
+    elif happens(transform):
+        if type(transform) is tio.Compose:
+            children = transform.transforms
+        else:
+            weights = torch.Tensor(list(transform.transforms_dict.values()))
+            children = [list(transform.transforms_dict)[torch.multinomial(weights, 1)]]
+        for child in children:
+            yield from leaves(child)
+
+
+def fixed_form(kind: Any, random: tio.Transform, *inherited: str, **drawn: Any) -> tio.Transform:
+    """The transform that `random` would hand its draw to."""
+    names = ("include", "exclude", "copy", *inherited)
+    fixed = kind(**drawn, **{name: getattr(random, name) for name in names if hasattr(random, name)})
+    happens(fixed)
+    return fixed
+
+
+def spatial_step(transform: tio.Transform, image: tio.Image) -> tio.Transform | None:
+    """A `Flip`, `Affine` or `ElasticDeformation`, or None if no axis is to be flipped."""
+    if type(transform) is tio.RandomFlip:
+        flipped = transform.get_params(transform.flip_probability)
+        axes = [axis for axis in sorted(set(flip_axes(transform, image))) if flipped[axis]]
+        return fixed_form(tio.Flip, transform, axes=axes) if axes else None
+    if type(transform) is tio.RandomAffine:
+        ranges = (transform.scales, transform.degrees, transform.translation, transform.isotropic)
+        scales, degrees, translation = (tuple(drawn.tolist()) for drawn in transform.get_params(*ranges))
+        inherited = ("center", "default_pad_value", "default_pad_label", "check_shape", *_INTERPOLATIONS)
+        return fixed_form(tio.Affine, transform, *inherited, scales=scales, degrees=degrees, translation=translation)
+    if type(transform) is tio.RandomElasticDeformation:
+        grid = (transform.num_control_points, transform.max_displacement, transform.num_locked_borders)
+        points = transform.get_params(*grid)
+        return fixed_form(
+            tio.ElasticDeformation, transform, "max_displacement", *_INTERPOLATIONS, control_points=points
+        )
+    return transform
+
+
+def flip_axes(transform: tio.Transform, image: tio.Image) -> list[int]:
+    return [3 + image.axis_name_to_index(axis) if isinstance(axis, str) else axis for axis in transform.axes]

@@ -1,0 +1,86 @@
+"""The part of a transform that can be cached, and the key of its result for one subject."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import nibabel
+import numpy
+import scipy
+import SimpleITK
+import torch
+import torchio as tio
+
+from patchq.adapter.steps import is_fixed, is_random, name_of
+from patchq.adapter.subjects import extras_of, images_of, loads_as_usual
+from patchq.cache.container import VERSION
+from patchq.cache.fingerprint import Fingerprint, Uncertain
+
+
+def _versions() -> list[str]:
+    """Any of these may change a voxel's last bit, and the cache must never change a patch."""
+    libraries = (tio, torch, numpy, scipy, SimpleITK, nibabel)
+    return [str(VERSION), *(library.__version__.partition("+")[0] for library in libraries)]
+
+
+@dataclass(frozen=True)
+class Head:
+    steps: list[Any]
+    fingerprint: Fingerprint
+    ending: str
+    """Which transform ended the head, and why."""
+    vouchable: bool
+    """Whether `cacheable` could make it longer."""
+
+    @classmethod
+    def of(cls, steps: list[Any]) -> Head:
+        for length, step in enumerate(steps):
+            if is_random(step):
+                return cls._cut(steps[:length], f"{name_of(step)} is random", False)
+            try:
+                if not is_fixed(step):
+                    raise Uncertain("it is not known to be deterministic")
+                Fingerprint(step)
+            except (Uncertain, OSError) as reason:
+                return cls._cut(steps[:length], f"{name_of(step)} cannot be cached: {reason}", True)
+        return cls._cut(steps, "", False)
+
+    @classmethod
+    def _cut(cls, steps: list[Any], ending: str, vouchable: bool) -> Head:
+        return cls(steps, Fingerprint(_versions(), steps), ending, vouchable)
+
+    def __str__(self) -> str:
+        cached = ", ".join(map(name_of, self.steps))
+        text = f"Caching the volumes after {cached}." if cached else "Caching the volumes as they are read."
+        if self.ending:
+            text += f" {self.ending}, so it and what follows run at every visit."
+        return text + " If it is deterministic, wrap it in patchq.cacheable()." * self.vouchable
+
+    @property
+    def sees_attributes(self) -> bool:
+        """TorchIO's own transforms touch only images, so a subject's other items can stay out of the cache."""
+        return self.fingerprint.vouched
+
+    def key(self, subject: tio.Subject) -> str:
+        """Raises `Uncertain`, or `OSError` if a file is missing."""
+        if not loads_as_usual(subject):
+            raise Uncertain("its class loads images in its own way")
+        fingerprint = Fingerprint(self._digest.encode(), type(subject).__qualname__.encode())
+        for name, image in images_of(subject).items():
+            fingerprint.add(name.encode())
+            fingerprint.add_image(image)
+        if self.sees_attributes:
+            plain = [(k, v) for k, v in subject.items() if not isinstance(v, tio.Image)]
+            fingerprint.add([list(subject), plain, extras_of(subject)])
+        return fingerprint.digest()
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return self.fingerprint.digest()
+
+    @functools.cached_property
+    def objects(self) -> dict[str, Any]:
+        """What a stored history may refer to, by digest."""
+        return {Fingerprint(thing, strict=False).digest(): thing for thing in self.fingerprint.objects}

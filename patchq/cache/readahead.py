@@ -1,0 +1,55 @@
+"""Ask the system for the parts of an entry that are about to be cut, if they are not in memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+from patchq.adapter.subjects import images_of, voxels
+from patchq.cache.folder import CacheEntry
+
+_GAP = 1 << 16  # Reading across a gap this small costs less than another request.
+_REQUEST = 1 << 17  # Linux cuts a request down to the device's read-ahead size, which is at least this.
+
+Triple = tuple[int, int, int]
+
+
+def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> None:
+    """Page faults would fetch one block at a time, and whole neighbourhoods of it."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    with contextlib.suppress(OSError), open(entry.path, "rb", buffering=0) as file:
+        runs = list(_runs(entry, starts, size))
+        if all(_in_memory(file.fileno(), firsts[len(firsts) // 2] + length // 2) for firsts, length in runs):
+            return
+        spans: list[list[int]] = []
+        for first, end in sorted((first, first + length) for firsts, length in runs for first in firsts):
+            if spans and first - spans[-1][1] <= _GAP:
+                spans[-1][1] = max(spans[-1][1], end)
+            else:
+                spans.append([first, end])
+        for first, end in spans:
+            for offset in range(first, end, _REQUEST):
+                os.posix_fadvise(file.fileno(), offset, min(_REQUEST, end - offset), os.POSIX_FADV_WILLNEED)
+
+
+def _runs(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Iterator[tuple[range, int]]:
+    """For each box and channel: where its rows start in each plane, and how many bytes they span."""
+    for image in images_of(entry.subject).values():
+        data = voxels(image)
+        channels, width, height, depth = data.shape
+        row = depth * data.element_size()
+        plane, base = height * row, data.data_ptr() - entry.file.address
+        for i, j, _ in starts:
+            i, j = max(i, 0), max(j, 0)
+            for channel in range(channels):
+                first = base + (channel * width + i) * plane + j * row
+                yield range(first, first + min(size[0], width) * plane, plane), min(size[1], height) * row
+
+
+def _in_memory(descriptor: int, offset: int) -> bool:
+    try:
+        return bool(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
+    except (OSError, AttributeError):  # It would have to wait, or the file system cannot tell.
+        return False

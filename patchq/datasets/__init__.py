@@ -1,0 +1,1 @@
+"""Folders, tables, and the index of a dataset."""

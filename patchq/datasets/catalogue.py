@@ -1,0 +1,177 @@
+"""What is known about a dataset's subjects without reading a voxel."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import hashlib
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torchio as tio
+from torch.utils.data import ConcatDataset, Subset
+
+from patchq.adapter.subjects import images_of, paths_of, voxels
+from patchq.errors import ArgumentError, error_like, whole_number
+from patchq.plan.shuffle import Ints
+
+NUM_SAMPLES = "num_samples"
+
+
+class Origin(NamedTuple):
+    """The dataset that really holds a subject, under any `Subset` or `ConcatDataset`."""
+
+    dataset: Any
+    stock: bool
+    """Whether all it does is load and transform, so that the queue can do both in its place."""
+    transform: Any
+    preloads: bool
+
+
+class Catalogue:
+    """A snapshot of a dataset's subjects, unloaded. They are None where the dataset does not show them."""
+
+    def __init__(self, dataset: Any, samples_per_volume: int) -> None:
+        self.dataset = dataset
+        self.subjects = _unloaded(dataset)
+        if not self.subjects:
+            raise ArgumentError("The subjects dataset is empty. Give the queue at least one subject.")
+        self.origins = {id(leaf): _origin(leaf) for leaf in _nodes(dataset) if not _passes_through(leaf)}
+        self.counts: Ints = np.full(len(self.subjects), samples_per_volume, dtype=np.int64)
+        self.has_counts = False
+        """Whether any subject has `num_samples` among its items, so that batches need it from all."""
+        for index, subject in enumerate(self.subjects):
+            if (count := _own_count(subject)) is not None:
+                self.has_counts |= NUM_SAMPLES in subject
+                valid = type(count) is int and count >= 0
+                name = "" if valid else f"{self.name(index)}: num_samples"
+                self.counts[index] = count if valid else whole_number(name, count)
+        if not self.counts.any():
+            raise ArgumentError("Every subject asks for 0 patches. Raise samples_per_volume or num_samples.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "origins": list(self.origins.values())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, origins={id(origin.dataset): origin for origin in state["origins"]})
+
+    def locate(self, index: int) -> tuple[Origin, int]:
+        dataset = self.dataset
+        while _passes_through(dataset):
+            if isinstance(dataset, Subset):
+                index, dataset = int(dataset.indices[index]), dataset.dataset
+            else:
+                part = bisect.bisect_right(dataset.cumulative_sizes, index := index % len(dataset))
+                index -= dataset.cumulative_sizes[part - 1] if part else 0
+                dataset = dataset.datasets[part]
+        return self.origins[id(dataset)], index
+
+    def files(self, index: int) -> list[str]:
+        subject = self.subjects[index]
+        images = [] if subject is None else images_of(subject).values()
+        return [str(path) for image in images for path in paths_of(image)]
+
+    def name(self, index: int) -> str:
+        files = self.files(index)
+        return f"Subject {index} ({', '.join(files)})" if files else f"Subject {index}"
+
+    def mark(self, index: int) -> tuple[object, ...]:
+        """What tells a subject from those of any other dataset."""
+        return tuple(self.files(index) or _traits(self.subjects[index]))
+
+    @functools.cached_property
+    def identity(self) -> dict[str, Any]:
+        """What tells this dataset from another, wherever its folder is moved."""
+        files = [[os.path.abspath(file) for file in self.files(i)] for i in range(len(self.subjects))]
+        folders = {os.path.dirname(file) for own in files for file in own}
+        root = len(os.path.commonpath(list(folders)).rstrip(os.sep)) if folders else 0
+        names = [
+            [file[root:] for file in own] or _traits(subject) for own, subject in zip(files, self.subjects, strict=True)
+        ]
+        return {
+            "dataset size": len(self.subjects),
+            "dataset files (hash)": _digest(repr(names).encode()),
+            "patch counts (hash)": _digest(self.counts.astype("<i8").tobytes()),
+        }
+
+
+def parts_of(dataset: Any) -> list[Any]:
+    """The objects whose replacement changes what `dataset` gives. Their number does not grow with it."""
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise error_like(
+            ArgumentError,
+            TypeError,
+            f"subjects_dataset must be a tio.SubjectsDataset or a list of subjects, not {type(dataset).__name__}.",
+        )
+    names = ("_transform", "transform", "_subjects", "indices")
+    return [
+        part
+        for node in _nodes(dataset, every=True)
+        for part in (node, len(node), *(getattr(node, "__dict__", {}).get(name) for name in names))
+    ]
+
+
+def _passes_through(dataset: Any) -> bool:
+    return type(dataset).__getitem__ in (Subset.__getitem__, ConcatDataset.__getitem__)
+
+
+def _nodes(dataset: Any, every: bool = False) -> Iterator[Any]:
+    yield dataset
+    if isinstance(dataset, Subset | ConcatDataset) and (every or _passes_through(dataset)):
+        for child in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            yield from _nodes(child, every)
+
+
+def _origin(dataset: Any) -> Origin:
+    getter = type(dataset).__getitem__
+    if getter is tio.SubjectsDataset.__getitem__:
+        return Origin(dataset, True, dataset._transform, dataset.load_getitem)
+    return Origin(dataset, getter in (list.__getitem__, tuple.__getitem__), getattr(dataset, "_transform", None), True)
+
+
+def _unloaded(dataset: Any) -> list[Any]:
+    if isinstance(dataset, Subset):
+        whole = _unloaded(dataset.dataset)
+        if (bad := next((i for i in dataset.indices if not -len(whole) <= i < len(whole)), None)) is not None:
+            message = f"The Subset has index {bad}, out of range for its dataset of {len(whole)} subjects."
+            raise error_like(ArgumentError, IndexError, message)
+        subjects = [whole[int(index)] for index in dataset.indices]
+    elif isinstance(dataset, ConcatDataset):
+        subjects = [subject for part in dataset.datasets for subject in _unloaded(part)]
+    elif isinstance(dataset, list | tuple):
+        subjects = list(dataset)
+        for index, subject in enumerate(subjects):
+            if not isinstance(subject, tio.Subject):
+                message = f"Item {index} of the subjects list is a {type(subject).__name__}, not a tio.Subject."
+                raise error_like(ArgumentError, TypeError, message)
+    else:
+        subjects = list(dataset.dry_iter()) if hasattr(dataset, "dry_iter") else []
+    if len(subjects) == len(dataset):
+        return subjects
+    if _origin(dataset).stock and len(subjects) > len(dataset):
+        return subjects[: len(dataset)]
+    if any(_own_count(subject) is not None for subject in subjects):
+        raise ArgumentError(
+            f"The dataset has length {len(dataset)} but lists {len(subjects)} subjects, so num_samples cannot be "
+            "matched to its items. Override dry_iter() to give one subject for each index."
+        )
+    return [None] * len(dataset)
+
+
+def _own_count(subject: Any) -> Any:
+    return None if subject is None else subject.get(NUM_SAMPLES, vars(subject).get(NUM_SAMPLES))
+
+
+def _traits(subject: Any) -> list[str]:
+    """What stands for the names of files in a subject that has none."""
+    return [
+        f"{key}={tuple(voxels(value).shape) if isinstance(value, tio.Image) else value}"
+        for key, value in ({} if subject is None else subject).items()
+        if isinstance(value, tio.Image | str | int) and key != NUM_SAMPLES
+    ]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

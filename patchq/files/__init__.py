@@ -1,0 +1,1 @@
+"""Which files make up an image, and whether they are whole."""

@@ -1,0 +1,27 @@
+"""Where released versions kept the classes and functions that users' pickles name.
+
+A pickle finds a class by its module and name, so each of these must resolve for ever.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import types
+
+_MOVED = {
+    "patchq.errors.also": "patchq.errors.error_like",
+    "patchq.patches.foreground.ForegroundSampler": "patchq.sampling.foreground.ForegroundSampler",
+    "patchq.stats.Work": "patchq.stats.Metrics",
+    "patchq.volumes.fingerprint.Cacheable": "patchq.cache.fingerprint.Cacheable",
+    "patchq.volumes.fingerprint.cacheable": "patchq.cache.fingerprint.cacheable",
+    "patchq.volumes.folders.load_subjects": "patchq.datasets.folders.load_subjects",
+}
+
+
+def register() -> None:
+    """Make each old name lead to the object's present place."""
+    for old, new in _MOVED.items():
+        (old_module, old_name), (module, name) = old.rsplit(".", 1), new.rsplit(".", 1)
+        moved = getattr(importlib.import_module(module), name)
+        setattr(sys.modules.setdefault(old_module, types.ModuleType(old_module)), old_name, moved)

@@ -1,1 +1,0 @@
-"""A volume in, patches out: where to crop, cropping, augmentation."""

@@ -1,0 +1,1 @@
+"""From a schedule to the caller: feed, shuffle buffer, batcher, device, delivery."""

@@ -1,0 +1,67 @@
+"""What a queue tells its user before a pass."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Container, Iterator
+
+from patchq.adapter.steps import steps_of
+from patchq.cache.head import Head
+from patchq.pipeline.setup import Setup
+
+_RANKS_SHOWN = 64
+
+
+def about_cache(setup: Setup) -> Iterator[tuple[int, str]]:
+    """Log levels and messages."""
+    if setup.maker.source.cache is None:
+        return
+    for origin in setup.catalogue.origins.values():
+        if origin.stock:
+            head = Head.of(steps_of(origin.transform))
+            yield logging.WARNING if head.vouchable else logging.INFO, str(head)
+        else:
+            yield (
+                logging.WARNING,
+                f"Nothing is cached: {type(origin.dataset).__name__} has its own __getitem__, which the cache would "
+                "bypass. Move its work into the transform of a tio.SubjectsDataset, wrapped in patchq.cacheable().",
+            )
+
+
+def about_epoch(
+    setup: Setup, epoch: int, lengths: set[int], abandoned: int, said: Container[object]
+) -> Iterator[tuple[str, str]]:
+    """Topics and warnings. `lengths` are those of this rank's epochs so far."""
+    planner, total = setup.planner, int(setup.catalogue.counts.sum())
+    if planner.order is None and setup.arguments.shard is None and planner.world.size > 1:
+        yield (
+            "unsharded",
+            f"Each of the {planner.world.size} ranks is serving every subject: {total} patches an epoch. Pass "
+            f"shard=True to split them, which gives each rank {-(-total // planner.world.size)}, or shard=False if "
+            "every rank already has its own subjects.",
+        )
+    if "uneven" not in said:
+        fix = 'Use shard=True in place of the subject sampler, or pass uneven="pad" or uneven="drop".'
+        if len(set(ranks := planner.rank_lengths(epoch))) > 1:
+            shown = ", ".join(f"rank {rank}: {length}" for rank, length in enumerate(ranks[:_RANKS_SHOWN]))
+            yield (
+                "uneven",
+                f"In epoch {epoch} the ranks have from {min(ranks)} to {max(ranks)} patches ({shown}"
+                f"{', ...' * (len(ranks) > _RANKS_SHOWN)}). DistributedDataParallel hangs on uneven steps. {fix}",
+            )
+        elif len(lengths) > 1 and not planner.shard:
+            yield (
+                "varying",
+                f"The epoch's length varies, from {min(lengths)} to {max(lengths)} patches. Lightning keeps the "
+                "first epoch's, so it cuts longer epochs and skips validation after shorter ones."
+                + f" {fix}"
+                * planner.splits,
+            )
+    if abandoned >= 2 and not planner.shuffles:
+        yield (
+            "abandoned",
+            "Passes keep ending early and the subjects are not shuffled, so the later ones are never served. "
+            "Shuffle the subjects, or finish each pass.",
+        )
+    if setup.options.timeout is not None and not setup.workers:
+        yield "timeout", "timeout has no effect without workers. Set num_workers to 1 or more."

@@ -1,0 +1,182 @@
+"""Where patches lie: the distributions of TorchIO's samplers, exactly, without a map of the whole volume.
+
+A centre is drawn in three steps: a stratum (a class, say), a plane along the first axis, and a voxel in that
+plane. Only each plane's total weight is kept, so a draw reads one plane.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torchio as tio
+from numpy.typing import NDArray
+
+from patchq.adapter.subjects import contiguous, images_of, voxels
+from patchq.errors import SubjectError, error_like
+
+Triple = tuple[int, int, int]
+Array = NDArray[Any]
+
+_LISTED = 4096
+
+
+class Index(NamedTuple):
+    strata: Array
+    shares: Array
+    """Running total of the strata's probabilities."""
+    planes: Array
+    """For each stratum, the running total of its planes' weights."""
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """`tio.UniformSampler`."""
+
+    size: Triple
+    pads = False
+
+    def anywhere(self, shape: Sequence[int], draws: Sequence[float]) -> Triple:
+        i, j, k = (
+            int(draw * (n - p + 1)) if n >= p else -((p - n) // 2)
+            for n, p, draw in zip(shape, self.size, draws[:3], strict=True)
+        )
+        return i, j, k
+
+
+@dataclass(frozen=True)
+class Weighted(Uniform):
+    """`tio.WeightedSampler`, and the base of the rules that look at an image."""
+
+    name: str | None
+
+    def image(self, subject: tio.Subject) -> tio.Image:
+        images = images_of(subject)
+        if self.name is None:
+            for image in images.values():
+                if image["type"] == tio.LABEL:
+                    return image
+            raise SubjectError(f"It has no label map for the sampler, only {list(images)}. Add a tio.LabelMap.")
+        if self.name not in images:
+            message = f"The sampler needs the image {self.name!r}, and it has only {list(images)}."
+            raise error_like(SubjectError, KeyError, message)
+        return images[self.name]
+
+    def index(self, image: tio.Image) -> Index:
+        self._validate(voxels(image))
+        rows = [row for row in self._tally(as_array(contiguous(self._valid(voxels(image))))) if row[1] > 0]
+        rows = [row for row in rows if row[2].any()]
+        if not rows:
+            return self._empty()
+        strata, shares, planes = zip(*rows, strict=True)
+        return Index(np.array(strata, float), np.cumsum(shares, dtype=float), np.cumsum(planes, 1, dtype=float))
+
+    def place(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
+        """A patch's start. With the borders cut off, a centre's position is its patch's start."""
+        return self._voxel(self._valid(data), index, draws)
+
+    def _voxel(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
+        stratum = _pick(index.shares, draws[0])
+        plane = _pick(index.planes[stratum], draws[1])
+        weights = self._weights(data[:, plane], index.strata[stratum].item())
+        if weights.dtype == bool:
+            voxel = _pick_true(weights.ravel(), draws[2])
+        else:
+            voxel = _pick(np.cumsum(weights, dtype=float), draws[2])
+        row, column = divmod(voxel, weights.shape[1])
+        return plane, row, column
+
+    def _valid(self, data: Any) -> Any:
+        spans = (slice(p // 2, n - (p - 1) // 2) for n, p in zip(data.shape[1:], self.size, strict=True))
+        return data[(slice(None), *spans)]
+
+    def _validate(self, data: torch.Tensor) -> None:
+        low, high = (float(bound) for bound in torch.aminmax(data))
+        if low < 0 or not math.isfinite(low + high):
+            problem = "negative values" if low < 0 else "NaN or infinite values"
+            message = f"The probability map {self.name!r} has {problem}. Replace them with 0."
+            raise error_like(SubjectError, ValueError, message)
+
+    def _tally(self, data: Array) -> list[tuple[float, float, Array]]:
+        """Each stratum, its share, and its planes' weights."""
+        return [(0, 1, self._totals(data, 0))]
+
+    def _weights(self, plane: Array, stratum: float) -> Array:
+        return np.asarray(plane[0])
+
+    def _totals(self, data: Array, stratum: float) -> Array:
+        planes = (self._weights(data[:, i], stratum) for i in range(data.shape[1]))
+        return np.array([np.count_nonzero(w) if w.dtype == bool else w.sum(dtype=float) for w in planes])
+
+    def _empty(self) -> Index:
+        raise SubjectError(
+            f"The {'label map' if self.name is None else f'image {self.name!r}'} is empty wherever a "
+            f"{dimensions(self.size)} patch can be centred. Use patchq.ForegroundSampler, which reaches the border "
+            f"and allows empty labels, or add tio.Pad({tuple(p // 2 for p in self.size)}) to the transform."
+        )
+
+
+@dataclass(frozen=True)
+class Labelled(Weighted):
+    """`tio.LabelSampler` without `label_probabilities`."""
+
+    def _validate(self, data: torch.Tensor) -> None:
+        pass
+
+    def _weights(self, plane: Array, stratum: float) -> Array:
+        return np.asarray(plane[0] > 0)
+
+
+@dataclass(frozen=True)
+class ByClass(Weighted):
+    """`tio.LabelSampler` with `label_probabilities`, whose keys are channels if there are several."""
+
+    probabilities: Mapping[int, float]
+
+    def _validate(self, data: torch.Tensor) -> None:
+        if len(data) > 1:
+            if outside := [key for key in self.probabilities if not -len(data) <= key < len(data)]:
+                message = f"label_probabilities names channel {outside[0]}, and the label has {len(data)}."
+                raise error_like(SubjectError, IndexError, message)
+            super()._validate(data)
+
+    def _tally(self, data: Array) -> list[tuple[float, float, Array]]:
+        return [(key, share, self._totals(data, key)) for key, share in self.probabilities.items()]
+
+    def _weights(self, plane: Array, stratum: float) -> Array:
+        return np.asarray(plane[int(stratum)] if len(plane) > 1 else plane[0] == exactly(stratum))
+
+
+def exactly(label: float) -> float:
+    """A whole label as an int, which NumPy compares without converting the plane to floats."""
+    return int(label) if label == int(label) else label
+
+
+def as_array(data: torch.Tensor) -> Array:
+    return (data.float() if data.dtype == torch.bfloat16 else data).detach().numpy()
+
+
+def dimensions(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape))
+
+
+def _pick(running_total: Array, draw: float) -> int:
+    """Never an item of weight 0, even if the product rounds up."""
+    total = float(running_total[-1])
+    return int(running_total.searchsorted(min(draw * total, math.nextafter(total, 0)), side="right"))
+
+
+def _pick_true(mask: Array, draw: float) -> int:
+    """Counting is many times faster than listing, so halve the mask until little is left to list."""
+    rank, offset = int(draw * np.count_nonzero(mask)), 0
+    while len(mask) > _LISTED:
+        half = len(mask) // 2
+        if rank < (before := int(np.count_nonzero(mask[:half]))):
+            mask = mask[:half]
+        else:
+            mask, rank, offset = mask[half:], rank - before, offset + half
+    return offset + int(mask.nonzero()[0][rank])

@@ -1,0 +1,104 @@
+"""A sampler that favours the foreground and accepts any subject."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torchio as tio
+
+from patchq.adapter.subjects import voxels
+from patchq.errors import ArgumentError
+from patchq.sampling.centres import Array, Index, Triple, Weighted, as_array, exactly
+from patchq.sampling.crop import Cropper, common_shape, owned
+
+
+@dataclass(frozen=True)
+class Foreground(Weighted):
+    share: float
+    pads = True
+
+    def place(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
+        anywhere = self.anywhere(data.shape[1:], draws)
+        if draws[3] >= self.share or not len(index.strata):
+            return anywhere
+        i, j, k = (
+            min(max(centre - p // 2, 0), n - p) if n >= p else centred
+            for centre, n, p, centred in zip(
+                self._voxel(data, index, draws), data.shape[1:], self.size, anywhere, strict=True
+            )
+        )
+        return i, j, k
+
+    def _valid(self, data: torch.Tensor) -> torch.Tensor:
+        return data
+
+    def _validate(self, data: torch.Tensor) -> None:
+        pass
+
+    def _tally(self, data: Array) -> list[tuple[float, float, Array]]:
+        planes = range(data.shape[1])
+        if len(data) > 1:
+            # One-hot channels cover every voxel, and the first is the background. Masks of regions do not.
+            one_hot = all((data[:, i] > 0).any(axis=0).all() for i in planes)
+            return [(channel, 1, self._totals(data, channel)) for channel in range(one_hot, len(data))]
+        totals: dict[float, Array] = defaultdict(lambda: np.zeros(len(planes)))
+        for i in planes:
+            classes = _classes(data[0, i])
+            for label, count in zip(*np.unique(classes[classes > 0], return_counts=True), strict=True):
+                totals[label.item()][i] = count
+        return [(label, 1, totals[label]) for label in sorted(totals)]
+
+    def _weights(self, plane: Array, stratum: float) -> Array:
+        return np.asarray(plane[int(stratum)] >= 0.5 if len(plane) > 1 else _classes(plane[0]) == exactly(stratum))
+
+    def _empty(self) -> Index:
+        return Index(np.zeros(0), np.zeros(0), np.zeros((0, 0)))
+
+
+class ForegroundSampler(tio.data.PatchSampler):  # type: ignore[misc]
+    """Centres a share of the patches on the foreground, and places the rest uniformly.
+
+    The class is picked evenly among those present, then one of its voxels. Near the border the patch is moved
+    inside the volume. An empty label gives uniform patches, and a volume smaller than the patch is padded with
+    zeros on both sides, which makes `location` start below 0.
+
+    Args:
+        patch_size: One size or three, in voxels.
+        label_name: The label map to follow. By default the subject's first.
+        foreground: The share of patches centred on the foreground.
+    """
+
+    def __init__(
+        self, patch_size: int | Sequence[int], label_name: str | None = None, *, foreground: float = 0.33
+    ) -> None:
+        super().__init__(patch_size)
+        if not isinstance(foreground, int | float) or not 0 <= foreground <= 1:
+            raise ArgumentError(f"foreground must be a share from 0 to 1, not {foreground!r}.")
+        self.label_name = label_name
+        self.foreground = foreground
+
+    def __call__(self, subject: tio.Subject, num_patches: int | None = None) -> Iterator[tio.Subject]:
+        subject.load()
+        common_shape(subject)  # In place of TorchIO's checks, which refuse a small volume.
+        return self._generate_patches(subject, num_patches)
+
+    def _generate_patches(self, subject: tio.Subject, num_patches: int | None = None) -> Iterator[tio.Subject]:
+        rule = rule_of(self)
+        image = rule.image(subject)
+        index, data, crop = rule.index(image), as_array(voxels(image)), Cropper(subject, rule.size)
+        for _ in itertools.islice(itertools.count(), num_patches):
+            yield owned(crop(rule.place(data, index, torch.rand(4, dtype=torch.float64).tolist())))
+
+
+def rule_of(sampler: ForegroundSampler) -> Foreground:
+    return Foreground(tuple(sampler.patch_size.tolist()), sampler.label_name, sampler.foreground)
+
+
+def _classes(labels: Array) -> Array:
+    """An interpolated label has a value for every voxel of its edges. Those are not classes."""
+    return np.rint(np.nan_to_num(labels, posinf=0)) if labels.dtype.kind == "f" else labels

@@ -1,1 +1,0 @@
-"""From a schedule to the caller: passes, the buffer, batches."""

@@ -1,0 +1,1 @@
+"""From one visit to its volume, and on to its patches."""

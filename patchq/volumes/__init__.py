@@ -1,1 +1,0 @@
-"""Where voxels come from: datasets, files and the cache."""
