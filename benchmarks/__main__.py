@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,17 +13,28 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.memory import Memory, memory_of
+from benchmarks.memory import memory_of
 from benchmarks.workloads import WORKLOADS, volumes
 
 MIB = 1 << 20
+COLUMNS = {
+    "rate": ("patches/s", "{:.1f}".format),
+    "waited": ("waited", "{:.2%}".format),
+    "cpu": ("trainer's CPU ms a batch", lambda seconds: f"{seconds * 1e3:.2f}"),
+    "first batch": ("first batch s", "{:.2f}".format),
+    "first epoch": ("first epoch s", "{:.1f}".format),
+    "read": ("MiB read a patch", lambda size: f"{size / MIB:.1f}"),
+    "peak": ("peak MiB", lambda size: f"{size / MIB:.0f}"),
+    "private": ("private MiB", lambda size: f"{size / MIB:.0f}"),
+    "disk": ("disk MiB", lambda size: f"{size / MIB:.0f}"),
+}
 
 
 def trial(name: str, contestant: str, workers: int | str, data: Path, scratch: Path) -> dict:
     """Memory is sampled from here: seldom while epochs are timed, then often, as short ones are run again."""
     scratch.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "benchmarks.trial", name, contestant, str(workers), data, scratch]
-    samples, result, over, pause = [Memory(0, 0)], {}, threading.Event(), [0.5]
+    samples, result, over, pause = [], {}, threading.Event(), [0.5]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
 
         def sample() -> None:
@@ -40,37 +52,45 @@ def trial(name: str, contestant: str, workers: int | str, data: Path, scratch: P
         over.set()
     if process.returncode:
         raise SystemExit(f"{contestant} failed on {name}.")
+    if not samples:
+        return result
     return result | {"peak": max(s.total for s in samples), "private": max(s.private for s in samples)}
 
 
-def row(contestant: str, workers: int, result: dict, name: str) -> str:
-    cells = [contestant, workers, f"{result['rate']:.1f}"]
-    if WORKLOADS[name].evict:
-        cells += [f"{result['read'] / MIB:.1f}"]
-    else:
-        cells += [f"{result['first batch']:.2f}", f"{result['first epoch']:.1f}", f"{result['waited']:.1%}"]
-        cells += [f"{result['peak'] / MIB:.0f}", f"{result['private'] / MIB:.0f}"]
-    return " | ".join(map(str, [*cells, f"{result['disk'] / MIB:.0f}"]))
+def row(contestant: str, workers: int, result: dict) -> str:
+    cells = [show(result[key]) for key, (_, show) in COLUMNS.items() if key in result]
+    return " | ".join([contestant, str(workers), *cells])
 
 
-def run(name: str, data: Path, only: list[str]) -> None:
+def unpack(commit: str, data: Path) -> None:
+    """Put that commit's package where a trial looks for it."""
+    (data / commit).mkdir(parents=True, exist_ok=True)
+    archive = subprocess.run(["git", "archive", commit, "patchq"], check=True, stdout=subprocess.PIPE).stdout
+    subprocess.run(["tar", "-x", "-C", data / commit], input=archive, check=True)
+
+
+def run(name: str, data: Path, only: list[str], commits: list[str]) -> None:
     work = WORKLOADS[name]
     volumes(data, work)
-    middle = "MiB read a patch" if work.evict else "first batch s | first epoch s | waited | peak MiB | private MiB"
-    print(f"\n{name}\ncontestant | workers | patches/s | {middle} | disk MiB", flush=True)
-    best = {}
-    for contestant in filter(lambda contestant: contestant in (only or work.contestants), work.contestants):
+    contestants = [contestant for contestant in work.contestants if not only or contestant in only]
+    contestants[1:1] = [f"patchq at {commit}" for commit in commits]
+    best: dict[str, float] = {}
+    for contestant in contestants:
         scratch = data / "scratch"
         if contestant == "nnU-Net":  # Its preprocessing is a step of its own, and is not timed.
             scratch = data / f"nnunet_{work.zoom}_{work.subjects}"
             if not (scratch / f"case{work.subjects - 1}.pkl").exists():
                 trial(name, contestant, "preprocess", data, scratch)
-        for workers in (0, 2):
+        for workers in work.worker_counts:
             shutil.rmtree(data / "scratch", ignore_errors=True)
+            os.sync()
             result = trial(name, contestant, workers, data, scratch)
+            if not best:
+                headings = [heading for key, (heading, _) in COLUMNS.items() if key in result]
+                print(f"\n{name}\ncontestant | workers | {' | '.join(headings)}")
             best[contestant] = max(best.get(contestant, 0), result["rate"])
-            print(row(contestant, workers, result, name), flush=True)
-    if ours := best.pop("patchq", None):
+            print(row(contestant, workers, result), flush=True)
+    if (ours := best.pop("patchq", None)) and not work.step:
         print("patchq's best rate over: " + ", ".join(f"{other} {ours / rate:.2f}×" for other, rate in best.items()))
 
 
@@ -79,12 +99,16 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--data", type=Path, help="keep the volumes here, on a real disk, for the next run")
     parser.add_argument("--only", action="append", default=[], metavar="CONTESTANT")
+    parser.add_argument("--against", action="append", default=[], metavar="COMMIT", help="run its patchq too")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as temporary:
+        data = args.data or Path(temporary)
+        for commit in args.against:
+            unpack(commit, data)
         for name in args.workloads or WORKLOADS:
-            run(name, args.data or Path(temporary), args.only)
+            run(name, data, args.only, args.against)
 
 
 if __name__ == "__main__":

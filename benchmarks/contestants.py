@@ -1,6 +1,5 @@
 """Each contestant, set up as its documentation advises. Each returns a function that gives one epoch's images."""
 
-import itertools
 import math
 import random
 from collections.abc import Callable, Iterable
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 import torchio as tio
 
-from benchmarks.workloads import BATCH, MAX_LENGTH, PATCH, PER_VOLUME, Workload
+from benchmarks.workloads import Workload
 
 Pairs = list[tuple[Path, Path]]
 Epoch = Callable[[], Iterable[torch.Tensor]]
@@ -19,12 +18,18 @@ Epoch = Callable[[], Iterable[torch.Tensor]]
 
 def torchio_parts(pairs: Pairs, work: Workload) -> tuple[list, list, list, tio.data.PatchSampler]:
     subjects = [tio.Subject(image=tio.ScalarImage(image), label=tio.LabelMap(label)) for image, label in pairs]
-    spatial = [tio.RandomFlip((0, 1, 2)), tio.RandomAffine(0.1, 10), *[tio.RandomElasticDeformation()] * work.elastic]
+    steps = {
+        "flip": tio.RandomFlip((0, 1, 2)),
+        "affine": tio.RandomAffine(0.1, 10),
+        "elastic": tio.RandomElasticDeformation(),
+        "noise": tio.RandomNoise(),
+        "gamma": tio.RandomGamma(),
+    }
     return (
         subjects,
-        [tio.ToCanonical(), tio.ZNormalization()] * work.preprocess,
-        [*spatial, tio.RandomNoise(), tio.RandomGamma()] * work.augment,
-        tio.LabelSampler(PATCH) if work.label else tio.UniformSampler(PATCH),
+        [tio.ToCanonical(), tio.ZNormalization()] if work.preprocess else [],
+        [steps[name] for name in work.augment],
+        tio.LabelSampler(work.patch) if work.label else tio.UniformSampler(work.patch),
     )
 
 
@@ -39,18 +44,18 @@ def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Ep
     options = {"cache_dir": scratch if work.preprocess else None, "patch_transform": composed(augment)}
     dataset = tio.SubjectsDataset(subjects, composed(preprocess))
     loader = patchq.SubjectsLoader(
-        patchq.Queue(dataset, MAX_LENGTH, PER_VOLUME, sampler, num_workers=workers, **options), BATCH
+        patchq.Queue(dataset, work.max_length, work.per_volume, sampler, num_workers=workers, **options), work.batch
     )
     return lambda: (batch["image"][tio.DATA] for batch in loader)
 
 
 def with_torchio(pairs: Pairs, work: Workload, workers: int, scratch: Path, on_patches: bool = False) -> Epoch:
     subjects, preprocess, augment, sampler = torchio_parts(pairs, work)
-    dataset = tio.SubjectsDataset(subjects, composed(preprocess + augment * (not on_patches)))
+    dataset = tio.SubjectsDataset(subjects, composed(preprocess if on_patches else preprocess + augment))
     # A sampler runs in the trainer's process, as does anything else that is done to a tio.Queue's patches.
-    queue = tio.Queue(dataset, MAX_LENGTH, PER_VOLUME, sampler, num_workers=workers)
+    queue = tio.Queue(dataset, work.max_length, work.per_volume, sampler, num_workers=workers)
     collate = partial(transform_and_collate, tio.Compose(augment)) if on_patches else None
-    loader = tio.SubjectsLoader(queue, batch_size=BATCH, collate_fn=collate)
+    loader = tio.SubjectsLoader(queue, batch_size=work.batch, collate_fn=collate)
     return lambda: (batch["image"][tio.DATA] for batch in loader)
 
 
@@ -71,12 +76,12 @@ def with_monai(pairs: Pairs, work: Workload, workers: int, scratch: Path, in_mem
         t.CastToTyped(keys, (torch.float32, torch.uint8)),
         t.FgBgToIndicesd("label"),
         t.EnsureTyped(keys, track_meta=False),
-        t.RandCropByPosNegLabeld(keys, "label", [PATCH] * 3, pos=1, neg=0, num_samples=PER_VOLUME, **indices),
+        t.RandCropByPosNegLabeld(keys, "label", work.patch, pos=1, neg=0, num_samples=work.per_volume, **indices),
     ]
     if work.augment:
         affine = {"rotate_range": rotation, "scale_range": [0.1] * 3, "mode": ("bilinear", "nearest")}
         steps += [t.RandFlipd(keys, 0.5, axis) for axis in range(3)]
-        steps += [t.RandAffined(keys, [PATCH] * 3, 1, cache_grid=True, **affine)]
+        steps += [t.RandAffined(keys, work.patch, 1, cache_grid=True, **affine)]
         steps += [t.RandGaussianNoised("image", 1), t.RandAdjustContrastd("image", 1)]
     items = [dict(zip(keys, pair, strict=True)) for pair in pairs]
     if in_memory:
@@ -86,7 +91,7 @@ def with_monai(pairs: Pairs, work: Workload, workers: int, scratch: Path, in_mem
     data.set_track_meta(not in_memory)
     # A MONAI batch is one volume's patches, so it is split, at no cost, and mixes no subjects.
     loader = data.DataLoader(dataset, workers, batch_size=1, shuffle=True, persistent_workers=workers > 0)
-    return lambda: (part for batch in loader for part in batch["image"].split(BATCH))
+    return lambda: (part for batch in loader for part in batch["image"].split(work.batch))
 
 
 def preprocessed(pair: tuple[Path, Path], work: Workload) -> tuple[np.ndarray, np.ndarray]:
@@ -104,13 +109,13 @@ def nnunet_preprocess(pairs: Pairs, work: Workload, scratch: Path) -> None:
         label = label.astype(np.int16)
         properties = {"class_locations": DefaultPreprocessor._sample_foreground_locations(label, [1, 2])}
         (blocks, chunks), (label_blocks, label_chunks) = (
-            comp_blosc2_params(array.shape, (PATCH,) * 3, array.itemsize) for array in (image, label)
+            comp_blosc2_params(array.shape, work.patch, array.itemsize) for array in (image, label)
         )
         name = str(scratch / f"case{number}")
         nnUNetDatasetBlosc2.save_case(image, label, properties, name, chunks, blocks, label_chunks, label_blocks)
 
 
-def nnunet_transforms() -> Callable:
+def nnunet_transforms(work: Workload) -> Callable:
     from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
     from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
     from batchgeneratorsv2.transforms.spatial.mirroring import MirrorTransform
@@ -128,7 +133,7 @@ def nnunet_transforms() -> Callable:
     }
     return ComposeTransforms(
         [
-            SpatialTransform((PATCH,) * 3, 0, False, **affine),
+            SpatialTransform(work.patch, 0, False, **affine),
             GaussianNoiseTransform((0, 0.1), p_per_channel=1, synchronize_channels=True),
             GammaTransform((0.7, 1.5), p_invert_image=0, synchronize_channels=False, p_per_channel=1, p_retain_stats=0),
             MirrorTransform((0, 1, 2)),
@@ -143,14 +148,16 @@ def with_nnunet(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Ep
     from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
     from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
-    final, angles = (PATCH,) * 3, (-math.radians(10), math.radians(10))
+    final, angles = work.patch, (-math.radians(10), math.radians(10))
     first = get_patch_size(final, angles, angles, angles, (0.9, 1.1)) if work.augment else final
     labels = LabelManager({"background": 0, "grey": 1, "white": 2}, None)
-    transforms = nnunet_transforms() if work.augment else None
-    loader = nnUNetDataLoader(nnUNetDatasetBlosc2(str(scratch)), BATCH, first, final, labels, 1, transforms=transforms)
+    transforms = nnunet_transforms(work) if work.augment else None
+    loader = nnUNetDataLoader(
+        nnUNetDatasetBlosc2(str(scratch)), work.batch, first, final, labels, 1, transforms=transforms
+    )
     if workers:
         loader = NonDetMultiThreadedAugmenter(loader, None, workers, num_cached=6, wait_time=0.002)
-    return lambda: (next(loader)["data"] for _ in range(len(pairs) * PER_VOLUME // BATCH))
+    return lambda: (next(loader)["data"] for _ in range(len(pairs) * work.per_volume // work.batch))
 
 
 def copy_limit(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Epoch:
@@ -160,11 +167,11 @@ def copy_limit(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Epo
     empty = torch.empty if workers else np.empty
 
     def epoch() -> Iterable[torch.Tensor]:
-        for _ in range(len(pairs) * PER_VOLUME // BATCH):
-            batch = [empty((BATCH, 1, PATCH, PATCH, PATCH), dtype=array.dtype) for array in volumes[0]]
-            for row, volume in enumerate(random.choices(volumes, k=BATCH)):
-                starts = [random.randint(0, n - PATCH) for n in volume[0].shape[1:]]
-                box = tuple(itertools.chain([slice(None)], (slice(start, start + PATCH) for start in starts)))
+        for _ in range(len(pairs) * work.per_volume // work.batch):
+            batch = [empty((work.batch, 1, *work.patch), dtype=array.dtype) for array in volumes[0]]
+            for row, volume in enumerate(random.choices(volumes, k=work.batch)):
+                starts = [random.randint(0, n - p) for n, p in zip(volume[0].shape[1:], work.patch, strict=True)]
+                box = (slice(None), *(slice(start, start + p) for start, p in zip(starts, work.patch, strict=True)))
                 for out, array in zip(batch, volume, strict=True):
                     out[row] = array[box]
             yield batch[0]

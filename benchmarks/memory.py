@@ -29,8 +29,10 @@ def memory_of(pid: int) -> Memory:
             sizes = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()))
             total, files = total + 1024 * int(sizes["Pss"]), files + 1024 * int(sizes["Pss_File"])
     # patchq reads and writes its slots without mapping them, so PSS alone would flatter it.
-    for link in Path(f"/proc/{pid}/fd").iterdir():
+    for process in family(pid):
         with contextlib.suppress(OSError):
-            if "patchq-slots" in os.readlink(link):
-                slots[link.stat().st_ino] = 512 * link.stat().st_blocks
+            for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if "patchq-slots" in os.readlink(link):
+                        slots[link.stat().st_ino] = 512 * link.stat().st_blocks
     return Memory(total + sum(slots.values()), total - files + sum(slots.values()))

@@ -7,23 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.contestants import with_patchq
-from benchmarks.workloads import BATCH, PER_VOLUME, WORKLOADS, volumes
-from patchq.stats import Stats, Work
-from patchq.volumes.files import is_shadowed
-from patchq.volumes.integrity import verify
+from benchmarks.workloads import WORKLOADS, volumes
+from patchq.files.integrity import verify
+from patchq.files.members import is_shadowed
+from patchq.stats import Metrics, Tally
 
 
 def main(folder: Path) -> None:
     """Each is timed alone, as the difference between two runs would drown in their noise."""
-    work, stats = Work(), Stats()
+    metrics, tally, sizes = Metrics(), Tally(), WORKLOADS["plain"]
 
     def bookkeeping() -> None:
         # A visit without a cache times five stages and each patch. A cached one times fewer.
-        for _ in range(5 + PER_VOLUME):
-            with work.timing("read"):
+        for _ in range(5 + sizes.per_volume):
+            with metrics.timing("read"):
                 pass
-        for _ in range(PER_VOLUME // BATCH):
-            stats._record(BATCH, time.perf_counter(), 1)
+        for _ in range(sizes.per_volume // sizes.batch):
+            tally.metrics.add(metrics.take() or metrics)
+            tally.record(sizes.batch, time.perf_counter(), 1)
 
     for name in ("plain", "cached"):
         workload = replace(WORKLOADS[name], subjects=4)

@@ -36,7 +36,7 @@ def run_epoch(loader: SubjectsLoader, kill_at: int = -1) -> int:
     for step, batch in enumerate(loader):
         served.update(batch["image"]["data"][:, 0, -1, -1, -1].tolist())
         if step == kill_at:
-            random.choice(psutil.Process().children()).kill()
+            random.choice(psutil.Process().children(recursive=True)).kill()  # A worker, or the batch process.
             kills += 1
     assert served == dict.fromkeys(range(loader.dataset.num_subjects), PER_VOLUME)
     return kills
@@ -50,7 +50,7 @@ def soak(folder: Path) -> None:
     loader.dataset.close()
     # A new worker shares more pages with the trainer than an old one, so compare medians.
     early, late = (statistics.median(m for m, _ in part) for part in (samples[WARM_UP:][:40], samples[-40:]))
-    print(f"{EPOCHS * SUBJECTS * PER_VOLUME:,} patches in {EPOCHS} exact epochs, with {kills} workers killed")
+    print(f"{EPOCHS * SUBJECTS * PER_VOLUME:,} patches in {EPOCHS} exact epochs, with {kills} processes killed")
     print(f"  memory {early / 2**20:.1f} MiB after warm-up, {late / 2**20:.1f} at the end ({late / early - 1:+.2%})")
     print(f"  descriptors {sorted({count for _, count in samples})}")
 

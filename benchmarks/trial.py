@@ -1,38 +1,60 @@
 """One contestant on one workload, in a process of its own. Prints one line of JSON."""
 
+import contextlib
 import importlib
+import itertools
 import json
 import os
 import signal
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from benchmarks.contestants import CONTESTANTS, Epoch, nnunet_preprocess
 from benchmarks.memory import family
-from benchmarks.workloads import BATCH, PATCH, PER_VOLUME, WORKLOADS, Workload, volumes
+from benchmarks.workloads import WORKLOADS, Workload, volumes
 
 SECONDS = 4
 LIBRARIES = {"patchq": "patchq", "MONAI": "monai", "nnU-Net": "nnunetv2.training.dataloading.data_loader"}
+
+
+class Timing(NamedTuple):
+    """One epoch. A wait runs from asking for a batch to having it, and includes dropping the one before."""
+
+    seconds: float
+    waits: list[float]
+    cpu: list[float]
+    """The CPU time of the trainer's process, with all its threads, for each step."""
 
 
 def bytes_read() -> int:
     return sum(process.io_counters().read_bytes for process in family(os.getpid()))
 
 
-def run_epoch(epoch: Epoch, work: Workload) -> tuple[float, float, float]:
-    """The seconds in all, to the first batch, and spent waiting."""
+def run_epoch(epoch: Epoch, work: Workload) -> Timing:
     began = asked = time.perf_counter()
-    waits = []
+    waits, cpu = [], [time.process_time()]
     for images in epoch():
         waits.append(time.perf_counter() - asked)
-        assert tuple(images.shape) == (BATCH, 1, PATCH, PATCH, PATCH)
+        assert tuple(images.shape) == (work.batch, 1, *work.patch)
         if work.step:
             time.sleep(work.step)
+        cpu.append(time.process_time())
         asked = time.perf_counter()
-    assert len(waits) * BATCH == work.subjects * PER_VOLUME
-    return time.perf_counter() - began, waits[0], sum(waits)
+    waits[-1] += time.perf_counter() - asked
+    assert len(waits) * work.batch == work.subjects * work.per_volume
+    return Timing(time.perf_counter() - began, waits, [b - a for a, b in itertools.pairwise(cpu)])
+
+
+def summary(timed: list[Timing], work: Workload) -> dict:
+    seconds, steps = sum(one.seconds for one in timed), sum(len(one.waits) for one in timed)
+    waited, cpu = sum(sum(one.waits) for one in timed), sum(sum(one.cpu) for one in timed)
+    return {"rate": steps * work.batch / seconds, "waited": waited / seconds, "cpu": cpu / steps}
 
 
 def evict(scratch: Path) -> None:
@@ -42,46 +64,63 @@ def evict(scratch: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def warm(make: Callable[[], Epoch], work: Workload) -> dict:
+    began = time.perf_counter()
+    epoch = make()
+    set_up = time.perf_counter() - began
+    first = run_epoch(epoch, work)
+    print("timing", flush=True)
+    timed = [run_epoch(epoch, work)]
+    while sum(one.seconds for one in timed) < (3 * SECONDS if work.step else SECONDS):
+        timed.append(run_epoch(epoch, work))
+    print("timed", flush=True)
+    began = time.perf_counter()
+    while time.perf_counter() - began < 2 and timed[0].seconds < SECONDS and not work.step:
+        run_epoch(epoch, work)
+    return summary(timed, work) | {"first batch": set_up + first.waits[0], "first epoch": set_up + first.seconds}
+
+
+def cold(make: Callable[[], Epoch], work: Workload, scratch: Path) -> dict:
+    """Mapped pages cannot be evicted, so each epoch runs in a fork that has mapped none. The first fills the cache."""
+    timed, read = [], []
+    for _ in range(4):
+        evict(scratch)
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            epoch, before = make(), bytes_read()
+            os.write(writer, json.dumps([run_epoch(epoch, work), bytes_read() - before]).encode())
+            leave()
+        os.close(writer)
+        os.waitpid(child, 0)
+        time.sleep(0.5)  # For its children to go too.
+        timing, count = json.loads(os.read(reader, 1 << 16))
+        timed.append(Timing(*timing))
+        read.append(count)
+    timed, first_batch = timed[1:], sum(one.waits[0] for one in timed[1:]) / 3
+    if work.step:  # Each fork starts its workers anew, which a job does once. That wait is shown by itself.
+        timed = [Timing(one.seconds - one.waits[0], one.waits[1:], one.cpu[1:]) for one in timed]
+    return summary(timed, work) | {
+        "first batch": first_batch,
+        "read": sum(read[1:]) / 3 / (work.subjects * work.per_volume),
+    }
+
+
 def main(name: str, contestant: str, workers: str, data: str, folder: str) -> None:
     warnings.simplefilter("ignore")
     work, scratch = WORKLOADS[name], Path(folder)
-    pairs, patches = volumes(Path(data), work), work.subjects * PER_VOLUME
+    pairs = volumes(Path(data), work)
     if workers == "preprocess":
         return nnunet_preprocess(pairs, work, scratch)
-    importlib.import_module(LIBRARIES.get(contestant.split()[0], "torchio"))  # Imports are not timed.
-    if work.evict:
-        # Mapped pages cannot be evicted, so each epoch runs in a fork that has mapped none.
-        times, read = [], 0
-        for turn in range(4):
-            evict(scratch)
-            reader, writer = os.pipe()
-            if not (child := os.fork()):
-                epoch = CONTESTANTS[contestant](pairs, work, int(workers), scratch)
-                before = bytes_read()
-                os.write(writer, json.dumps([run_epoch(epoch, work)[0], bytes_read() - before]).encode())
-                leave()
-            os.close(writer)
-            os.waitpid(child, 0)
-            seconds, count = json.loads(os.read(reader, 1024))
-            if turn:
-                times, read = [*times, seconds], read + count
-        result = {"rate": patches * len(times) / sum(times), "read": read / len(times) / patches}
-    else:
-        began = time.perf_counter()
-        epoch = CONTESTANTS[contestant](pairs, work, int(workers), scratch)
-        set_up = time.perf_counter() - began
-        warm_up, first_batch, _ = run_epoch(epoch, work)
-        print("timing", flush=True)
-        timed = [run_epoch(epoch, work)]
-        while sum(seconds for seconds, _, _ in timed) < (6 if work.step else SECONDS):
-            timed.append(run_epoch(epoch, work))
-        seconds, _, waited = map(sum, zip(*timed, strict=True))
-        result = {"rate": patches * len(timed) / seconds, "waited": waited / seconds}
-        result |= {"first batch": set_up + first_batch, "first epoch": set_up + warm_up}
-        print("timed", flush=True)
-        began = time.perf_counter()
-        while time.perf_counter() - began < 2 and timed[0][0] < SECONDS:
-            run_epoch(epoch, work)
+    contestant, _, commit = contestant.partition(" at ")
+    if commit:
+        sys.path.insert(0, str(Path(data, commit)))
+    library = importlib.import_module(LIBRARIES.get(contestant.split()[0], "torchio"))  # Imports are not timed.
+    assert commit in library.__file__
+
+    def make() -> Epoch:
+        return CONTESTANTS[contestant](pairs, work, int(workers), scratch)
+
+    result = cold(make, work, scratch) if work.evict else warm(make, work)
     print(json.dumps(result | {"disk": sum(path.stat().st_size for path in scratch.iterdir())}), flush=True)
     leave()
 
@@ -90,7 +129,8 @@ def leave() -> None:
     """End without waiting for any contestant's workers."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A DataLoader raises from its handler.
     for process in family(os.getpid())[1:]:
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     os._exit(0)
 
 

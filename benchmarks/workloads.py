@@ -7,8 +7,6 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 
-PATCH, PER_VOLUME, MAX_LENGTH, BATCH = 96, 8, 32, 2
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -17,31 +15,51 @@ class Workload:
     zoom: int = 1
     label: bool = True
     preprocess: bool = False
-    augment: bool = False
-    elastic: bool = False
+    augment: tuple[str, ...] = ()
+    patch: tuple[int, int, int] = (96, 96, 96)
+    batch: int = 2
     evict: bool = False
     """Drop the cache's files from the page cache before each epoch."""
     step: float = 0
     """Seconds that the trainer sleeps for each batch."""
 
+    @property
+    def per_volume(self) -> int:
+        return 4 * self.batch
+
+    @property
+    def max_length(self) -> int:
+        return 16 * self.batch
+
+    @property
+    def worker_counts(self) -> tuple[int, ...]:
+        return (2,) if self.step else (0, 2)
+
 
 CACHING = ("patchq", "tio.Queue", "nnU-Net", "MONAI CacheDataset", "MONAI PersistentDataset", "copy limit")
 AUGMENTING = ("patchq", "tio.Queue", "tio.Queue, on patches")
+USUAL = ("flip", "affine", "noise", "gamma")
 WORKLOADS = {
     "plain": Workload(("patchq", "tio.Queue"), label=False),
     "label": Workload(("patchq", "tio.Queue")),
-    "fed": Workload(("patchq", "tio.Queue"), step=0.1),
     "cached": Workload(CACHING, preprocess=True),
     "large": Workload(CACHING, subjects=4, zoom=2, preprocess=True),
     "cached-cold": Workload(("patchq", "nnU-Net"), preprocess=True, evict=True),
     "large-cold": Workload(("patchq", "nnU-Net"), subjects=4, zoom=2, preprocess=True, evict=True),
-    "augment": Workload((*AUGMENTING, "nnU-Net", "MONAI CacheDataset"), subjects=8, preprocess=True, augment=True),
-    "elastic": Workload(AUGMENTING, subjects=2, preprocess=True, augment=True, elastic=True),
+    "augment": Workload((*AUGMENTING, "nnU-Net", "MONAI CacheDataset"), subjects=8, preprocess=True, augment=USUAL),
+    "elastic": Workload(
+        AUGMENTING, subjects=2, preprocess=True, augment=("flip", "affine", "elastic", "noise", "gamma")
+    ),
+    "waits-files": Workload(("patchq", "tio.Queue"), step=0.1),
+    "waits-cached": Workload(("patchq",), preprocess=True, patch=(128, 128, 128), step=0.05),
+    "waits-augment": Workload(("patchq",), preprocess=True, augment=("flip", "affine", "noise"), step=0.06),
+    "waits-cold": Workload(("patchq",), zoom=2, preprocess=True, evict=True, step=0.1),
+    "waits-slices": Workload(("patchq",), preprocess=True, patch=(160, 160, 1), batch=64, step=0.05),
 }
 
 
 def volumes(folder: Path, workload: Workload) -> list[tuple[Path, Path]]:
-    """The MNI152 template as int16 with each subject's own noise, and labels from its tissue maps."""
+    """The MNI152 template as int16 with each subject's own noise in every voxel, and labels from its tissue maps."""
     pairs = [
         (folder / f"image_{workload.zoom}_{number}.nii.gz", folder / f"label_{workload.zoom}_{number}.nii.gz")
         for number in range(workload.subjects)
@@ -60,7 +78,9 @@ def volumes(folder: Path, workload: Workload) -> list[tuple[Path, Path]]:
         image, label = image.repeat(workload.zoom, axis), label.repeat(workload.zoom, axis)
     affine = t1.affine @ np.diag([1 / workload.zoom] * 3 + [1])
     for number, (image_path, label_path) in enumerate(pairs):
+        if label_path.exists():
+            continue
         noise = 20 * np.random.default_rng(number).standard_normal(image.shape, np.float32)
-        nib.save(nib.Nifti1Image((image + noise * (image > 0)).astype(np.int16), affine), image_path)
+        nib.save(nib.Nifti1Image((image + noise).astype(np.int16), affine), image_path)
         nib.save(nib.Nifti1Image(label, affine), label_path)
     return pairs
