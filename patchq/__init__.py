@@ -10,6 +10,8 @@ from patchq.plan.world import World
 from patchq.queue import Queue
 from patchq.sampling.foreground import ForegroundSampler
 
+__version__ = "0.2.0"
+
 __all__ = [
     "ArgumentError",
     "ForegroundSampler",

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-import torchio as tio
 import typer
 
+from patchq.adapter.samplers import stock_sampler
 from patchq.cache import folder as cache
 from patchq.datasets.folders import load_subjects
 from patchq.errors import PatchqError
 from patchq.machine import pretty_size
 from patchq.plan.world import World
-from patchq.queue import Queue
+from patchq.queue import Queue, setup_of
 from patchq.sampling.foreground import ForegroundSampler
 from patchq.tools.check import check as run_check
 
@@ -29,6 +29,8 @@ Folder = Annotated[Path, typer.Argument(exists=True, file_okay=False, metavar="D
 
 
 class Sampler(str, enum.Enum):
+    """The choices of `check --sampler`."""
+
     label = "label"
     uniform = "uniform"
     foreground = "foreground"
@@ -53,19 +55,18 @@ def check(
     with _plain_errors():
         subjects = load_subjects(data)
         sampler = sampler or (Sampler.label if any("label" in subject for subject in subjects) else Sampler.uniform)
-        kinds = {"label": tio.LabelSampler, "uniform": tio.UniformSampler, "foreground": ForegroundSampler}
-        patch_sampler = kinds[sampler.value](sizes * (3 // len(sizes)))
+        size = sizes * 3 if len(sizes) == 1 else sizes
+        patch_sampler = ForegroundSampler(size) if sampler is Sampler.foreground else stock_sampler(sampler.value, size)
         queue = Queue(
             subjects,
             max_length,
             samples_per_volume,
             patch_sampler,
-            None,
-            num_workers,
+            num_workers=num_workers,
             seed=0,
             shard=World(0, world_size),
         )
-        report = run_check(queue._setup(), 0, batch_size)
+        report = run_check(setup_of(queue), 0, batch_size)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     raise typer.Exit(0 if report.ok else 1)
 

@@ -16,7 +16,16 @@ _BUILT_INS = (
 
 
 class PatchqError(Exception):
-    """The root of every error that patchq raises."""
+    """The root of every error that patchq raises. One with a built-in cause is that built-in too.
+
+    Example:
+        >>> import patchq
+        >>> try:
+        ...     patchq.load_subjects("nowhere")
+        ... except patchq.PatchqError as error:
+        ...     print(isinstance(error, FileNotFoundError))
+        True
+    """
 
     def __str__(self) -> str:
         # KeyError would print the message in quotes, with its line breaks escaped.
@@ -24,19 +33,55 @@ class PatchqError(Exception):
 
 
 class ArgumentError(PatchqError, ValueError):
-    """An argument, a combination of arguments or a dataset description cannot work."""
+    """An argument, a combination of arguments or a dataset description cannot work.
+
+    Example:
+        >>> import patchq
+        >>> patchq.World(rank=2, size=2)
+        Traceback (most recent call last):
+        patchq.errors.ArgumentError: The rank must be below the world size, 2, not 2.
+    """
 
 
 class StateError(PatchqError, ValueError):
-    """A saved state does not belong to this queue."""
+    """A saved state does not belong to this queue.
+
+    Example:
+        >>> import patchq
+        >>> queue = patchq.Queue(patchq.load_subjects("data_samples"), 16, 2, patchq.ForegroundSampler(8))
+        >>> queue.load_state_dict({"epoch": 3})
+        Traceback (most recent call last):
+        patchq.errors.StateError: This is not a patchq state. Pass what state_dict() returned.
+    """
 
 
 class SubjectError(PatchqError, RuntimeError):
-    """One subject could not be read, transformed or sampled."""
+    """One subject could not be read, transformed or sampled. The message names it, its files and the fix.
+
+    Example:
+        >>> import patchq, torch, torchio as tio
+        >>> subjects = [tio.Subject(t1=tio.ScalarImage(tensor=torch.rand(1, 8, 8, 8)))]
+        >>> try:
+        ...     list(patchq.Queue(subjects, 16, 2, tio.UniformSampler(9)))
+        ... except patchq.SubjectError as error:
+        ...     print(str(error).split(". ")[0])
+        Subject 0 on rank 0: It is 8×8×8, smaller than the 9×9×9 patch
+    """
 
 
 class WorkerError(PatchqError, RuntimeError):
-    """The worker processes cannot run at all."""
+    """The worker processes cannot run at all.
+
+    Example:
+        >>> import patchq
+        >>> subjects, sampler = patchq.load_subjects("data_samples"), patchq.ForegroundSampler(8)
+        >>> options = {"num_workers": 1, "multiprocessing_context": "spawn", "patch_transform": lambda patch: patch}
+        >>> try:
+        ...     list(patchq.Queue(subjects, 16, 2, sampler, **options))
+        ... except patchq.WorkerError as error:
+        ...     print(str(error).split(" (")[0])
+        <lambda> cannot be pickled for workers started by spawn
+    """
 
 
 def error_like(error: type[E], built_in: type[BaseException], message: str) -> E:

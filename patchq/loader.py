@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-import torchio as tio
 
-from patchq.errors import ArgumentError, whole_number
+from patchq import adapter
+from patchq.adapter.batches import is_stock_collation
+from patchq.errors import ArgumentError
 from patchq.pipeline import callers
-from patchq.pipeline.batch import collate
-from patchq.pipeline.device import Mover, pinned
-from patchq.queue import Queue
-from patchq.sampling.crop import owned
+from patchq.pipeline.chain import Batch, Batching
+from patchq.pipeline.delivery import one_by_one
+from patchq.pipeline.device import Mover, one_ahead, pinned, pinning_device
+from patchq.queue import Queue, adopt_loader_options, begin_pass
 
 
 class _EpochSampler:
@@ -32,13 +34,42 @@ class _EpochSampler:
             self._queue.set_epoch(epoch)
 
 
-class SubjectsLoader(tio.SubjectsLoader):  # type: ignore[misc]
-    """A `DataLoader` with TorchIO's batch layout. `device` delivers the batches there, one copy ahead.
+class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
+    """A `DataLoader` that gives a queue's patches in TorchIO's batch layout.
 
-    Over a `Queue` it starts no workers of its own. `num_workers`, `timeout`, `worker_init_fn` and
-    `multiprocessing_context` go to a queue that has none, and `prefetch_factor` sets the subjects in flight for
-    each worker. Workers always persist, and `shuffle` changes nothing, as the queue decides the order.
-    Over anything else it is `tio.SubjectsLoader`.
+    Over a `Queue` it starts no workers of its own, and the queue's have each batch ready before it is asked for.
+    Over anything else it is `tio.SubjectsLoader`, with `device` added.
+
+    Args:
+        dataset: A `Queue`, or any dataset of subjects. The rest describes a loader over a queue.
+        batch_size: Patches in each batch. With None, each patch comes alone as a `tio.Subject`.
+        shuffle: No effect: the queue decides the order.
+        sampler: Refused. Give the queue `shard=True` or a `subject_sampler`.
+        batch_sampler: Refused likewise.
+        num_workers: Goes to a queue that has none.
+        collate_fn: Makes a batch from a list of subjects, in the trainer's process.
+        pin_memory: Deliver batches in pinned memory.
+        drop_last: Leave out an epoch's last batch if it is short.
+        timeout: Goes to a queue that has none.
+        worker_init_fn: Called with its number in each of the queue's workers, unless the queue has one already.
+        multiprocessing_context: Goes to a queue that has none.
+        generator: No effect: the queue has its own seed.
+        prefetch_factor: Subjects in flight for each worker, 2 by default.
+        persistent_workers: No effect: the queue's workers always persist.
+        device: Deliver batches there, one copy ahead. It reaches into lists, tuples, mappings and dataclasses,
+            and calls `to` on any other object that has it.
+        **kwargs: `DataLoader`'s other keywords.
+
+    Raises:
+        ArgumentError: If a loader over a queue is given a sampler, or a count is out of range.
+        SubjectError: While iterating, if a subject fails or patches cannot share a batch.
+
+    Example:
+        >>> import torch, torchio as tio
+        >>> subjects = [tio.Subject(t1=tio.ScalarImage(tensor=torch.rand(1, 8, 8, 8))) for _ in range(3)]
+        >>> loader = SubjectsLoader(Queue(subjects, 16, 2, tio.UniformSampler(4)), batch_size=4)
+        >>> [tuple(batch["t1"][tio.DATA].shape) for batch in loader]
+        [(4, 1, 4, 4, 4), (2, 1, 4, 4, 4)]
     """
 
     def __init__(
@@ -65,11 +96,16 @@ class SubjectsLoader(tio.SubjectsLoader):  # type: ignore[misc]
         self.device = None if device is None else torch.device(device)
         kwargs.update(batch_size=batch_size, collate_fn=collate_fn, drop_last=drop_last, generator=generator)
         kwargs.update(pin_memory=pin_memory or (self.device is not None and self.device.type == "cuda"))
+        for_workers: dict[str, Any] = {
+            "num_workers": num_workers,
+            "timeout": timeout,
+            "worker_init_fn": worker_init_fn,
+            "multiprocessing_context": multiprocessing_context,
+            "prefetch_factor": prefetch_factor,
+        }
         if not isinstance(dataset, Queue):
-            kwargs.update(shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler, num_workers=num_workers)
-            kwargs.update(timeout=timeout, worker_init_fn=worker_init_fn, prefetch_factor=prefetch_factor)
-            kwargs.update(multiprocessing_context=multiprocessing_context, persistent_workers=persistent_workers)
-            super().__init__(dataset, **kwargs)
+            kwargs.update(shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler)
+            super().__init__(dataset, persistent_workers=persistent_workers, **for_workers, **kwargs)
             return
         if sampler is not None or batch_sampler is not None:
             raise ArgumentError(
@@ -77,13 +113,8 @@ class SubjectsLoader(tio.SubjectsLoader):  # type: ignore[misc]
                 "Pass shard=True or subject_sampler to the Queue instead."
             )
         super().__init__(dataset, **kwargs)
-        dataset.num_workers = dataset.num_workers or whole_number("num_workers", num_workers)
-        dataset.timeout = dataset.timeout or timeout or None
-        dataset.multiprocessing_context = dataset.multiprocessing_context or multiprocessing_context
-        dataset._worker_init_fn = dataset._worker_init_fn or worker_init_fn
-        if prefetch_factor is not None:
-            dataset._prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
-        self.__dict__.update(sampler=_EpochSampler(dataset), num_workers=dataset.num_workers)
+        adopt_loader_options(dataset, batch_size=batch_size or 1, **for_workers)
+        self.__dict__.update(sampler=_EpochSampler(dataset), num_workers=dataset.num_workers)  # DataLoader forbids it.
         # Accelerate then leaves this loader whole, and saves its state with the rest.
         self._is_accelerate_prepared = self.use_stateful_dataloader = True
 
@@ -91,10 +122,17 @@ class SubjectsLoader(tio.SubjectsLoader):  # type: ignore[misc]
         if isinstance(self.dataset, Queue):
             return self._batches(self.dataset)
         batches: Iterator[Any] = super().__iter__()
-        return batches if self.device is None else _moved(batches, Mover(self.device))
+        if self.device is None:
+            return batches
+        mover = Mover(self.device)
+        return map(mover.receive, one_ahead(map(mover.send, batches)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the queue, or else of a sampler that has one."""
+        """Set the epoch of the queue, or else of a sampler that has one.
+
+        Args:
+            epoch: 0 or more.
+        """
         target = self.dataset if isinstance(self.dataset, Queue) else self.sampler
         if hasattr(target, "set_epoch"):
             target.set_epoch(epoch)
@@ -104,34 +142,43 @@ class SubjectsLoader(tio.SubjectsLoader):  # type: ignore[misc]
         return self.dataset.state_dict() if isinstance(self.dataset, Queue) else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the queue go on from a saved position.
+
+        Args:
+            state_dict: What `state_dict()` returned, on any rank.
+
+        Raises:
+            StateError: If it is damaged, or was saved with another dataset or other settings.
+            ArgumentError: If the dataset is not a queue, and the state is not empty.
+        """
         if isinstance(self.dataset, Queue):
             self.dataset.load_state_dict(state_dict)
         elif state_dict:
             raise ArgumentError("Only a loader over a patchq.Queue can load a state.")
 
     def _batches(self, queue: Queue) -> Iterator[Any]:
-        pin = self.pin_memory and torch.cuda.is_available()
-        if self.pin_memory and not pin:
-            warnings.warn("pin_memory is set, but there is no CUDA device to pin memory for.", stacklevel=2)
-        mover = None if self.device is None else Mover(self.device)
+        pinned_for = self._pinning_device()
+        own_collation = not is_stock_collation(self)
+        stacked = self.batch_size is not None and not own_collation
+        batching = Batching(self.batch_size or 1, self.drop_last, stacked, pinned_for if stacked else None)
+        batches, delivery = begin_pass(queue, batching)
+        if self.batch_size is None:
+            batches = one_by_one(batches)
+        if own_collation:
+            batches = _each(self.collate_fn, batches)
+        if pinned_for is not None:
+            batches = _each(functools.partial(pinned, device=pinned_for), batches)
+        if self.device is not None:
+            mover = Mover(self.device)
+            batches = _each(mover.receive, one_ahead(_each(mover.send, batches)))
+        yield from delivery.hand_over(batches)
 
-        def gather(patches: Iterator[tio.Subject], count: int) -> Any:
-            own_collation = self.collate_fn is not self._collate
-            if self.batch_size is None:
-                (batch,) = map(owned, patches)
-                batch = self.collate_fn(batch) if own_collation else batch
-            else:
-                batch = self.collate_fn(list(map(owned, patches))) if own_collation else collate(patches, count, pin)
-            batch = pinned(batch) if pin else batch
-            return batch if mover is None else mover.send(batch)
-
-        size = self.batch_size or 1
-        batches = queue._begin(size, self.drop_last).serve(size, gather, early=mover is not None)
-        yield from batches if mover is None else map(mover.receive, batches)
+    def _pinning_device(self) -> torch.device | None:
+        if self.pin_memory and not torch.cuda.is_available():
+            warnings.warn("pin_memory is set, but there is no CUDA device to pin memory for.", stacklevel=3)
+            return None
+        return pinning_device(self.device) if self.pin_memory else None
 
 
-def _moved(batches: Iterator[Any], mover: Mover) -> Iterator[Any]:
-    sent = itertools.chain(map(mover.send, batches), [None])
-    for current, _ in itertools.pairwise(sent):
-        assert current is not None
-        yield mover.receive(current)
+def _each(convert: Callable[[Any], Any], batches: Iterator[Batch]) -> Iterator[Batch]:
+    return (batch.converted(convert) for batch in batches)

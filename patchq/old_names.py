@@ -12,6 +12,8 @@ import types
 _MOVED = {
     "patchq.errors.also": "patchq.errors.error_like",
     "patchq.patches.foreground.ForegroundSampler": "patchq.sampling.foreground.ForegroundSampler",
+    "patchq.plan.clock.Lap": "patchq.plan.clock.Pass",
+    "patchq.plan.order._EpochWatch": "patchq.plan.epoch_hook.EpochWatch",
     "patchq.stats.Work": "patchq.stats.Metrics",
     "patchq.volumes.fingerprint.Cacheable": "patchq.cache.fingerprint.Cacheable",
     "patchq.volumes.fingerprint.cacheable": "patchq.cache.fingerprint.cacheable",
@@ -24,4 +26,7 @@ def register() -> None:
     for old, new in _MOVED.items():
         (old_module, old_name), (module, name) = old.rsplit(".", 1), new.rsplit(".", 1)
         moved = getattr(importlib.import_module(module), name)
-        setattr(sys.modules.setdefault(old_module, types.ModuleType(old_module)), old_name, moved)
+        package = old_module.rpartition(".")[0]
+        for missing in (package, old_module):
+            sys.modules.setdefault(missing, types.ModuleType(missing))
+        setattr(sys.modules[old_module], old_name, moved)

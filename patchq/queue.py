@@ -3,57 +3,100 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-import torchio as tio
 from torch.utils.data import IterableDataset
 
+from patchq.adapter import Subject
 from patchq.datasets.catalogue import parts_of
 from patchq.errors import ArgumentError, whole_number
 from patchq.machine import pretty_size
 from patchq.pipeline import callers, resume
-from patchq.pipeline.memory import max_memory
-from patchq.pipeline.server import Pass, Server
-from patchq.pipeline.setup import NAMES, Arguments, Setup
+from patchq.pipeline.chain import Batch, Batching, Request
+from patchq.pipeline.delivery import Delivery, Progress, one_by_one
+from patchq.pipeline.server import Server
+from patchq.pipeline.setup import Arguments, Setup
 from patchq.plan.clock import Clock
 from patchq.plan.order import SubjectOrder
 from patchq.plan.schedule import Plan, Schedule
 from patchq.plan.state import State
 from patchq.plan.world import World
-from patchq.sampling.crop import owned
 from patchq.stats import Stats
 from patchq.tools.check import Report, check
+from patchq.tools.max_memory import max_memory
 from patchq.tools.prepare import prepare
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Queue(IterableDataset[tio.Subject]):
+_SET_BY_LOADER = ("prefetch_factor", "worker_init_fn")
+_ARGUMENTS = [
+    f"_{field.name}" if field.name in _SET_BY_LOADER else field.name for field in dataclasses.fields(Arguments)
+]
+_NOT_COPIED = ("_progress", "_server", "_frozen", "_cursor")
+
+
+class Queue(IterableDataset[Subject]):
     """Serves patches of a dataset's subjects: each subject's count, exactly once an epoch.
 
-    The first ten arguments are those of `torchio.Queue`. docs/api.md describes them all.
+    The first ten arguments are those of `torchio.Queue`. All are attributes too, and a new value counts from the
+    next pass.
 
-    >>> import torch, torchio as tio
-    >>> subjects = [tio.Subject(t1=tio.ScalarImage(tensor=torch.rand(1, 8, 8, 8))) for _ in range(5)]
-    >>> queue = Queue(subjects, 16, 2, tio.UniformSampler(4), shard=World(rank=0, size=2))
-    >>> len(queue), queue.plan().counts
-    (5, [2, 2, 1])
+    Args:
+        subjects_dataset: A `tio.SubjectsDataset` or a subclass, a `Subset` or `ConcatDataset` of them, or a list
+            of subjects.
+        max_length: The most patches in the shuffle buffer.
+        samples_per_volume: Patches from each subject that has no `num_samples`.
+        sampler: Any TorchIO patch sampler, a subclass, or a `ForegroundSampler`.
+        subject_sampler: This rank's dataset indices: any iterable with a length, such as a `DistributedSampler`.
+        num_workers: Worker processes. With 0 the trainer makes the patches.
+        shuffle_subjects: By default true, unless there is a subject sampler.
+        shuffle_patches: Mix the buffer. False serves patches in subject order.
+        start_background: Accepted for TorchIO's sake. Workers start with the first patch, when the epoch is known.
+        verbose: Print `stats` after each epoch.
+        seed: Seeds locations and transforms. By default one draw from torch's generator.
+        order_seed: Seeds the order under sharding. It must be the same on every rank.
+        shard: True splits the patches evenly over the job's ranks, a `World` does so as that rank, and False says
+            that every rank has its own subjects already.
+        uneven: When a subject sampler gives the ranks different lengths: "keep" them, "pad" or "drop".
+        cache_dir: A folder for volumes after the transform's deterministic steps, from which patches are then read.
+        patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
+        on_error: Whether to "raise" when a subject fails, or to "skip" it and let others fill its places.
+        timeout: Seconds that one subject may take in a worker.
+        multiprocessing_context: "fork", "forkserver", "spawn" or a context. By default Python's.
+
+    Raises:
+        ArgumentError: If an argument or a combination cannot work. At the first patch, if the buffer cannot fit.
+        SubjectError: While iterating, if a subject cannot be read, transformed or sampled.
+        WorkerError: While iterating, if the workers cannot run at all.
+
+    Example:
+        >>> import torch, torchio as tio
+        >>> subjects = [tio.Subject(t1=tio.ScalarImage(tensor=torch.rand(1, 8, 8, 8))) for _ in range(5)]
+        >>> queue = Queue(subjects, 16, 2, tio.UniformSampler(4), shard=World(rank=0, size=2))
+        >>> len(queue), queue.plan().counts
+        (5, [2, 2, 1])
+        >>> {patch["t1"].shape for patch in queue}
+        {(1, 4, 4, 4)}
     """
 
     _frozen: tuple[list[Any], Setup] | None
-    _cursor: tuple[Pass, Iterator[tio.Subject]] | None
+    _cursor: tuple[Delivery, Iterator[Subject]] | None
+    _batch_size = 1
+    """The largest that it has been asked for, for `get_max_memory`."""
 
     def __init__(
         self,
         subjects_dataset: Any,
         max_length: int,
         samples_per_volume: int,
-        sampler: Callable[[tio.Subject], Iterable[tio.Subject]],
+        sampler: Callable[[Subject], Iterable[Subject]],
         subject_sampler: Iterable[int] | None = None,
         num_workers: int = 0,
         shuffle_subjects: bool | None = None,
@@ -66,7 +109,7 @@ class Queue(IterableDataset[tio.Subject]):
         shard: bool | World | None = None,
         uneven: Literal["keep", "pad", "drop"] = "keep",
         cache_dir: str | os.PathLike[str] | None = None,
-        patch_transform: Callable[[tio.Subject], tio.Subject] | None = None,
+        patch_transform: Callable[[Subject], Subject] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float | None = None,
         multiprocessing_context: str | BaseContext | None = None,
@@ -79,7 +122,7 @@ class Queue(IterableDataset[tio.Subject]):
         self.num_workers = num_workers
         self._shuffle_subjects = shuffle_subjects
         self.shuffle_patches = shuffle_patches
-        self.start_background = start_background  # Workers wait for the first pass, when the epoch is known.
+        self.start_background = start_background
         self.verbose = verbose
         self.seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if seed is None else seed
         self.order_seed = order_seed
@@ -101,19 +144,19 @@ class Queue(IterableDataset[tio.Subject]):
     def __len__(self) -> int:
         return self.iterations_per_epoch
 
-    def __iter__(self) -> Iterator[tio.Subject]:
+    def __iter__(self) -> Iterator[Subject]:
         callers.refuse_outer_workers()
         return self._patches()
 
-    def __getitem__(self, index: object) -> tio.Subject:
+    def __getitem__(self, index: object) -> Subject:
         """The next patch of a cursor that rolls into the next epoch. As in TorchIO, `index` is ignored."""
         callers.refuse_outer_workers()
         cursor, self._cursor = self._cursor, None
-        if cursor is None or cursor[0].setup is not self._setup() or not self._clock.continues(cursor[0].lap):
-            run = self._begin(None, False)
-            if not run.lap.length:
+        if cursor is None or not cursor[0].is_under_way(self._setup(), self._clock):
+            batches, delivery = begin_pass(self, Batching(), is_cursor=True)
+            if not delivery.is_under_way(self._setup(), self._clock):
                 raise ArgumentError(f"Epoch {self.epoch} has no patches on this rank, so there is no next one.")
-            cursor = run, run.serve(1, _one)
+            cursor = delivery, delivery.hand_over(one_by_one(batches))
         patch = next(cursor[1])
         self._cursor = cursor
         return patch
@@ -129,8 +172,8 @@ class Queue(IterableDataset[tio.Subject]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("_server", "_frozen", "_cursor")}
-        return {**state, "_clock": copy.copy(self._server.clock)}
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
+        return {**state, "_clock": copy.copy(self._progress.clock)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._start_afresh(state.pop("_clock"))
@@ -159,7 +202,7 @@ class Queue(IterableDataset[tio.Subject]):
     @property
     def num_patches(self) -> int:
         """The patches in the buffer now."""
-        return 0 if self._server.stream is None else len(self._server.stream.buffer)
+        return self._server.buffered
 
     @property
     def epoch(self) -> int:
@@ -169,10 +212,17 @@ class Queue(IterableDataset[tio.Subject]):
     @property
     def stats(self) -> Stats:
         """Where the time of the epoch last begun has gone."""
-        return self._server.stats
+        return self._progress.stats
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass serve `epoch`, from its start or from a position that was just loaded."""
+        """Make the next pass serve `epoch`, from its start or from a position that was just loaded.
+
+        Args:
+            epoch: 0 or more. Without this call, each pass serves the epoch after the last.
+
+        Raises:
+            ArgumentError: If `epoch` is negative or not an integer.
+        """
         self._clock.set_epoch(epoch := whole_number("epoch", epoch))
         if self._order is not None:
             self._order.announce(epoch)
@@ -186,35 +236,70 @@ class Queue(IterableDataset[tio.Subject]):
         return resume.state_at(self._setup(), self._clock.reached).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position, with that state's seed."""
+        """Make the next pass go on from a saved position, with that state's seed.
+
+        Args:
+            state_dict: What `state_dict()` returned. Under sharding, any rank's state serves every rank.
+
+        Raises:
+            StateError: If it is damaged, or was saved with another dataset or other settings.
+        """
         state, clock = State.from_dict(state_dict), self._clock
         if warning := resume.admit(self._setup(), state):
-            self._server.warn(warning)
+            self._progress.notices.warn(warning)
         self.seed, self._frozen = state.seed, None
         clock.load(state.position)
         if self._order is not None:
             self._order.announce(state.position.epoch)
 
-    def get_max_memory(self, subject: tio.Subject | None = None) -> int:
-        """The most bytes of patches held, in flight included, for subjects like this one or this rank's first."""
-        return max_memory(self._setup(), self._schedule(), subject)
+    def get_max_memory(self, subject: Subject | None = None) -> int:
+        """The most bytes that patches take before they are handed over: in the buffer, in flight and in batches.
 
-    def get_max_memory_pretty(self, subject: tio.Subject | None = None) -> str:
+        Args:
+            subject: One like those to be served, which is read. By default this rank's first.
+
+        Raises:
+            SubjectError: If it cannot be read, transformed or sampled.
+        """
+        return max_memory(self._setup(), self._schedule(), self._batch_size, subject)
+
+    def get_max_memory_pretty(self, subject: Subject | None = None) -> str:
+        """`get_max_memory` as text, such as "1.2 GiB".
+
+        Args:
+            subject: As for `get_max_memory`.
+        """
         return pretty_size(self.get_max_memory(subject))
 
     def prepare(self) -> None:
-        """Fill `cache_dir` for the whole dataset, in parallel."""
-        self._server.log_cache(self._setup())
-        prepare(self._setup(), self._server.warn)
+        """Fill `cache_dir` for the whole dataset, in parallel.
+
+        Raises:
+            ArgumentError: If there is no `cache_dir`.
+            SubjectError: At the end, with every subject that failed, unless `on_error` is "skip".
+        """
+        self._progress.notices.log_cache(self._setup())
+        prepare(self._setup(), self._progress.notices.warn)
 
     def check(self, *, batch_size: int = 1) -> Report:
-        """Read every subject, then print and return every problem and what each rank will serve."""
+        """Read every subject, then print and return every problem and what each rank will serve.
+
+        Args:
+            batch_size: For the steps and the memory in the report.
+        """
         report = check(self._setup(), self.epoch, whole_number("batch_size", batch_size, 1))
         print(report)
         return report
 
     def plot(self, num_patches: int = 6) -> Figure:
-        """Draw the epoch's first patches and where they lie in their volumes. The stream is not disturbed."""
+        """Draw the epoch's first patches and where they lie in their volumes. The stream is not disturbed.
+
+        Args:
+            num_patches: How many to draw.
+
+        Raises:
+            PatchqError: If matplotlib is not installed.
+        """
         from patchq.tools.plot import plot
 
         return plot(self._setup(), self._schedule(), whole_number("num_patches", num_patches, 1))
@@ -231,7 +316,7 @@ class Queue(IterableDataset[tio.Subject]):
         self._server.close()
 
     def _start_afresh(self, clock: Clock) -> None:
-        self._server = Server(clock)
+        self._progress, self._server = Progress(clock), Server()
         self._frozen = self._cursor = None
 
     @property
@@ -239,8 +324,8 @@ class Queue(IterableDataset[tio.Subject]):
         """The clock, told of any `set_epoch` on the subject sampler."""
         order = self._subject_order()
         if order is not None and (epoch := order.requested_epoch()) is not None:
-            self._server.clock.set_epoch(epoch)
-        return self._server.clock
+            self._progress.clock.set_epoch(epoch)
+        return self._progress.clock
 
     def _subject_order(self) -> SubjectOrder | None:
         if self.subject_sampler is None:
@@ -253,7 +338,7 @@ class Queue(IterableDataset[tio.Subject]):
         """The arguments as they are now. The world is looked up each time, as the group may come later."""
         order = self._subject_order()
         world = self.shard if isinstance(self.shard, World) else World.detect() if order is None else order.world()
-        values = [getattr(self, name) for name in NAMES]
+        values = [getattr(self, name) for name in _ARGUMENTS]
         parts = [*values, world, *parts_of(self.subjects_dataset)]
         if self._frozen is None or not _same(parts, self._frozen[0]):
             self._frozen = parts, Setup(Arguments(*values), order, world)
@@ -262,19 +347,56 @@ class Queue(IterableDataset[tio.Subject]):
     def _schedule(self) -> Schedule:
         return self._setup().schedule(self._clock.current)
 
-    def _begin(self, batch_size: int | None, drop_last: bool) -> Pass:
-        setup = self._setup()
-        if setup.planner.splits and setup.planner.world.size > 1:
-            callers.refuse_second_split()
-        return Pass(self._server, setup, self._clock.upcoming, batch_size, drop_last, self.verbose)
-
-    def _patches(self) -> Iterator[tio.Subject]:
-        yield from self._begin(*callers.outer_batching(self)).serve(1, _one)
+    def _patches(self) -> Iterator[Subject]:
+        batches, delivery = begin_pass(self, Batching(*callers.outer_batching(self)))
+        yield from delivery.hand_over(one_by_one(batches))
 
 
-def _one(patches: Iterator[tio.Subject], count: int) -> tio.Subject:
-    (patch,) = map(owned, patches)
-    return patch
+# What the rest of the package needs of a queue. They are not methods, since a queue's methods are public for ever.
+
+
+def begin_pass(queue: Queue, batching: Batching, *, is_cursor: bool = False) -> tuple[Iterator[Batch], Delivery]:
+    """Begin the queue's next pass. Its batches count once they have gone through the delivery."""
+    setup = queue._setup()
+    planner = setup.planner
+    if planner.splits and planner.world.size > 1:
+        callers.refuse_second_split()
+    start = queue._clock.upcoming.on(planner.world.size)
+    if planner.order is not None:
+        planner.order.announce(start.epoch)
+    request = Request(setup.schedule(start), start, batching)
+    queue._batch_size = max(queue._batch_size, batching.size)
+    delivery = Delivery(queue._progress, setup, request, is_cursor=is_cursor, verbose=queue.verbose)
+    return queue._server.batches(setup, request), delivery
+
+
+def adopt_loader_options(
+    queue: Queue,
+    *,
+    batch_size: int,
+    num_workers: int,
+    timeout: float,
+    worker_init_fn: Callable[[int], None] | None,
+    multiprocessing_context: str | BaseContext | None,
+    prefetch_factor: int | None,
+) -> None:
+    """Take a loader's options for its workers, where the queue has none of its own."""
+    queue.num_workers = queue.num_workers or whole_number("num_workers", num_workers)
+    queue.timeout = queue.timeout or timeout or None
+    queue.multiprocessing_context = queue.multiprocessing_context or multiprocessing_context
+    queue._worker_init_fn = queue._worker_init_fn or worker_init_fn
+    queue._batch_size = max(queue._batch_size, batch_size)
+    if prefetch_factor is not None:
+        queue._prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
+
+
+def setup_of(queue: Queue) -> Setup:
+    return queue._setup()
+
+
+def schedule_of(queue: Queue) -> Schedule:
+    """The schedule of the epoch last set or begun."""
+    return queue._schedule()
 
 
 def _same(now: list[Any], before: list[Any]) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -19,13 +21,23 @@ _WELL_FED = 0.05
 
 @dataclass
 class Metrics:
-    """What a worker reports beside its patches."""
+    """What making some patches took, and what their user should be told. It travels with them."""
 
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     visits: Counter[str] = field(default_factory=Counter)
     """Visits that were a cache "hit", a "miss", or "uncached"."""
     warnings: list[str] = field(default_factory=list)
     """For the trainer's process to give, once each, however many workers meet the cause."""
+    skipped: dict[int, str] = field(default_factory=dict)
+    """The subjects that were skipped, each with its warning."""
+
+    def take(self) -> Metrics | None:
+        """Hand over what has been gathered, if anything has, and start again from nothing."""
+        if not (self.visits or self.warnings or self.skipped or any(self.seconds.values())):
+            return None
+        gathered = copy.copy(self)
+        vars(self).update(vars(Metrics()))
+        return gathered
 
     @contextlib.contextmanager
     def timing(self, stage: str) -> Iterator[None]:
@@ -39,67 +51,83 @@ class Metrics:
     def add(self, other: Metrics) -> None:
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
-        self.visits.update(other.visits)
+        for kind, count in other.visits.items():
+            self.visits[kind] += count
         self.warnings += other.warnings
+        self.skipped |= other.skipped
+
+
+@dataclass
+class Tally:
+    """The running totals of one pass, which `Stats` shows."""
+
+    epoch: int = 0
+    workers: int = 0
+    cached: bool = False
+    metrics: Metrics = field(default_factory=Metrics)
+    patches: int = 0
+    batches: int = 0
+    waited: float = 0.0
+    fill: float = 0.0
+    """The sum over the batches of how full the buffer was."""
+    began: float | None = None
+    elapsed: float = 0.0
+
+    def record(self, patches: int, asked_at: float, fill: float) -> None:
+        """Count a batch that is being handed over now."""
+        now = time.perf_counter()
+        if self.began is None:
+            self.began = asked_at
+        self.elapsed = now - self.began
+        self.waited += now - asked_at
+        self.patches += patches
+        self.batches += 1
+        self.fill += fill
 
 
 class Stats:
     """This rank's figures for the epoch last begun. `print()` shows a table, and `to_dict()` suits loggers."""
 
-    def __init__(self, epoch: int = 0, workers: int = 0, cached: bool = False) -> None:
-        self._epoch, self._workers, self._cached = epoch, workers, cached
-        self._metrics = Metrics()
-        self._skipped: set[int] = set()
-        self._patches = self._batches = 0
-        self._waited = self._fill = 0.0
-        self._began: float | None = None
-        self._elapsed = 0.0
+    def __init__(self, tally: Tally | None = None) -> None:
+        self._tally = tally or Tally()
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(
-            {name.replace("_work", "_metrics") if name == "_work" else name: v for name, v in state.items()}
-        )
-
-    def _record(self, patches: int, asked_at: float, fill: float) -> None:
-        now = time.perf_counter()
-        if self._began is None:
-            self._began = asked_at
-        self._elapsed = now - self._began
-        self._waited += now - asked_at
-        self._patches += patches
-        self._batches += 1
-        self._fill += fill
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_tally" not in state:  # The first release kept the totals here.
+            totals = {name.removeprefix("_"): value for name, value in state.items()}
+            metrics = Metrics(**vars(totals.pop("work")), skipped=dict.fromkeys(totals.pop("skipped"), ""))
+            state = {"_tally": Tally(**totals, metrics=metrics)}
+        vars(self).update(state)
 
     def to_dict(self) -> dict[str, float]:
         """The figures as a flat dict of numbers. Shares run from 0 to 1."""
-        elapsed = self._elapsed or float("inf")
+        elapsed = self._tally.elapsed or float("inf")
         return {
-            "epoch": self._epoch,
-            "patches": self._patches,
-            "patches_per_second": self._patches / elapsed,
-            "wait_share": self._waited / elapsed,
-            "buffer_fill": self._fill / max(1, self._batches),
-            "cache_hits": self._metrics.visits["hit"],
-            "cache_misses": self._metrics.visits["miss"],
-            "skipped_subjects": len(self._skipped),
-            **{f"{stage}_seconds": seconds for stage, seconds in self._metrics.seconds.items()},
+            "epoch": self._tally.epoch,
+            "patches": self._tally.patches,
+            "patches_per_second": self._tally.patches / elapsed,
+            "wait_share": self._tally.waited / elapsed,
+            "buffer_fill": self._tally.fill / max(1, self._tally.batches),
+            "cache_hits": self._tally.metrics.visits["hit"],
+            "cache_misses": self._tally.metrics.visits["miss"],
+            "skipped_subjects": len(self._tally.metrics.skipped),
+            **{f"{stage}_seconds": seconds for stage, seconds in self._tally.metrics.seconds.items()},
         }
 
     @property
     def advice(self) -> str:
         """The one change that would help most."""
-        figures, seconds, visits = self.to_dict(), self._metrics.seconds, self._metrics.visits
-        if not self._patches:
+        figures, seconds, visits = self.to_dict(), self._tally.metrics.seconds, self._tally.metrics.visits
+        if not self._tally.patches:
             return "Nothing has been served yet."
         if figures["wait_share"] <= _WELL_FED:
             return "The trainer is well fed. Nothing to change."
         if visits["miss"] > visits["hit"]:
             return "The cache is still filling. Call queue.prepare() before training, or judge the next epoch."
-        more = f"Raise num_workers from {self._workers}, if there are cores to spare."
+        more = f"Raise num_workers from {self._tally.workers}, if there are cores to spare."
         stage = max(STAGES, key=seconds.__getitem__)
-        if stage == "read" and not self._cached:
+        if stage == "read" and not self._tally.cached:
             return "Reading files takes longest. Set cache_dir."
-        if stage == "transform" and not self._cached:
+        if stage == "transform" and not self._tally.cached:
             return (
                 "The dataset's transform takes longest. "
                 "Set cache_dir for its fixed steps, and move its random steps to patch_transform."
@@ -108,21 +136,21 @@ class Stats:
             return "Most subjects bypass the cache. Mend the cause that the queue's warning gave."
         if stage == "transform":
             return "The steps after the cached ones run on whole volumes. Move them to patch_transform."
-        if sum(seconds.values()) < self._waited / 2 and self._cached:
+        if sum(seconds.values()) < self._tally.waited / 2 and self._tally.cached:
             return "The wait is mostly for copying patches. Keep cache_dir on a local disk, or use narrower dtypes."
         return f"The {stage.replace('_', ' ')} stage takes longest. {more}"
 
     def __str__(self) -> str:
         figures = self.to_dict()
-        table = Table(f"Epoch {self._epoch}", "", box=None, pad_edge=False)
+        table = Table(f"Epoch {self._tally.epoch}", "", box=None, pad_edge=False)
         table.columns[1].justify = "right"
-        table.add_row("patches", f"{self._patches}")
+        table.add_row("patches", f"{self._tally.patches}")
         table.add_row("patches a second", f"{figures['patches_per_second']:.1f}")
         table.add_row("trainer waited", f"{figures['wait_share']:.1%}")
         table.add_row("buffer fill", f"{figures['buffer_fill']:.0%}")
-        table.add_row("cache hits", f"{figures['cache_hits']} of {self._metrics.visits.total()}")
-        table.add_row("skipped subjects", f"{len(self._skipped)}")
-        for stage, seconds in self._metrics.seconds.items():
+        table.add_row("cache hits", f"{figures['cache_hits']} of {self._tally.metrics.visits.total()}")
+        table.add_row("skipped subjects", f"{len(self._tally.metrics.skipped)}")
+        for stage, seconds in self._tally.metrics.seconds.items():
             table.add_row(f"time in {stage.replace('_', ' ')}", f"{seconds:.2f} s")
         return f"{rendered(table)}\n{self.advice}"
 

@@ -115,6 +115,13 @@ def alive(pid):
         return False
 
 
+def worker_pids(queue):
+    """The batch process, then the workers."""
+    batcher = psutil.Process(queue._server._runner._prefetcher._process.pid)
+    family = [process for process in batcher.children(recursive=True) if not process.children()]
+    return [batcher.pid, *(process.pid for process in family if "resource_tracker" not in str(process.cmdline()))]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -1,5 +1,6 @@
 """`patch_transform`, against TorchIO where it reads inside the patch, and against the reference elsewhere."""
 
+import copy
 import shutil
 
 import numpy as np
@@ -16,7 +17,8 @@ from scipy.spatial.transform import Rotation
 from patchq import ForegroundSampler, SubjectError, SubjectsLoader
 from patchq.adapter.augment.run import augment
 from patchq.adapter.augment.warp import Surroundings
-from patchq.sampling.crop import Cropper, owned
+from patchq.adapter.convert import crops_of, subject_of, volume_of
+from patchq.records import Patch
 
 pytestmark = pytest.mark.filterwarnings("ignore:The maximum displacement")
 SIZES = st.sampled_from([(12, 12, 12), (9, 14, 11), (16, 13, 1)])
@@ -33,14 +35,20 @@ def volume(seed, dtype=np.float32):
     )
 
 
+def crop(subject, size, start):
+    metadata, voxels = volume_of(subject)
+    patch = Patch(0, crops_of(metadata, size), voxels, start, is_cut=False)
+    return subject_of(patch.metadata, patch.tensors(), start)
+
+
 def both(transform, subject, size, seed):
     """The plain patch, and what patchq and TorchIO make of it from one seed."""
     start = np.random.default_rng(seed).integers(0, np.subtract(subject.spatial_shape, size) + 1)
-    patch = Cropper(subject, size)(tuple(start.tolist()))
+    patch = crop(subject, size, tuple(start.tolist()))
     torch.manual_seed(seed)
     ours, after = augment(transform, patch, Surroundings(subject)), torch.get_rng_state()
     torch.manual_seed(seed)
-    theirs = transform(owned(patch))
+    theirs = transform(copy.deepcopy(patch))
     assert torch.equal(after, torch.get_rng_state())
     assert frozen(ours.applied_transforms) == frozen(theirs.applied_transforms)
     assert list(ours) == list(theirs)
@@ -142,7 +150,7 @@ def test_other_interpolators_keep_the_meaning(image_interpolation):
     transform = tio.Affine(
         0.9, (9, -14, 20), 1, image_interpolation=image_interpolation, label_interpolation="label_gaussian"
     )
-    ours = augment(transform, Cropper(subject, (8, 8, 6))((7, 6, 6)), Surroundings(subject))
+    ours = augment(transform, crop(subject, (8, 8, 6), (7, 6, 6)), Surroundings(subject))
     expected = tio.Crop((7, 6, 6))(transform(subject))
     assert torch.allclose(ours.image.data, expected.image.data, atol=2e-2)
     assert torch.equal(ours.label.data, expected.label.data)

@@ -1,8 +1,10 @@
 """No silent misread, and what `on_error` does about it."""
 
 import errno
+import faulthandler
 import gzip
 import struct
+import sys
 import warnings
 from collections import Counter
 
@@ -173,6 +175,20 @@ def test_public_files_read_as_torchio_reads_them(read, path):
         assert frozen([image.data, image.affine]) == frozen([expected.data, expected.affine])
 
 
+def test_torchios_reader_is_wrapped_only_while_a_visit_runs(tmp_path):
+    subjects, original = make_subjects(2, tmp_path), tio.Image.read_and_check
+    cut_short(subjects[1])
+
+    def load_another(subject):
+        tio.ScalarImage(subjects[1].image.path).load()
+        return subject
+
+    assert len(list(make_queue(subjects[:1]))) == 3 and tio.Image.read_and_check is original
+    with pytest.raises(SubjectError, match=r"image_1\.nii\.gz is truncated"):
+        list(make_queue(subjects[:1], transform=load_another))
+    assert tio.Image.read_and_check is original and original.__module__.startswith("torchio")
+
+
 def cut_short(subject):
     subject.image.path.write_bytes(subject.image.path.read_bytes()[:700])
 
@@ -249,6 +265,17 @@ def write_aborting_file(path):
     path.write_bytes(data)
 
 
+@pytest.fixture
+def no_crash_dump():
+    """Forked workers inherit pytest's handler, which would print every frame of a crash that is meant to happen."""
+    was_enabled = faulthandler.is_enabled()
+    faulthandler.disable()
+    yield
+    if was_enabled:
+        faulthandler.enable(sys.__stderr__)
+
+
+@pytest.mark.usefixtures("no_crash_dump")
 def test_a_file_that_crashes_its_reader_is_named_with_the_signal(tmp_path):
     subjects = make_subjects(3, tmp_path)
     write_aborting_file(tmp_path / "vector.nii")

@@ -1,6 +1,8 @@
 """The docs' code runs, their links resolve, and the reference is complete."""
 
+import ast
 import doctest
+import importlib.metadata
 import inspect
 import re
 
@@ -24,10 +26,35 @@ def test_a_pages_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     assert any(name in names for name in patchq.__all__)
 
 
-@pytest.mark.parametrize("module", [patchq.queue, patchq.plan.shards])
-def test_docstring_examples_run(module):
-    result = doctest.testmod(module)
+PUBLIC = {
+    **{name: getattr(patchq, name) for name in patchq.__all__ if name != "testing"},
+    **{name: getattr(patchq.testing, name) for name in patchq.testing.__all__},
+}
+
+
+@pytest.mark.parametrize("thing", PUBLIC.values(), ids=PUBLIC)
+def test_help_has_every_argument_and_an_example_that_runs(thing, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    if not (isinstance(thing, type) and issubclass(thing, Exception)):
+        described = re.findall(r"^    \**(\w+):", inspect.getdoc(thing), re.MULTILINE)
+        assert [name for name in inspect.signature(thing).parameters if name not in described] == []
+        assert "Args:" in thing.__doc__ and "Raises:" in thing.__doc__
+    names = vars(inspect.getmodule(thing))
+    example = doctest.DocTestParser().get_doctest(thing.__doc__, dict(names), thing.__name__, None, None)
+    result = doctest.DocTestRunner().run(example)
     assert result.attempted and not result.failed
+
+
+def test_every_class_states_its_job():
+    trees = {path: ast.parse(path.read_text("utf-8")) for path in (ROOT / "patchq").rglob("*.py")}
+    classes = [
+        (path.name, node) for path, tree in trees.items() for node in tree.body if isinstance(node, ast.ClassDef)
+    ]
+    assert classes and [(file, node.name) for file, node in classes if not ast.get_docstring(node)] == []
+
+
+def test_the_version_is_the_installed_one():
+    assert patchq.__version__ == importlib.metadata.version("patchq")
 
 
 def test_links_resolve():

@@ -2,12 +2,10 @@ import numpy as np
 import pytest
 import torch
 import torchio as tio
-from helpers import Log, frozen, make_queue, make_subjects, stream
+from helpers import Log, make_queue, make_subjects, stream
 from torch.utils.data import DataLoader
 
 from patchq import ArgumentError, SubjectError, SubjectsLoader
-
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def numbers_as_tensors(value):
@@ -86,36 +84,3 @@ def test_over_anything_else_it_is_torchios_loader():
     grid = tio.GridSampler(make_subjects(1)[0], 6)
     expected = stream(tio.SubjectsLoader(grid, batch_size=3))
     assert stream(SubjectsLoader(grid, 3, num_workers=1)) == stream(SubjectsLoader(grid, 3, device="cpu")) == expected
-
-
-@pytest.mark.parametrize("collate_fn", [None, list])
-def test_a_device_gets_the_tensors_and_the_state_counts_only_what_was_delivered(collate_fn):
-    loader = SubjectsLoader(make_queue(), batch_size=4, device="meta", collate_fn=collate_fn)
-    batches = iter(loader)
-    first = next(batches)
-    image = (first[0] if collate_fn else first)["image"]
-    assert image["data"].is_meta and isinstance(image["affine"], np.ndarray)
-    assert loader.state_dict()["delivered"] == 4 and len(list(batches)) == 4
-    assert stream(SubjectsLoader(make_queue(), 4, device="cpu"), 2) == stream(SubjectsLoader(make_queue(), 4), 2)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
-def test_pin_memory_without_cuda_warns_and_goes_on():
-    with pytest.warns(UserWarning, match="pin_memory"):
-        assert stream(SubjectsLoader(make_queue(), 4, pin_memory=True)) == stream(SubjectsLoader(make_queue(), 4))
-
-
-@cuda
-def test_batches_are_pinned(workers):
-    batches = list(SubjectsLoader(make_queue(num_workers=workers), 4, pin_memory=True))
-    assert all(batch["image"]["data"].is_pinned() for batch in batches)
-    assert stream(batches) == stream(SubjectsLoader(make_queue(), 4))
-
-
-@cuda
-def test_batches_arrive_on_the_gpu_after_cuda_has_started(workers):
-    torch.ones(1, device="cuda")
-    batches = list(SubjectsLoader(make_queue(num_workers=workers), 4, device="cuda"))
-    for batch, expected in zip(batches, SubjectsLoader(make_queue(), 4), strict=True):
-        assert batch["image"]["data"].is_cuda
-        assert frozen(batch["image"]["data"].cpu()) == frozen(expected["image"]["data"])

@@ -120,8 +120,10 @@ def test_a_weighted_subject_sampler_is_drawn_once_an_epoch(workers):
 
 @pytest.mark.parametrize("loader", [DataLoader, tio.SubjectsLoader])
 def test_workers_of_a_stock_loader_are_refused(loader):
+    batches = iter(loader(make_queue(), num_workers=2))
     with pytest.raises(ArgumentError, match="num_workers=0"):
-        next(iter(loader(make_queue(), num_workers=2)))
+        next(batches)
+    batches._shutdown_workers()  # Or a later collection does, with a long wait and a traceback.
 
 
 @pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda queue: pickle.loads(pickle.dumps(queue))])
@@ -167,20 +169,6 @@ def test_a_subject_sampler_without_a_length_fails_when_the_length_is_asked():
     for ask in (len, lambda queue: queue.num_subjects):
         with pytest.raises(ValueError, match="__len__"):
             ask(queue)
-
-
-@pytest.mark.parametrize("count", [1, 4, 50])
-def test_get_max_memory_bounds_what_is_held(count, workers):
-    subjects = make_subjects(12, shape=(40, 40, 40))
-    queue = make_queue(subjects, 6, count, tio.UniformSampler(32), tio.Lambda(torch.Tensor.double), num_workers=workers)
-    patch_bytes, bound, most = 32**3 * 16, queue.get_max_memory(), 0
-    for _ in queue:
-        feed = queue._server._feed[1]
-        most = max(most, feed._made if workers else queue.num_patches + 1)
-    assert most * patch_bytes <= bound <= 1.5 * max(most, 6) * patch_bytes
-    assert queue.get_max_memory(subjects[3]) == bound
-    assert queue.get_max_memory(make_subjects(1, shape=(40, 40, 40))[0]) == bound * 5 // 16
-    assert queue.get_max_memory_pretty().endswith("MiB")
 
 
 def test_without_shuffling_patches_come_in_subject_order(workers):

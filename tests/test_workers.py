@@ -12,15 +12,23 @@ import pytest
 import SimpleITK as sitk
 import torch
 import torchio as tio
-from helpers import Log, alive, eventually, frozen, make_queue, make_subjects, python, running, served, stream
+from helpers import (
+    Log,
+    alive,
+    eventually,
+    frozen,
+    make_queue,
+    make_subjects,
+    python,
+    running,
+    served,
+    stream,
+    worker_pids,
+)
 
 from patchq import ArgumentError, SubjectError, WorkerError, machine
 from patchq.pipeline import memory
 from patchq.workers import pool
-
-
-def worker_pids(queue):
-    return [worker.process.pid for worker in queue._server._feed[1]._pool._workers]
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
@@ -72,7 +80,7 @@ def test_killed_workers_are_replaced_and_the_stream_is_unchanged():
         for patch in queue:
             got.append(frozen(patch))
             if len(got) % 17 == 1:
-                os.kill(worker_pids(queue)[len(got) % 2], signal.SIGKILL)
+                os.kill(worker_pids(queue)[-1 if len(got) % 2 else 0], signal.SIGKILL)
     assert got == stream(make_queue(12, 3, 7, transform=tio.RandomNoise()), 2)
 
 
@@ -163,8 +171,7 @@ def test_workers_and_shared_memory_end_with_the_queue(ending):
 
 TRAINER = """
 import sys, time
-from helpers import make_queue
-from test_workers import worker_pids
+from helpers import make_queue, worker_pids
 queue = make_queue(num_workers=2, multiprocessing_context=sys.argv[1])
 while True:
     for patch in queue:
@@ -183,7 +190,7 @@ def test_nothing_outlives_the_trainer(method, number):
     with running("-c", script, method) as trainer:
         pids = list(map(int, trainer.stdout.readline().split()))
         family = [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
-        assert len(pids) == 2 and set(pids) <= set(family)
+        assert len(pids) == 3 and set(pids) <= set(family)
         assert not any("/dev/shm" in file.path for file in psutil.Process(trainer.pid).open_files())
         for pid in [trainer.pid, *pids] if number == signal.SIGINT else [trainer.pid]:
             os.kill(pid, number)
@@ -212,7 +219,7 @@ for cache_dir in (None, sys.argv[1] + "/cache"):
 
 def test_a_buffer_that_cannot_fit_is_refused_with_the_length_that_would(monkeypatch, workers):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    monkeypatch.setattr(memory, "memory_limit", lambda: 4 * 100 * 320)
+    monkeypatch.setattr(memory, "memory_limit", lambda: 4 * 100 * 3000)
     with pytest.raises(MemoryError, match=r"4 rank.*max_length=(\d+) fits") as caught:
         next(iter(make_queue(6, 500, 100, num_workers=workers)))
     fitting = int(re.search(r"max_length=(\d+) fits", str(caught.value))[1])

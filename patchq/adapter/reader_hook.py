@@ -1,66 +1,90 @@
-"""Checks around TorchIO's reader, wherever a visit calls it.
+"""The wrapper around TorchIO's reader, which checks each file that a visit reads.
 
 A dataset's own `__getitem__` or a transform may load images too, and all of them end in
-`Image.read_and_check`. So that method is wrapped, by a wrapper that does nothing outside `checked_reads`.
+`Image.read_and_check`. So that method is replaced while a visit runs, and put back afterwards.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torchio as tio
-from torchio.data.io import read_image
 
+from patchq.adapter.subjects import own_reader
 from patchq.errors import PatchqError, SubjectError, error_like
 from patchq.files.integrity import verify
 from patchq.files.members import is_shadowed, members
 from patchq.stats import Metrics
 
-_active: ContextVar[tuple[Metrics, bool] | None] = ContextVar("checked_reads", default=None)
+Reader = Callable[[tio.Image, Path], Any]
+
+_visit: ContextVar[tuple[Metrics, bool] | None] = ContextVar("checked_reads", default=None)
+"""What the visit in this thread asked for. To other threads the wrapper is transparent."""
 
 
-@contextlib.contextmanager
-def checked_reads(metrics: Metrics, thorough: bool = False) -> Iterator[None]:
-    """Verify and time each file that TorchIO reads in this block, and name it in any error."""
-    _install()
-    token = _active.set((metrics, thorough))
-    try:
-        yield
-    finally:
-        _active.reset(token)
+class _CheckedReader:
+    """Stands in for `Image.read_and_check`."""
 
+    swapping = threading.Lock()
 
-@functools.cache
-def _install() -> None:
-    original = tio.Image.read_and_check
+    def __init__(self, original: Reader) -> None:
+        self.original = original
+        self.users = 0
 
-    @functools.wraps(original)
-    def read_and_check(image: tio.Image, path: Path) -> Any:
-        if (active := _active.get()) is None:
-            return original(image, path)
-        metrics, thorough = active
-        path, stock = Path(path), image.reader is read_image
+    def __get__(self, image: tio.Image | None, owner: type) -> Any:
+        return self if image is None else functools.partial(self, image)
+
+    def __call__(self, image: tio.Image, path: Path) -> Any:
+        if (visit := _visit.get()) is None:
+            return self.original(image, path)
+        metrics, thorough = visit
         try:
             with metrics.timing("read"):
-                # To a user's reader, a folder need not be DICOM, nor a path a file.
-                if stock or path.is_file():
-                    metrics.warnings += verify(path, thorough)
-                if not (stock and is_shadowed(path)):
-                    return original(image, path)
-                with tempfile.TemporaryDirectory(prefix="patchq-") as alone:
-                    for file in members(path):
-                        Path(alone, file.name).symlink_to(file.absolute())
-                    return original(image, Path(alone, path.name))
+                return _read(self.original, image, Path(path), metrics, thorough)
         except PatchqError:
             raise
         except Exception as error:
             message = f"{path} cannot be read ({type(error).__name__}: {error}). Restore or convert the file."
             raise error_like(SubjectError, type(error), message) from error
 
-    tio.Image.read_and_check = read_and_check
+
+@contextlib.contextmanager
+def checked_reads(metrics: Metrics, thorough: bool = False) -> Iterator[None]:
+    """Verify and time each file that TorchIO reads in this block, and name it in any error."""
+    with _CheckedReader.swapping:
+        found = tio.Image.read_and_check
+        wrapper = tio.Image.read_and_check = found if isinstance(found, _CheckedReader) else _CheckedReader(found)
+        wrapper.users += 1
+    token = _visit.set((metrics, thorough))
+    try:
+        yield
+    finally:
+        _visit.reset(token)
+        with _CheckedReader.swapping:
+            wrapper.users -= 1
+            if not wrapper.users and tio.Image.read_and_check is wrapper:
+                tio.Image.read_and_check = wrapper.original
+
+
+def _read(original: Reader, image: tio.Image, path: Path, metrics: Metrics, thorough: bool) -> Any:
+    stock = own_reader(image) is None
+    if stock or path.is_file():  # To a user's reader, a folder need not be DICOM, nor a path a file.
+        metrics.warnings += verify(path, thorough)
+    if not (stock and is_shadowed(path)):
+        return original(image, path)
+    with tempfile.TemporaryDirectory(prefix="patchq-") as alone:
+        for file in members(path):
+            Path(alone, file.name).symlink_to(file.absolute())
+        return original(image, Path(alone, path.name))
+
+
+# Another thread may hold the lock at the moment of a fork.
+os.register_at_fork(after_in_child=lambda: setattr(_CheckedReader, "swapping", threading.Lock()))

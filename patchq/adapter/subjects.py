@@ -7,21 +7,49 @@ whole volumes, so the hot paths build them from here instead.
 from __future__ import annotations
 
 import copy
-import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torchio as tio
 from torchio.data.io import read_image
 
+from patchq.adapter.history import shared_arrays
 from patchq.errors import SubjectError, error_like
+from patchq.voxels import contiguous
 
 HISTORY = "applied_transforms"
 STOCK_IMAGES = (tio.ScalarImage, tio.LabelMap, tio.Image)
+
+_IMAGE_FIELDS = ("data", "affine", "path", "stem", "type", "reader", "check_nans", "_loaded")
+
+
+class ImageFacts(NamedTuple):
+    """All that decides what an image holds, its files' contents aside."""
+
+    settings: tuple[Any, ...]
+    contents: list[Any] | None
+    """The voxels and the affine, if it is loaded."""
+    extras: list[tuple[Any, Any]]
+    """What its user has added."""
+
+
+def torchio_version() -> str:
+    return str(tio.__version__)
+
+
+def new_subject(items: Mapping[str, Any]) -> tio.Subject:
+    return tio.Subject(items)
+
+
+def lazy_image(path: Path | list[Path], *, is_label: bool) -> tio.Image:
+    """An image whose files need not exist yet. Older TorchIO has no way to skip that check."""
+    image = (tio.LabelMap if is_label else tio.ScalarImage)(os.sep)
+    image.path = path
+    image.update(path=str(path), stem=tio.utils.get_stem(path))
+    return image
 
 
 def require_subject(value: Any, maker: str) -> tio.Subject:
@@ -38,14 +66,6 @@ def paths_of(image: tio.Image) -> list[Path]:
     return [] if image.path is None else [image.path] if isinstance(image.path, Path) else list(image.path)
 
 
-def lazy_image(kind: Any, path: Path | list[Path]) -> tio.Image:
-    """An image whose files need not exist yet. Older TorchIO has no way to skip that check."""
-    image = kind(os.sep)
-    image.path = path
-    image.update(path=str(path), stem=tio.utils.get_stem(path))
-    return image
-
-
 def voxels(image: tio.Image) -> Any:
     """A loaded image's data, with none of TorchIO's checks."""
     return dict.__getitem__(image, "data")
@@ -53,6 +73,19 @@ def voxels(image: tio.Image) -> Any:
 
 def is_loaded(image: tio.Image) -> bool:
     return bool(image._loaded)
+
+
+def own_reader(image: tio.Image) -> Any:
+    """The reader that its user gave it, or None."""
+    return None if image.reader is read_image else image.reader
+
+
+def facts_of(image: tio.Image) -> ImageFacts:
+    return ImageFacts(
+        (list(image), image["path"], image["type"], image.check_nans),
+        [image["data"], image["affine"]] if is_loaded(image) else None,
+        [item for item in (*image.items(), *vars(image).items()) if item[0] not in _IMAGE_FIELDS],
+    )
 
 
 def loads_as_usual(subject: tio.Subject) -> bool:
@@ -63,34 +96,33 @@ def loads_as_usual(subject: tio.Subject) -> bool:
     )
 
 
+def read_file(image: tio.Image, path: Path) -> tuple[Any, Any]:
+    """The voxels and the affine in one of an image's files."""
+    data, affine = image.read_and_check(path)
+    return data, affine
+
+
 def load(subject: tio.Subject) -> None:
     """`subject.load()`, leaving the voxels in the file's memory order. Reordering them costs a third more."""
     if loads_as_usual(subject):
         for image in images_of(subject).values():
             if not is_loaded(image) and isinstance(image.path, Path):
-                data, affine = image.read_and_check(image.path)
+                data, affine = read_file(image, image.path)
                 image.set_data(data)
                 image.affine = affine
                 image._loaded = True
     subject.load()
 
 
+def mirror_items(subject: tio.Subject) -> None:
+    """Bring the attributes up to date with items that a transform has replaced."""
+    subject.update_attributes()
+
+
 def make_contiguous(subject: tio.Subject) -> None:
     for image in images_of(subject).values():
         if is_loaded(image):
             image["data"] = contiguous(voxels(image))
-
-
-def contiguous(data: torch.Tensor) -> torch.Tensor:
-    if data.is_contiguous():
-        return data
-    if data.stride(1) != 1 or data.numel() < 1 << 20:
-        return data.contiguous()
-    # From a file's order. A few planes at a time stay in the processor's cache.
-    out = torch.empty(data.shape, dtype=data.dtype)
-    for j in range(0, data.shape[2], 4):
-        out[:, :, j : j + 4] = data[:, :, j : j + 4]
-    return out
 
 
 def assemble(kind: Any, items: Mapping[str, Any], attributes: Mapping[str, Any]) -> Any:
@@ -101,47 +133,47 @@ def assemble(kind: Any, items: Mapping[str, Any], attributes: Mapping[str, Any])
     return made
 
 
-def extras_of(subject: tio.Subject) -> dict[str, Any]:
+def attributes_of(subject: tio.Subject) -> dict[str, Any]:
     """The attributes that are not items, history included. A deleted image lingers among them: drop it."""
     return {k: v for k, v in vars(subject).items() if k not in subject and not isinstance(v, tio.Image)}
 
 
-def with_voxels(subject: tio.Subject, convert: Callable[[Any], Any] = lambda data: data) -> tio.Subject:
-    """A shallow copy whose loaded images hold `convert(data)`."""
+def image_attributes(image: tio.Image) -> dict[str, Any]:
+    """An image's attributes but for its reader, which is code. `stock_image` is the way back."""
+    return {name: value for name, value in vars(image).items() if name != "reader"}
+
+
+def stock_image(kind: Any, items: Mapping[str, Any], attributes: Mapping[str, Any]) -> tio.Image:
+    return assemble(kind, items, {**attributes, "reader": read_image})
+
+
+def classes_in(subject: tio.Subject) -> list[Any]:
+    """TorchIO's own classes of subjects and images, and then those of `subject`."""
+    return [tio.Subject, *STOCK_IMAGES, type(subject), *map(type, images_of(subject).values())]
+
+
+def only_images(subject: tio.Subject, source: tio.Subject) -> tio.Subject:
+    """What TorchIO's own transforms have made of `source`: its images, and the history that they added."""
+    history = subject.applied_transforms[len(source.applied_transforms) :]
+    return assemble(tio.Subject, images_of(subject), {HISTORY: history})
+
+
+def shallow_copy(subject: tio.Subject) -> tio.Subject:
+    """A subject with images of its own, which share their voxels and all else."""
     items = dict(subject.items())
     for name, image in images_of(subject).items():
-        fields = {**image, "data": convert(voxels(image))} if is_loaded(image) else {**image}
-        items[name] = assemble(type(image), fields, vars(image))
-    return assemble(type(subject), items, extras_of(subject))
+        items[name] = assemble(type(image), {**image}, vars(image))
+    return assemble(type(subject), items, attributes_of(subject))
 
 
-def detached(subject: tio.Subject, convert: Callable[[Any], Any]) -> tio.Subject:
-    """A deep copy whose images hold `convert(data)`."""
+def deep_copy(subject: tio.Subject, convert: Callable[[torch.Tensor], torch.Tensor] | None = None) -> tio.Subject:
+    """A copy that shares only its history's large arrays, and its voxels unless `convert` replaces them."""
     loaded = [voxels(image) for image in images_of(subject).values() if is_loaded(image)]
-    return copy.deepcopy(with_voxels(subject), {id(data): convert(data) for data in loaded})
-
-
-def patch_template(image: tio.Image) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The items and attributes that TorchIO's `Crop` gives a patch of `image`, voxels and affine aside."""
-    keys: Any = image if _crop_habits()[0] or type(image) not in STOCK_IMAGES else ("path", "stem", "type")
-    items = {"data": None, "affine": None} | {key: image[key] for key in keys if key not in ("data", "affine")}
-    return items, {**vars(image), "reader": read_image}
-
-
-def crop_record(cropping: tuple[int, ...]) -> tuple[str, dict[str, Any]]:
-    """The history entry of a sampler's `Crop`."""
-    return "Crop", {**_crop_habits()[1], "cropping": cropping}
+    kept = {id(array): array for array in shared_arrays(subject.applied_transforms)}
+    kept |= {id(data): data if convert is None else convert(data) for data in loaded}
+    return copy.deepcopy(shallow_copy(subject), kept)
 
 
 def history_entry(transform: tio.Transform) -> tuple[str, dict[str, Any]]:
     """What `transform` would add to a history if it ran."""
     return transform.name, transform._get_reproducing_arguments()
-
-
-@functools.cache
-def _crop_habits() -> tuple[bool, dict[str, Any]]:
-    """Whether this TorchIO's `Crop` keeps an image's extra items, and what it records."""
-    image = tio.ScalarImage(tensor=np.zeros((1, 1, 1, 1), np.float32), extra=1)
-    with torch.random.fork_rng(devices=[]):
-        cropped = tio.Crop(0)(tio.Subject(image=image))
-    return "extra" in cropped["image"], cropped.applied_transforms[-1][1]

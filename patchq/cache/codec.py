@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchio as tio
-from torchio.data.io import read_image
 
-from patchq.adapter.subjects import STOCK_IMAGES, assemble, extras_of, images_of, is_loaded
+from patchq.adapter import Subject, subjects
 from patchq.cache.container import Bytes
 from patchq.cache.fingerprint import Fingerprint, Uncertain
 
@@ -25,9 +23,8 @@ class Codec:
     its digest, and must be among `objects`.
     """
 
-    def __init__(self, source: tio.Subject, objects: Mapping[str, Any], blobs: list[Bytes]) -> None:
-        kinds = (tio.Subject, *STOCK_IMAGES, type(source), *map(type, images_of(source).values()))
-        self._classes = {kind.__qualname__: kind for kind in kinds}
+    def __init__(self, source: Subject, objects: Mapping[str, Any], blobs: list[Bytes]) -> None:
+        self._classes = {kind.__qualname__: kind for kind in subjects.classes_in(source)}
         self._objects = objects
         self.blobs = blobs
 
@@ -56,12 +53,13 @@ class Codec:
             ]
         if in_history and (digest := Fingerprint(value, strict=False).digest()) in self._objects:
             return ["object", digest]
-        if self._classes.get(kind.__qualname__) is kind and isinstance(value, tio.Subject):
-            parts = self.encode(dict(value.items())), self.encode(extras_of(value), in_history=True)
+        if self._classes.get(kind.__qualname__) is kind and isinstance(value, Subject):
+            parts = self.encode(dict(value.items())), self.encode(subjects.attributes_of(value), in_history=True)
             return ["subject", kind.__qualname__, *parts]
-        if self._classes.get(kind.__qualname__) is kind and (is_loaded(value) or value.reader is read_image):
-            attributes = {name: item for name, item in vars(value).items() if name != "reader"}
-            return ["image", kind.__qualname__, self.encode({**value}), self.encode(attributes)]
+        if self._classes.get(kind.__qualname__) is kind and (
+            subjects.is_loaded(value) or subjects.own_reader(value) is None
+        ):
+            return ["image", kind.__qualname__, self.encode({**value}), self.encode(subjects.image_attributes(value))]
         raise Uncertain(f"it holds a {kind.__qualname__}, which cannot be stored without pickle")
 
     def decode(self, value: Any, mapped: bool = False) -> Any:
@@ -87,8 +85,8 @@ class Codec:
             return array if tag == "array" else array[()]
         if tag == "object":
             return self._objects[parts[0]]
-        attributes = {**self.decode(parts[2]), **({"reader": read_image} if tag == "image" else {})}
-        return assemble(self._classes[parts[0]], self.decode(parts[1], tag == "image"), attributes)
+        build = subjects.stock_image if tag == "image" else subjects.assemble
+        return build(self._classes[parts[0]], self.decode(parts[1], mapped=tag == "image"), self.decode(parts[2]))
 
     def _keep(self, raw: Bytes) -> int:
         self.blobs.append(raw)

@@ -28,6 +28,8 @@ _verified: set[Identity] = set()
 
 
 class Container(NamedTuple):
+    """A mapped file: the value in its header, and its arrays."""
+
     value: Any
     blobs: list[Bytes]
     """Views of a private mapping: writing to them never reaches the file."""

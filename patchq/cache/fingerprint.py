@@ -16,16 +16,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchio as tio
-from torchio.data.io import read_image
 
+from patchq.adapter import Image, Transform
 from patchq.adapter.steps import Vouched, is_fixed, is_random, name_of
-from patchq.adapter.subjects import is_loaded, paths_of
+from patchq.adapter.subjects import facts_of, own_reader, paths_of
 from patchq.errors import ArgumentError, SubjectError, error_like
 from patchq.files.members import stamps
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
-_IMAGE_FIELDS = ("data", "affine", "path", "stem", "type", "reader", "check_nans", "_loaded")
 _LIBRARIES = frozenset(
     "builtins math operator _operator pathlib numpy scipy torch torchio nibabel SimpleITK".split()  # noqa: SIM905
 )
@@ -80,24 +78,25 @@ class Fingerprint:
             self._add_compound(value)
             self._open.pop()
 
-    def add_image(self, image: tio.Image) -> None:
-        self._note(_name(type(image)), list(image), image["path"], image["type"], image.check_nans)
-        if is_loaded(image):
-            self.add([image["data"], image["affine"]])
+    def add_image(self, image: Image) -> None:
+        facts, reader = facts_of(image), own_reader(image)
+        self._note(_name(type(image)), *facts.settings)
+        if facts.contents is not None:
+            self.add(facts.contents)
         else:
             try:
                 self._note([stamps(path) for path in paths_of(image)])
             except (FileNotFoundError, NotADirectoryError) as error:
-                if image.reader is read_image and self._strict:
+                if reader is None and self._strict:
                     message = f"{error.filename} does not exist. Restore it, or drop the subject."
                     raise error_like(SubjectError, FileNotFoundError, message) from error
                 self._doubt("its reader is given a path that is not a file")
-            if image.reader is not read_image:
+            if reader is not None:
                 self._in_reader = True
-                self.add(image.reader)
+                self.add(reader)
                 self._in_reader = False
-        if extras := [item for item in (*image.items(), *vars(image).items()) if item[0] not in _IMAGE_FIELDS]:
-            self.add(extras)
+        if facts.extras:
+            self.add(facts.extras)
 
     def _note(self, *facts: Any) -> None:
         self._hash.update(repr(facts).encode(errors="backslashreplace"))
@@ -107,9 +106,9 @@ class Fingerprint:
             raise Uncertain(reason)
 
     def _add_compound(self, value: Any) -> None:
-        if callable(value) or isinstance(value, tio.Image):
+        if callable(value) or isinstance(value, Image):
             self.objects.append(value)
-        if isinstance(value, tio.Image):
+        if isinstance(value, Image):
             self.add_image(value)
         elif isinstance(value, torch.Tensor):
             self._note("tensor", value.dtype, value.shape)
@@ -151,7 +150,7 @@ class Fingerprint:
     def _add_object(self, value: Any) -> None:
         kind = value if isinstance(value, type | types.ModuleType) else type(value)
         self._note(_name(kind))
-        if not (isinstance(value, tio.Transform) and is_fixed(value)):
+        if not (isinstance(value, Transform) and is_fixed(value)):
             self._doubt(f"it depends on {_name(kind)}, whose behaviour cannot be told from its values")
             # A user's object may reach the whole program, through a logger or a trainer. Take each part once.
             aside = _root(_name(kind)) in _PLUMBING or len(self._open) > _DEEPEST
@@ -181,6 +180,8 @@ class Fingerprint:
 
 
 class Cacheable(Vouched):
+    """A transform that its user has vouched for, with the version that they gave it."""
+
     def __init__(self, transform: Callable[..., Any], version: str | int) -> None:
         self.transform, self.version = transform, version
         self._parameters = self._after_call = ""
@@ -208,6 +209,21 @@ def cacheable(transform: Callable[..., Any], version: str | int) -> Callable[...
 
     Its own code, attributes and captured values are part of the cache key. Change `version` when anything
     else that it depends on changes: a helper, a global, a file. It also wraps readers and masking methods.
+
+    Args:
+        transform: Any callable, a TorchIO transform of your own included.
+        version: A string or a number, which is part of the key.
+
+    Raises:
+        ArgumentError: If `transform` is not callable or is one of TorchIO's random ones, or `version` is of
+            another type.
+
+    Example:
+        >>> import torchio as tio
+        >>> halve = cacheable(tio.Lambda(lambda voxels: voxels / 2), version=1)
+        >>> transform = tio.Compose([halve, tio.ZNormalization(), tio.RandomFlip()])  # The first two are cached.
+        >>> halve.version
+        1
     """
     if not callable(transform):
         raise ArgumentError(f"cacheable() needs a callable, not {transform!r}.")

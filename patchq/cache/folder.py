@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torchio as tio
 from filelock import FileLock, Timeout
 
 from patchq.cache import container
 from patchq.cache.container import Bytes, Container
+from patchq.records import Volume
 from patchq.stats import Metrics
 
 _KEPT_MAPPED = 128
@@ -29,11 +29,13 @@ class CacheEntry:
     key: str
     path: Path
     file: Container
-    subject: tio.Subject
+    volume: Volume
     indexes: dict[str, Any] = field(default_factory=dict)
 
 
 class Cache:
+    """Opens, locks and stores the entries of one folder, and keeps the latest ones mapped."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.writable = True
@@ -45,7 +47,7 @@ class Cache:
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.patchq"
 
-    def open(self, key: str, decode: Callable[[Container], tio.Subject], private: bool) -> CacheEntry | None:
+    def open(self, key: str, decode: Callable[[Container], Volume], private: bool) -> CacheEntry | None:
         """A `private` entry has its own copy-on-write mapping, for code that may change voxels in place."""
         if not private and (known := self._mapped.pop(key, None)):
             with contextlib.suppress(OSError):

@@ -11,22 +11,24 @@ import numpy
 import scipy
 import SimpleITK
 import torch
-import torchio as tio
 
+from patchq.adapter import Image, Subject
 from patchq.adapter.steps import is_fixed, is_random, name_of
-from patchq.adapter.subjects import extras_of, images_of, loads_as_usual
+from patchq.adapter.subjects import attributes_of, images_of, loads_as_usual, torchio_version
 from patchq.cache.container import VERSION
 from patchq.cache.fingerprint import Fingerprint, Uncertain
 
 
 def _versions() -> list[str]:
     """Any of these may change a voxel's last bit, and the cache must never change a patch."""
-    libraries = (tio, torch, numpy, scipy, SimpleITK, nibabel)
-    return [str(VERSION), *(library.__version__.partition("+")[0] for library in libraries)]
+    installed = [torchio_version(), *(library.__version__ for library in (torch, numpy, scipy, SimpleITK, nibabel))]
+    return [str(VERSION), *(version.partition("+")[0] for version in installed)]
 
 
 @dataclass(frozen=True)
 class Head:
+    """A transform's steps up to the first that cannot be cached."""
+
     steps: list[Any]
     fingerprint: Fingerprint
     ending: str
@@ -38,14 +40,14 @@ class Head:
     def of(cls, steps: list[Any]) -> Head:
         for length, step in enumerate(steps):
             if is_random(step):
-                return cls._cut(steps[:length], f"{name_of(step)} is random", False)
+                return cls._cut(steps[:length], f"{name_of(step)} is random", vouchable=False)
             try:
                 if not is_fixed(step):
                     raise Uncertain("it is not known to be deterministic")
                 Fingerprint(step)
             except (Uncertain, OSError) as reason:
-                return cls._cut(steps[:length], f"{name_of(step)} cannot be cached: {reason}", True)
-        return cls._cut(steps, "", False)
+                return cls._cut(steps[:length], f"{name_of(step)} cannot be cached: {reason}", vouchable=True)
+        return cls._cut(steps, "", vouchable=False)
 
     @classmethod
     def _cut(cls, steps: list[Any], ending: str, vouchable: bool) -> Head:
@@ -56,14 +58,16 @@ class Head:
         text = f"Caching the volumes after {cached}." if cached else "Caching the volumes as they are read."
         if self.ending:
             text += f" {self.ending}, so it and what follows run at every visit."
-        return text + " If it is deterministic, wrap it in patchq.cacheable()." * self.vouchable
+        if self.vouchable:
+            text += " If it is deterministic, wrap it in patchq.cacheable()."
+        return text
 
     @property
     def sees_attributes(self) -> bool:
         """TorchIO's own transforms touch only images, so a subject's other items can stay out of the cache."""
         return self.fingerprint.vouched
 
-    def key(self, subject: tio.Subject) -> str:
+    def key(self, subject: Subject) -> str:
         """Raises `Uncertain`, or `OSError` if a file is missing."""
         if not loads_as_usual(subject):
             raise Uncertain("its class loads images in its own way")
@@ -72,8 +76,8 @@ class Head:
             fingerprint.add(name.encode())
             fingerprint.add_image(image)
         if self.sees_attributes:
-            plain = [(k, v) for k, v in subject.items() if not isinstance(v, tio.Image)]
-            fingerprint.add([list(subject), plain, extras_of(subject)])
+            plain = [(k, v) for k, v in subject.items() if not isinstance(v, Image)]
+            fingerprint.add([list(subject), plain, attributes_of(subject)])
         return fingerprint.digest()
 
     @functools.cached_property
@@ -83,4 +87,5 @@ class Head:
     @functools.cached_property
     def objects(self) -> dict[str, Any]:
         """What a stored history may refer to, by digest."""
-        return {Fingerprint(thing, strict=False).digest(): thing for thing in self.fingerprint.objects}
+        distinct = {id(thing): thing for thing in self.fingerprint.objects}.values()
+        return {Fingerprint(thing, strict=False).digest(): thing for thing in distinct}

@@ -6,13 +6,11 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
-from patchq.adapter.subjects import images_of, voxels
 from patchq.cache.folder import CacheEntry
+from patchq.voxels import ArrayVoxels, Triple
 
 _GAP = 1 << 16  # Reading across a gap this small costs less than another request.
 _REQUEST = 1 << 17  # Linux cuts a request down to the device's read-ahead size, which is at least this.
-
-Triple = tuple[int, int, int]
 
 
 def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> None:
@@ -36,11 +34,11 @@ def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Non
 
 def _runs(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Iterator[tuple[range, int]]:
     """For each box and channel: where its rows start in each plane, and how many bytes they span."""
-    for image in images_of(entry.subject).values():
-        data = voxels(image)
-        channels, width, height, depth = data.shape
-        row = depth * data.element_size()
-        plane, base = height * row, data.data_ptr() - entry.file.address
+    for voxels in entry.volume.voxels.values():
+        assert isinstance(voxels, ArrayVoxels)
+        channels, width, height, depth = voxels.shape
+        row = depth * voxels.dtype.itemsize
+        plane, base = height * row, voxels.array.ctypes.data - entry.file.address
         for i, j, _ in starts:
             i, j = max(i, 0), max(j, 0)
             for channel in range(channels):

@@ -7,27 +7,18 @@ import functools
 import hashlib
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torchio as tio
 from torch.utils.data import ConcatDataset, Subset
 
+from patchq.adapter import Image, Subject
+from patchq.adapter.datasets import REPLACEABLE, Origin, listed_subjects
 from patchq.adapter.subjects import images_of, paths_of, voxels
 from patchq.errors import ArgumentError, error_like, whole_number
 from patchq.plan.shuffle import Ints
 
 NUM_SAMPLES = "num_samples"
-
-
-class Origin(NamedTuple):
-    """The dataset that really holds a subject, under any `Subset` or `ConcatDataset`."""
-
-    dataset: Any
-    stock: bool
-    """Whether all it does is load and transform, so that the queue can do both in its place."""
-    transform: Any
-    preloads: bool
 
 
 class Catalogue:
@@ -38,7 +29,7 @@ class Catalogue:
         self.subjects = _unloaded(dataset)
         if not self.subjects:
             raise ArgumentError("The subjects dataset is empty. Give the queue at least one subject.")
-        self.origins = {id(leaf): _origin(leaf) for leaf in _nodes(dataset) if not _passes_through(leaf)}
+        self.origins = {id(leaf): Origin.of(leaf) for leaf in _nodes(dataset) if not _passes_through(leaf)}
         self.counts: Ints = np.full(len(self.subjects), samples_per_volume, dtype=np.int64)
         self.has_counts = False
         """Whether any subject has `num_samples` among its items, so that batches need it from all."""
@@ -105,7 +96,7 @@ def parts_of(dataset: Any) -> list[Any]:
             TypeError,
             f"subjects_dataset must be a tio.SubjectsDataset or a list of subjects, not {type(dataset).__name__}.",
         )
-    names = ("_transform", "transform", "_subjects", "indices")
+    names = (*REPLACEABLE, "indices")
     return [
         part
         for node in _nodes(dataset, every=True)
@@ -124,13 +115,6 @@ def _nodes(dataset: Any, every: bool = False) -> Iterator[Any]:
             yield from _nodes(child, every)
 
 
-def _origin(dataset: Any) -> Origin:
-    getter = type(dataset).__getitem__
-    if getter is tio.SubjectsDataset.__getitem__:
-        return Origin(dataset, True, dataset._transform, dataset.load_getitem)
-    return Origin(dataset, getter in (list.__getitem__, tuple.__getitem__), getattr(dataset, "_transform", None), True)
-
-
 def _unloaded(dataset: Any) -> list[Any]:
     if isinstance(dataset, Subset):
         whole = _unloaded(dataset.dataset)
@@ -143,14 +127,14 @@ def _unloaded(dataset: Any) -> list[Any]:
     elif isinstance(dataset, list | tuple):
         subjects = list(dataset)
         for index, subject in enumerate(subjects):
-            if not isinstance(subject, tio.Subject):
+            if not isinstance(subject, Subject):
                 message = f"Item {index} of the subjects list is a {type(subject).__name__}, not a tio.Subject."
                 raise error_like(ArgumentError, TypeError, message)
     else:
-        subjects = list(dataset.dry_iter()) if hasattr(dataset, "dry_iter") else []
+        subjects = listed_subjects(dataset)
     if len(subjects) == len(dataset):
         return subjects
-    if _origin(dataset).stock and len(subjects) > len(dataset):
+    if Origin.of(dataset).stock and len(subjects) > len(dataset):
         return subjects[: len(dataset)]
     if any(_own_count(subject) is not None for subject in subjects):
         raise ArgumentError(
@@ -167,9 +151,9 @@ def _own_count(subject: Any) -> Any:
 def _traits(subject: Any) -> list[str]:
     """What stands for the names of files in a subject that has none."""
     return [
-        f"{key}={tuple(voxels(value).shape) if isinstance(value, tio.Image) else value}"
+        f"{key}={tuple(voxels(value).shape) if isinstance(value, Image) else value}"
         for key, value in ({} if subject is None else subject).items()
-        if isinstance(value, tio.Image | str | int) and key != NUM_SAMPLES
+        if isinstance(value, Image | str | int) and key != NUM_SAMPLES
     ]
 
 

@@ -9,19 +9,28 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import torchio as tio
-
-from patchq.adapter.subjects import lazy_image
+from patchq.adapter import Subject
+from patchq.adapter.subjects import lazy_image, new_subject
 from patchq.datasets.tables import IMAGE_FILE, decoded, subjects_of_table
 from patchq.errors import ArgumentError, error_like
 
 
-def load_subjects(path: str | os.PathLike[str]) -> list[tio.Subject]:
+def load_subjects(path: str | os.PathLike[str]) -> list[Subject]:
     """List a dataset's subjects without reading a voxel, in an order that is the same on every rank.
 
-    `path` is a Medical Segmentation Decathlon folder, an nnU-Net v2 raw folder, or a CSV or TSV table. The
-    subjects have an `image` and a `label`, and from a table any other columns too. A file that is missing is
+    The subjects have an `image` and a `label`, and from a table any other columns too. A file that is missing is
     reported when its subject is read, or by `check()` together with every other problem.
+
+    Args:
+        path: A Medical Segmentation Decathlon folder, an nnU-Net v2 raw folder, or a CSV or TSV table.
+
+    Raises:
+        ArgumentError: If `path` does not exist, lists no images, or has a faulty description or row.
+
+    Example:
+        >>> subjects = load_subjects("data_samples")
+        >>> len(subjects), list(subjects[0])
+        (12, ['image', 'label'])
     """
     path = Path(path).expanduser().absolute()
     if not path.exists():
@@ -45,9 +54,11 @@ def load_subjects(path: str | os.PathLike[str]) -> list[tio.Subject]:
             "lay them out. For any other layout, pass a CSV table with the columns image and label."
         )
     return [
-        tio.Subject(
-            image=lazy_image(tio.ScalarImage, images if len(images) > 1 else images[0]),
-            label=lazy_image(tio.LabelMap, label),
+        new_subject(
+            {
+                "image": lazy_image(images if len(images) > 1 else images[0], is_label=False),
+                "label": lazy_image(label, is_label=True),
+            }
         )
         for images, label in sorted(pairs)
     ]

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torchio as tio
-
-from patchq.adapter.subjects import lazy_image
+from patchq.adapter import Image, Subject
+from patchq.adapter.subjects import lazy_image, new_subject
 from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.errors import ArgumentError
 
@@ -27,6 +26,8 @@ _NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
 
 
 class Row(NamedTuple):
+    """One row's cells, and its line in the file for messages."""
+
     line: int
     cells: list[str]
 
@@ -51,12 +52,12 @@ def decoded(file: Path) -> str:
     raise ArgumentError(f"{file} is in an unknown encoding. Save it as UTF-8.")
 
 
-def subjects_of_table(file: Path) -> list[tio.Subject]:
+def subjects_of_table(file: Path) -> list[Subject]:
     names, rows, delimiter = _table(file)
     columns = {name: [row.cells[place] for row in rows] for place, name in enumerate(names) if name}
     values = {name: _column(file, name, cells, rows, delimiter) for name, cells in columns.items()}
     return [
-        tio.Subject({name: column[place] for name, column in values.items() if column[place] is not None})
+        new_subject({name: column[place] for name, column in values.items() if column[place] is not None})
         for place in range(len(rows))
     ]
 
@@ -149,14 +150,14 @@ def _count(file: Path, cell: str, row: Row) -> int | None:
     return int(match[1])
 
 
-def _images(file: Path, name: str, cells: list[str], rows: list[Row]) -> Iterator[tio.Image]:
-    kind = tio.LabelMap if _LABEL_COLUMN.search(name) else tio.ScalarImage
+def _images(file: Path, name: str, cells: list[str], rows: list[Row]) -> Iterator[Image]:
+    is_label = bool(_LABEL_COLUMN.search(name))
     for cell, row in zip(cells, rows, strict=True):
         path = file.parent / Path(cell.replace("\\", "/")).expanduser()
         if not cell or not (IMAGE_FILE.search(cell) or "/" in cell or path.exists()):
             what = f"{name} is {cell!r}, which is not an image's path" if cell else f"{name} is empty"
             raise _fault(file, row.line, f"{what}. Give its file, or remove the row.")
-        yield lazy_image(kind, path)
+        yield lazy_image(path, is_label=is_label)
 
 
 def _fault(file: Path, line: int, cause: str) -> ArgumentError:

@@ -20,6 +20,8 @@ _TIFF_TYPES = {3: "H", 4: "I", 16: "Q"}
 
 
 class Promise(NamedTuple):
+    """The sizes that a header implies."""
+
     voxel_bytes: int
     file_bytes: int
     """The least that the data files can hold, after undoing a gzip of the whole file."""

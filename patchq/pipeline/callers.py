@@ -1,4 +1,4 @@
-"""What loaders and frameworks know and do not pass on, read from the call stack.
+"""Reading the call stack, for what loaders and frameworks know and do not pass on.
 
 Each function here has a test against the real framework. If one stops recognising its caller, the queue
 behaves as it does for a caller that it has never heard of.

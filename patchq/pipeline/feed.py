@@ -1,45 +1,79 @@
-"""The feed of a queue without workers: it makes each patch when it is asked for."""
+"""The first stage: a feed turns visits into patches, in the plan's order."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from typing import Protocol
 
-import torchio as tio
-
-from patchq.pipeline.worker_feed import LARGEST_JOB, Held
 from patchq.plan.schedule import Visit
+from patchq.records import Patch
 from patchq.stats import Metrics
-from patchq.visits.maker import Maker
+from patchq.visits.maker import PatchMaker
+
+LARGEST_JOB = 256
+"""The most patches of one visit that are placed, or sent to a worker, at a time."""
+
+
+class Feed(Protocol):
+    """Makes patches, here or in workers. They keep no volume in memory, unless it is a cache entry."""
+
+    @property
+    def ready(self) -> int:
+        """How many patches are made and not yet released."""
+
+    def start(self, visits: list[Visit]) -> None:
+        """Turn to `visits`. Work on other visits is dropped."""
+
+    def expect(self, visits: list[Visit]) -> None:
+        """Say what the next `start` will probably be given, so that work on it may begin."""
+
+    def take(self, metrics: Metrics) -> Patch:
+        """The next patch. After a `SubjectError`, `unfinished` and `replace` let the feed go on."""
+
+    def release(self) -> None:
+        """Note that a patch has left the buffer, which makes room for another."""
+
+    def fill_buffer(self) -> None:
+        """Work as far ahead as the buffer allows, now that it is known to fit in memory."""
+
+    def unfinished(self) -> Visit:
+        """What has not been taken of the present visit."""
+
+    def replace(self, visit: Visit) -> None:
+        """Let `visit` fill the places of the unfinished one."""
+
+    def tend(self) -> bool:
+        """Keep the work going while no patch is being taken. Returns whether any is under way."""
+
+    def close(self) -> None: ...
 
 
 class LocalFeed:
-    """Has the methods of `WorkerFeed`, which describes them."""
+    """The feed of a queue without workers: it makes each patch when it is taken."""
 
-    reads_ahead = False
-
-    def __init__(self, maker: Maker) -> None:
+    def __init__(self, maker: PatchMaker) -> None:
         self._maker = maker
-        self.start([], [])
+        self.start([])
 
-    def start(self, visits: list[Visit], ahead: list[Visit]) -> None:
+    def start(self, visits: list[Visit]) -> None:
         self._visits = deque(visits)
-        self._patches: Iterator[tuple[tio.Subject, bool]] | None = None
-        self._taken = self.ready = 0
+        self._patches: Iterator[Patch] | None = None
+        self._taken = 0
+        self.ready = 0
 
-    def widen(self) -> None:
-        pass
-
-    def take(self, metrics: Metrics) -> Held:
-        self._patches = self._patches or self._cut(self._visits[0], metrics)
-        patch, mapped = next(self._patches)
-        self._taken, self.ready = self._taken + 1, self.ready + 1
+    def take(self, metrics: Metrics) -> Patch:
+        if self._patches is None:
+            self._patches = self._make(self._visits[0], metrics)
+        patch = next(self._patches)
+        self._taken += 1
+        self.ready += 1
         if self._taken == len(self._visits[0].numbers):
             self._visits.popleft()
             self._patches, self._taken = None, 0  # This lets the volume go.
-        return Held(patch, None, mapped)
+        return patch
 
-    def release(self, held: Held) -> None:
+    def release(self) -> None:
         self.ready -= 1
 
     def unfinished(self) -> Visit:
@@ -49,10 +83,24 @@ class LocalFeed:
         self._visits[0], self._patches, self._taken = visit, None, 0
 
     def close(self) -> None:
-        self.start([], [])
+        self.start([])
 
-    def _cut(self, visit: Visit, metrics: Metrics) -> Iterator[tuple[tio.Subject, bool]]:
-        cutter = self._maker.open(visit, metrics)
+    def expect(self, visits: list[Visit]) -> None:
+        """Nothing is made ahead."""
+
+    def fill_buffer(self) -> None:
+        """Nothing is made ahead."""
+
+    def tend(self) -> bool:
+        return False
+
+    def _make(self, visit: Visit, metrics: Metrics) -> Iterator[Patch]:
+        opened = self._maker.open(visit, metrics)
+        # A patch transform's result has voxels of its own already.
+        is_view_of_memory = not opened.in_cache and self._maker.patch_transform is None
         for first in range(0, len(visit.numbers), LARGEST_JOB):
-            for patch in cutter.patches(visit.numbers[first : first + LARGEST_JOB], metrics, lasting=True):
-                yield patch, cutter.direct
+            for patch in opened.patches(visit.numbers[first : first + LARGEST_JOB], metrics):
+                if is_view_of_memory:
+                    with self._maker.blaming(visit), metrics.timing("sample"):
+                        patch = patch.copy()
+                yield patch

@@ -1,178 +1,140 @@
-"""A run of one visit's patches: how a worker makes it, and how the trainer gets it back."""
+"""A job is a run of one visit's patches: how a worker makes it, and how the feed gets it back."""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import pickle
-import traceback
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
-import torchio as tio
 
-from patchq.adapter.steps import Vouched, steps_of
-from patchq.adapter.subjects import images_of, with_voxels
-from patchq.cache.fingerprint import Fingerprint
-from patchq.errors import SubjectError, error_like
+from patchq.errors import SubjectError
+from patchq.pipeline.pickling import Packer, Parcel, with_traceback
 from patchq.plan.schedule import Visit
-from patchq.sampling.crop import size_in_bytes
+from patchq.records import Patch
 from patchq.stats import Metrics
-from patchq.visits.maker import Boxes, Cutter, Maker
-from patchq.workers.slots import SLOT_SIZE, Slots, Stored, bytes_of
+from patchq.visits.maker import OpenVisit, PatchMaker, VisitHandler
+from patchq.voxels import ORIGIN, Array, ArrayVoxels, Triple, Voxels, copy_box
+from patchq.workers.slots import SLOT_SIZE, WORTH_SHARING, Slot, Slots
 
 
 class Job(NamedTuple):
+    """What a worker is asked for."""
+
     visit: Visit
     """With this job's patch numbers alone."""
     slots: list[int]
-    last: bool
+    """One for each patch."""
+    is_last: bool
+    boxes_suffice: bool = True
+
+
+class Boxes(NamedTuple):
+    """Patches that need no more than cutting from a cache entry."""
+
+    key: str
+    starts: list[Triple]
 
 
 class Answer(NamedTuple):
-    parcels: list[tuple[int, int] | bytes] | Boxes
-    """For each patch, the offset and length of its pickle in a slot, or else the pickle itself."""
+    """What a worker gives back."""
+
+    patches: Parcel | Boxes | None
+    """In a parcel, a patch that has no voxels has them in its slot."""
     error: SubjectError | None
     """Why the job's other patches are missing."""
     metrics: Metrics
 
 
-class MakerHandler:
-    """The base of the handlers that work on a queue's visits."""
+class SlotVoxels:
+    """Voxels that a worker has left in a slot. The slot stays taken for as long as they exist."""
 
-    def __init__(self, maker: Maker) -> None:
-        self.maker = maker
+    __slots__ = ("_offset", "_slot", "_slots", "dtype", "shape")
 
-    def name(self, request: Any) -> str:
-        return self.maker.name(request)
+    def __init__(self, slots: Slots, slot: Slot, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._slots, self._slot, self._offset, self.shape, self.dtype = slots, slot, offset, shape, dtype
 
-    def parts(self) -> list[Any]:
-        transforms = [origin.transform for origin in self.maker.source.catalogue.origins.values()]
-        steps = [step for transform in (*transforms, self.maker.patch_transform) for step in steps_of(transform)]
-        return [*steps, self.maker.sampler]
+    def read(self, start: Triple, out: Array) -> None:
+        if out.shape == self.shape and out.flags.c_contiguous:
+            self._slots.read_into(self._slot.number * SLOT_SIZE + self._offset, _bytes_of(out))
+        else:
+            copy_box(self, ORIGIN, self.shape).read(start, out)
 
 
-class JobHandler(MakerHandler):
-    def __init__(self, maker: Maker) -> None:
+class JobHandler(VisitHandler):
+    """Runs jobs in a worker, which keeps a volume open until its visit's last job."""
+
+    def __init__(self, maker: PatchMaker, packer: Packer) -> None:
         super().__init__(maker)
-        self._cutter: Cutter | None = None
-        # A history may hold a transform's lambda, which pickle cannot name. Both sides have this list.
-        recording = [part for part in self.parts() if isinstance(part, tio.Transform | Vouched)]
-        reached = Fingerprint(recording, strict=False).objects
-        self._functions = [thing for thing in reached if "<" in getattr(thing, "__qualname__", "")]
+        self._packer = packer
+        self._open: OpenVisit | None = None
 
     def name(self, request: Job) -> str:
         return super().name(request.visit)
 
     def run(self, request: Job, slots: Slots, cancelled: Callable[[], bool]) -> Answer:
-        visit, metrics = request.visit, Metrics()
-        cutter, self._cutter = self._cutter, None
-        parcels: list[tuple[int, int] | bytes] = []
+        visit, metrics, error = request.visit, Metrics(), None
+        patches: list[Patch] = []
         try:
-            if cutter is None or cutter.visit._replace(numbers=visit.numbers) != visit:
-                del cutter
-                cutter = self.maker.open(visit, metrics)
-            self._cutter = None if request.last else cutter
-            if cutter.direct:
-                return Answer(cutter.boxes(visit.numbers, metrics), None, metrics)
-            for patch, slot in zip(cutter.patches(visit.numbers, metrics, lasting=False), request.slots, strict=True):
+            opened = self._opened(request, metrics)
+            if opened.in_cache and request.boxes_suffice:
+                assert opened.entry is not None
+                return Answer(Boxes(opened.entry.key, opened.starts(visit.numbers, metrics)), None, metrics)
+            for patch, slot in zip(opened.patches(visit.numbers, metrics), request.slots, strict=True):
                 with self.maker.blaming(visit), metrics.timing("sample"):
-                    parcels.append(self._pack(visit, patch, slots, slot))
+                    patches.append(_stored(patch, slots, slot))
                 if cancelled():
                     break
-        except SubjectError as error:
-            return Answer(parcels, with_traceback(error), metrics)
-        return Answer(parcels, None, metrics)
-
-    def answer_here(self, job: Job) -> Answer | None:
-        """Placing patches in a cached volume costs the trainer less than asking a worker to."""
-        maker, metrics = self.maker, Metrics()
-        if maker.rule is None or maker.patch_transform is not None:
-            return None
-        with contextlib.suppress(Exception):  # A worker will meet it too, and knows what to do about it.
-            if (volume := maker.source.at_hand(job.visit)) is not None:
-                metrics.visits["hit"] += job.last
-                return Answer(
-                    Cutter(maker, job.visit, volume, metrics).boxes(job.visit.numbers, metrics), None, metrics
-                )
-        return None
-
-    def unpack(self, visit: Visit, answer: Answer, slots: Slots) -> Iterator[tio.Subject]:
-        """Borrowed patches, whose voxels are still in their slots or in the cache."""
-        if isinstance(answer.parcels, Boxes):
-            patches = self.maker.cut(visit, answer.parcels)
-            if patches is None:
-                patches = list(
-                    self.maker.open(visit, answer.metrics).patches(visit.numbers, answer.metrics, lasting=True)
-                )
-            yield from patches
-            return
-        known = self._known(visit, slots)
-        for parcel in answer.parcels:
-            if isinstance(parcel, tuple):
-                slots.read_into(parcel[0], memoryview(data := bytearray(parcel[1])))
-            with self.maker.blaming(visit):
-                patch = _Unpickler(parcel if isinstance(parcel, bytes) else data, known).load()
-            yield patch
-
-    def _pack(self, visit: Visit, patch: tio.Subject, slots: Slots, slot: int) -> tuple[int, int] | bytes:
-        end = slot * SLOT_SIZE
-
-        def store(data: torch.Tensor) -> Stored:
-            nonlocal end
-            slots.write(start := end, view := bytes_of(data))
-            end += view.nbytes
-            return Stored(slots, start, data.shape, data.dtype)
-
-        known = self._known(visit, slots)
+        except SubjectError as failure:
+            error = with_traceback(failure, SubjectError)
         try:
-            if size_in_bytes(patch) < SLOT_SIZE // 2:
-                pickled = _pickled(with_voxels(patch, store), known)
-                slots.write(end, memoryview(pickled))
-                return end, len(pickled)
-        except OSError:
-            pass  # A limit on the size of files covers shared memory too. The pipe is slower, but has none.
-        return _pickled(with_voxels(patch, torch.Tensor.clone), known)
+            with self.maker.blaming(visit), metrics.timing("sample"):
+                return Answer(self._packer.pack(patches, [visit.subject]), error, metrics)
+        except SubjectError as failure:
+            return Answer(None, with_traceback(failure, SubjectError), metrics)
 
-    def _known(self, visit: Visit, slots: Slots) -> list[Any]:
-        source = self.maker.source.catalogue.subjects[visit.subject]
-        images = [] if source is None else images_of(source).values()
+    def unpack(self, job: Job, parcel: Parcel, slots: Slots, taken: Sequence[Slot]) -> list[Patch]:
+        """The patches in an answer, in the feed's process."""
+        with self.maker.blaming(job.visit):
+            patches, _ = self._packer.unpack(parcel)
         return [
-            slots,
-            *self._functions,
-            type(source),
-            *map(type, images),
-            *(image.reader for image in images),
+            patch if patch.voxels else _in_slot(patch, slots, slot) for patch, slot in zip(patches, taken, strict=False)
         ]
 
-
-def with_traceback(error: SubjectError) -> SubjectError:
-    """An exception's cause does not cross to another process, so put it in the message."""
-    trace = "".join(traceback.format_exception(error.__cause__ or error))
-    return error_like(SubjectError, type(error), f"{error}\n\nIn the worker:\n{trace}")
-
-
-class _Pickler(pickle.Pickler):
-    """Writes the objects that both processes hold as their place in `known`."""
-
-    def __init__(self, stream: io.BytesIO, known: list[Any]) -> None:
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
-        self._places = {id(thing): place for place, thing in enumerate(known)}
-
-    def persistent_id(self, value: Any) -> int | None:
-        return self._places.get(id(value))
+    def _opened(self, job: Job, metrics: Metrics) -> OpenVisit:
+        opened, self._open = self._open, None
+        if opened is None or opened.visit._replace(numbers=job.visit.numbers) != job.visit:
+            del opened  # One volume at a time.
+            opened = self.maker.open(job.visit, metrics)
+        self._open = None if job.is_last else opened
+        return opened
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes | bytearray, known: list[Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._known = known
+def _stored(patch: Patch, slots: Slots, slot: int) -> Patch:
+    """The patch as it will be pickled: with its voxels written to its slot, or else with a copy of them."""
+    if not WORTH_SHARING <= patch.metadata.nbytes <= SLOT_SIZE:
+        return patch.copy()
+    offset = slot * SLOT_SIZE
+    try:
+        for name, image in patch.metadata.images.items():
+            voxels = patch.voxels[name]
+            if not (patch.is_cut and isinstance(voxels, ArrayVoxels) and voxels.array.flags.c_contiguous):
+                voxels = copy_box(voxels, patch.corner, image.shape)
+            slots.write(offset, _bytes_of(voxels.array))
+            offset += image.nbytes
+    except OSError:  # A limit on the size of files covers shared memory too. The pipe is slower, but has none.
+        return patch.copy()
+    return patch._replace(voxels={}, is_cut=True)
 
-    def persistent_load(self, place: int) -> Any:
-        return self._known[place]
+
+def _in_slot(patch: Patch, slots: Slots, slot: Slot) -> Patch:
+    voxels: dict[str, Voxels] = {}
+    offset = 0
+    for name, image in patch.metadata.images.items():
+        voxels[name] = SlotVoxels(slots, slot, offset, image.shape, image.dtype)
+        offset += image.nbytes
+    return patch._replace(voxels=voxels)
 
 
-def _pickled(patch: tio.Subject, known: list[Any]) -> bytes:
-    _Pickler(stream := io.BytesIO(), known).dump(patch)
-    return stream.getvalue()
+def _bytes_of(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

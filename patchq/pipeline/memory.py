@@ -2,64 +2,122 @@
 
 from __future__ import annotations
 
-import torchio as tio
+import mmap
+import sys
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
+from patchq.adapter.history import shared_arrays
 from patchq.adapter.steps import is_optional
-from patchq.datasets.catalogue import Catalogue
 from patchq.errors import ArgumentError, error_like
 from patchq.machine import memory_limit, pretty_size
-from patchq.pipeline.setup import Setup
-from patchq.pipeline.worker_feed import LARGEST_JOB
-from patchq.plan.schedule import Schedule, Visit
+from patchq.pipeline.feed import LARGEST_JOB
+from patchq.plan.schedule import Schedule
 from patchq.plan.world import ranks_on_node
-from patchq.sampling.crop import size_in_bytes
-from patchq.stats import Metrics
-from patchq.visits.maker import Maker
-from patchq.visits.source import Source
+from patchq.records import ImageMetadata, Metadata, Patch
+from patchq.visits.maker import PatchMaker
+from patchq.workers.slots import WORTH_SHARING
+
+BATCHES_AHEAD = 2
+"""How many batches are made before they are asked for, when there are workers."""
+
+# Bytes of Python objects, beside the voxels and the metadata.
+_PATCH_RECORD, _IMAGE_RECORD, _ARRAY_RECORD = 512, 384, 1280
 
 
-def patches_held(setup: Setup, schedule: Schedule, max_length: int) -> int:
-    """The buffer, each worker's jobs beyond it, and the patch that each worker is making."""
-    longest = max([int(setup.catalogue.counts.max()), *(len(visit.numbers) for visit in schedule.visits)])
-    return max_length + setup.workers * (setup.prefetch * min(longest, max_length, LARGEST_JOB) + 1)
+class Footprint(NamedTuple):
+    """The bytes that patches like a given one take."""
+
+    patch: int
+    """For each patch."""
+    job: int
+    """For each run of one visit's patches, which share their metadata."""
+    once: int
+    """For the large arrays in their histories."""
+
+    @classmethod
+    def of(cls, patch: Patch, least_width: int = 1) -> Footprint:
+        """`least_width` is the bytes for each voxel to allow for, if an image's dtype is narrower."""
+        images = patch.metadata.images.values()
+        size = sum(image.nbytes * max(1, least_width // image.dtype.itemsize) for image in images)
+        if size >= WORTH_SHARING:
+            size += -size % mmap.PAGESIZE
+        size += _PATCH_RECORD + _IMAGE_RECORD * len(images)
+        shared = shared_arrays(patch.metadata.history)
+        metadata = _size_of(patch.metadata, {id(array) for array in shared})
+        metadata += -metadata % 1024
+        once = sum(array.nbytes for array in shared)
+        return cls(size + metadata, 0, once) if patch.start is None else cls(size, metadata, once)
 
 
-def patch_size_of(maker: Maker, patch: tio.Subject) -> int:
+def widest_footprint(maker: PatchMaker, patch: Patch) -> Footprint:
     """A step that runs only sometimes may turn this patch's integers into float32 in the next."""
-    transforms = [maker.patch_transform, *(o.transform for o in maker.source.catalogue.origins.values())]
-    return size_in_bytes(patch, 4 if any(map(is_optional, transforms)) else 1)
+    return Footprint.of(patch, 4 if any(is_optional(step) for _, step in maker.user_objects()) else 1)
 
 
-def max_memory(setup: Setup, schedule: Schedule, subject: tio.Subject | None) -> int:
-    maker = setup.maker
-    if subject is None:
-        index = next((v.subject for v in schedule.visits if v.numbers), int(setup.catalogue.counts.argmax()))
-    elif (own := next((i for i, s in enumerate(setup.catalogue.subjects) if s is subject), None)) is not None:
-        index = own
-    else:
-        index = 0
-        maker = Maker(Source(Catalogue([subject], 1), None), maker.sampler, maker.patch_transform, maker.rank)
-    metrics = Metrics()
-    (patch,) = maker.open(Visit(index, [0], 1, 0, (0,)), metrics).patches([0], metrics, lasting=False)
-    return patch_size_of(setup.maker, patch) * patches_held(setup, schedule, setup.max_length)
+@dataclass
+class Budget:
+    """What bounds the patches that a queue holds, and the memory that its rank may use."""
+
+    max_length: int
+    workers: int
+    prefetch: int
+    largest_count: int
+    ranks: int = field(default_factory=ranks_on_node)
+    limit: int = field(default_factory=lambda: memory_limit())
+    is_checked: bool = False
+
+    def bound(self, schedule: Schedule, batch_size: int, footprint: Footprint, max_length: int | None = None) -> int:
+        """The most bytes in the buffer, in the workers' jobs beyond it, and in batches not yet handed over."""
+        max_length = self.max_length if max_length is None else max_length
+        longest = max([self.largest_count, *(len(visit.numbers) for visit in schedule.visits)])
+        job = min(longest, max_length, LARGEST_JOB)
+        patches = max_length + batch_size - 1  # A batch's patches are gathered before they are copied.
+        jobs = len(schedule.visits) * -(-longest // job)
+        if not self.workers:
+            return patches * footprint.patch + min(patches, jobs) * footprint.job + footprint.once
+        patches += self.workers * (self.prefetch * job + 1) + BATCHES_AHEAD * batch_size
+        jobs = 2 * jobs + self.workers * self.prefetch  # The next epoch's too, and the small ones that come first.
+        return patches * footprint.patch + min(patches, jobs) * footprint.job + 2 * footprint.once
+
+    def require_room(self, schedule: Schedule, batch_size: int, patch: Patch) -> None:
+        """Refuse a buffer of patches like this one that cannot fit. Boxes in the cache always do."""
+        self.is_checked = True
+        footprint, room = Footprint.of(patch), self.limit // self.ranks
+        batch_size = min(batch_size, schedule.length)
+        # A buffer never holds more than this epoch and, with workers, the next.
+        length = min(self.max_length, schedule.length * (2 if self.workers else 1))
+        if not patch.is_cut or (needed := self.bound(schedule, batch_size, footprint, length)) <= room:
+            return
+        fitting, too_long = 0, length
+        while too_long - fitting > 1:
+            middle = (fitting + too_long) // 2
+            fits = self.bound(schedule, batch_size, footprint, middle) <= room
+            fitting, too_long = (middle, too_long) if fits else (fitting, middle)
+        fix = f"At most max_length={fitting} fits; leave room for the model too." if fitting else "Use smaller patches."
+        raise error_like(
+            ArgumentError,
+            MemoryError,
+            f"max_length={self.max_length} needs {pretty_size(needed)} for patches of {pretty_size(footprint.patch)}, "
+            f"on each of this node's {self.ranks} rank(s), and the node allows {pretty_size(self.limit)} in all. {fix}",
+        )
 
 
-def require_room(setup: Setup, schedule: Schedule, patch: tio.Subject) -> None:
-    """Refuse a buffer of patches like this one that cannot fit."""
-    ranks, size = ranks_on_node(), max(1, size_in_bytes(patch))
-    room = memory_limit() // ranks // size
-    # A buffer never holds more than this epoch and, with workers, the next.
-    length = min(setup.max_length, schedule.length * (2 if setup.workers else 1))
-    if (held := patches_held(setup, schedule, length)) <= room:
-        return
-    fitting, too_long = 0, length
-    while too_long - fitting > 1:
-        middle = (fitting + too_long) // 2
-        fitting, too_long = (middle, too_long) if patches_held(setup, schedule, middle) <= room else (fitting, middle)
-    fix = f"At most max_length={fitting} fits; leave room for the model too." if fitting else "Use smaller patches."
-    raise error_like(
-        ArgumentError,
-        MemoryError,
-        f"max_length={setup.max_length} needs {pretty_size(held * size)} for patches of {pretty_size(size)}, on "
-        f"each of this node's {ranks} rank(s), and the node allows {pretty_size(memory_limit())} in all. {fix}",
-    )
+def _size_of(value: Any, seen: set[int]) -> int:
+    """The bytes in a value and in the containers and arrays under it, leaving out what has been `seen`."""
+    if id(value) in seen or isinstance(value, type):
+        return 0
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return _ARRAY_RECORD + value.nbytes
+    parts: Any = ()
+    if isinstance(value, dict):
+        parts = [*value.keys(), *value.values()]
+    elif isinstance(value, list | tuple | set | frozenset):
+        parts = value
+    elif isinstance(value, Metadata | ImageMetadata):
+        parts = [vars(value)]
+    return sys.getsizeof(value) + sum(_size_of(part, seen) for part in parts)

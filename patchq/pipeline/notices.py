@@ -1,8 +1,9 @@
-"""What a queue tells its user before a pass."""
+"""What a queue tells its user, once each."""
 
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Container, Iterator
 
 from patchq.adapter.steps import steps_of
@@ -12,7 +13,38 @@ from patchq.pipeline.setup import Setup
 _RANKS_SHOWN = 64
 
 
-def about_cache(setup: Setup) -> Iterator[tuple[int, str]]:
+class Notices:
+    """Gives each warning and log message once in a queue's life."""
+
+    def __init__(self) -> None:
+        self._said: set[object] = set()
+        self._setup: Setup | None = None
+        self._lengths: set[int] = set()
+        """Those of this rank's epochs under that set-up."""
+
+    def warn(self, message: str, topic: object = None) -> None:
+        """Warn once for each topic, which is the message unless it is given."""
+        if (topic := topic or message) not in self._said:
+            self._said.add(topic)
+            warnings.warn(message, stacklevel=2)
+
+    def log_cache(self, setup: Setup) -> None:
+        for level, message in _about_cache(setup):
+            if message not in self._said:
+                self._said.add(message)
+                logging.getLogger("patchq").log(level, "%s", message)
+
+    def before_pass(self, setup: Setup, epoch: int, length: int, abandoned: int) -> None:
+        """Say what the user should know before a pass's first patch."""
+        if self._setup is not setup:
+            self._setup, self._lengths = setup, set()
+            self.log_cache(setup)
+        self._lengths.add(length)
+        for topic, message in _about_epoch(setup, epoch, self._lengths, abandoned, self._said):
+            self.warn(message, topic)
+
+
+def _about_cache(setup: Setup) -> Iterator[tuple[int, str]]:
     """Log levels and messages."""
     if setup.maker.source.cache is None:
         return
@@ -28,7 +60,7 @@ def about_cache(setup: Setup) -> Iterator[tuple[int, str]]:
             )
 
 
-def about_epoch(
+def _about_epoch(
     setup: Setup, epoch: int, lengths: set[int], abandoned: int, said: Container[object]
 ) -> Iterator[tuple[str, str]]:
     """Topics and warnings. `lengths` are those of this rank's epochs so far."""
@@ -44,18 +76,19 @@ def about_epoch(
         fix = 'Use shard=True in place of the subject sampler, or pass uneven="pad" or uneven="drop".'
         if len(set(ranks := planner.rank_lengths(epoch))) > 1:
             shown = ", ".join(f"rank {rank}: {length}" for rank, length in enumerate(ranks[:_RANKS_SHOWN]))
+            if len(ranks) > _RANKS_SHOWN:
+                shown += ", ..."
             yield (
                 "uneven",
-                f"In epoch {epoch} the ranks have from {min(ranks)} to {max(ranks)} patches ({shown}"
-                f"{', ...' * (len(ranks) > _RANKS_SHOWN)}). DistributedDataParallel hangs on uneven steps. {fix}",
+                f"In epoch {epoch} the ranks have from {min(ranks)} to {max(ranks)} patches ({shown}). "
+                f"DistributedDataParallel hangs on uneven steps. {fix}",
             )
         elif len(lengths) > 1 and not planner.shard:
             yield (
                 "varying",
                 f"The epoch's length varies, from {min(lengths)} to {max(lengths)} patches. Lightning keeps the "
                 "first epoch's, so it cuts longer epochs and skips validation after shorter ones."
-                + f" {fix}"
-                * planner.splits,
+                + (f" {fix}" if planner.splits else ""),
             )
     if abandoned >= 2 and not planner.shuffles:
         yield (

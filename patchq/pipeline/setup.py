@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import math
 import multiprocessing
@@ -16,18 +15,21 @@ import numpy as np
 
 from patchq.datasets.catalogue import Catalogue
 from patchq.errors import ArgumentError, error_like, one_of, whole_number
+from patchq.pipeline.memory import Budget
 from patchq.plan.clock import Position
 from patchq.plan.order import SubjectOrder
 from patchq.plan.planner import Planner
 from patchq.plan.schedule import Schedule
 from patchq.plan.world import World
-from patchq.visits.maker import Maker
-from patchq.visits.source import Source
+from patchq.visits.maker import PatchMaker
+from patchq.visits.source import VolumeSource
 from patchq.workers.pool import Options
 
 
 @dataclass(frozen=True, eq=False)
 class Arguments:
+    """A queue's arguments, as they stood at one moment."""
+
     subjects_dataset: Any
     max_length: int
     samples_per_volume: int
@@ -45,20 +47,19 @@ class Arguments:
     on_error: str
     timeout: float | None
     multiprocessing_context: str | BaseContext | None
-    _prefetch_factor: int
-    _worker_init_fn: Any
-
-
-NAMES = tuple(field.name for field in dataclasses.fields(Arguments))
+    prefetch_factor: int
+    worker_init_fn: Any
 
 
 class Setup:
+    """All that follows from a queue's arguments: its catalogue, its planner and its patch maker."""
+
     def __init__(self, arguments: Arguments, order: SubjectOrder | None, world: World) -> None:
         _validate(arguments, order)
         self.arguments = given = arguments
         self.max_length, self.workers = int(given.max_length), int(given.num_workers)
-        self.prefetch = given._prefetch_factor
-        self.options = Options(given.multiprocessing_context, given.timeout, given._worker_init_fn)
+        self.skips = given.on_error == "skip"
+        self.options = Options(given.multiprocessing_context, given.timeout, given.worker_init_fn)
         self.catalogue = Catalogue(given.subjects_dataset, int(given.samples_per_volume))
         self.planner = Planner(
             self.catalogue.counts,
@@ -72,7 +73,7 @@ class Setup:
             order_seed=int(given.order_seed),
         )
         folder = None if given.cache_dir is None else Path(given.cache_dir).expanduser().absolute()
-        self.maker = Maker(Source(self.catalogue, folder), given.sampler, given.patch_transform, world.rank)
+        self.maker = PatchMaker(VolumeSource(self.catalogue, folder), given.sampler, given.patch_transform, world.rank)
         self._latest: tuple[Any, Schedule] | None = None
 
     def schedule(self, position: Position) -> Schedule:
@@ -82,6 +83,9 @@ class Setup:
         if self._latest is None or self._latest[0] != key:
             self._latest = key, self.planner.schedule(position)
         return self._latest[1]
+
+    def budget(self) -> Budget:
+        return Budget(self.max_length, self.workers, self.arguments.prefetch_factor, int(self.catalogue.counts.max()))
 
     def settings(self) -> dict[str, Any]:
         """What a saved state must agree on."""

@@ -1,196 +1,237 @@
-"""Keeps the workers busy on the visits ahead, and hands their patches over in plan order.
+"""The feed of a queue with workers: it keeps them busy on the visits ahead, and hands their patches over in order.
 
-Patches are numbered along the plan, through the end of the epoch and into the next. Those below the
-*horizon*, `max_length` past the number delivered, are the buffer's. Beyond it, each worker may have only
-`prefetch` jobs. So memory is bounded, and the buffer refills for the next epoch while it drains for this one.
+Patches have places along the plan, through the end of the epoch and into the next. Those below the *horizon*,
+`max_length` past the number released, are the buffer's. Beyond it, each worker may have only `prefetch` jobs.
+So memory is bounded, and the buffer refills for the next epoch while it drains for this one.
 """
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import torchio as tio
 
 from patchq.errors import SubjectError
-from patchq.pipeline.jobs import Job, JobHandler
+from patchq.pipeline.feed import LARGEST_JOB
+from patchq.pipeline.jobs import Boxes, Job, JobHandler
+from patchq.pipeline.memory import Budget
+from patchq.pipeline.pickling import Parcel
 from patchq.plan.schedule import Visit
+from patchq.records import Patch
 from patchq.stats import Metrics
-from patchq.visits.maker import Boxes, Maker
 from patchq.workers.pool import Options, Pool, Ticket
+from patchq.workers.slots import Slot, SlotNumbers
 
-LARGEST_JOB = 256
 _FIRST_JOBS = 8  # Patches a job, until one has shown that the buffer fits in memory.
 _BACKLOG = 64
 
 
-class Held(NamedTuple):
-    """A borrowed patch, valid until it is released."""
+@dataclass(eq=False)
+class _SentJob:
+    """A job that a worker has been given, and in time what came of it."""
 
-    patch: tio.Subject
-    slot: int | None
-    mapped: bool
-    """Whether it is a view of the cache, and so takes no memory."""
+    ticket: Ticket
+    slots: list[Slot]
+    patches: list[Patch] | Boxes = field(default_factory=list)
+    error: SubjectError | None = None
+    metrics: Metrics | None = None
 
 
 @dataclass(eq=False)
-class _Task:
+class _Assignment:
+    """A visit that has been given to a worker."""
+
     visit: Visit
-    start: int
+    place: int
+    """That of its first patch."""
     lane: _Lane
     sent: int = 0
     taken: int = 0
-    tickets: deque[Ticket] = field(default_factory=deque)
+    jobs: deque[_SentJob] = field(default_factory=deque)
 
 
 @dataclass(eq=False)
 class _Lane:
+    """One worker's part of the work."""
+
     worker: int
     ends: deque[int] = field(default_factory=deque)
     """Where its jobs beyond the horizon end."""
-    open: _Task | None = None
-    """The task that it has been sent only a part of."""
+    partly_sent: _Assignment | None = None
 
 
 class WorkerFeed:
-    reads_ahead = True
+    """A `Feed` over a pool of workers. While it waits for them it calls `checkpoint`, which may raise."""
 
-    def __init__(self, maker: Maker, workers: int, max_length: int, prefetch: int, options: Options) -> None:
-        self._handler = JobHandler(maker)
-        self._pool = Pool(self._handler, workers, options)
-        self._lanes = [_Lane(worker) for worker in range(workers)]
-        self._max_length, self._prefetch = max_length, prefetch
-        self._window, self._job_size = 0, min(max_length, _FIRST_JOBS)
-        self._waiting: deque[Visit] = deque()
-        self._ahead: list[Visit] = []
-        self._tasks: deque[_Task] = deque()
-        self._arrived: deque[Held] = deque()
+    def __init__(self, handler: JobHandler, budget: Budget, options: Options, checkpoint: Callable[[], None]) -> None:
+        self._handler, self._budget, self._checkpoint = handler, budget, checkpoint
+        self._pool, self._slots = Pool(handler, budget.workers, options), SlotNumbers()
+        self._lanes = [_Lane(worker) for worker in range(budget.workers)]
+        self._window, self._job_size = 0, min(budget.max_length, _FIRST_JOBS)
+        self._expected: list[Visit] = []
+        self._unassigned: deque[Visit] = deque()
+        self._assigned: deque[_Assignment] = deque()
+        self._running: list[_SentJob] = []
+        self._arrived: deque[Patch] = deque()
         self._error: SubjectError | None = None
         """What comes after the patches that have arrived."""
-        self._free: list[int] = []
-        self._made = self._assigned = self._released = 0
+        self._next_place = self._released = 0
 
     @property
     def ready(self) -> int:
-        """Patches that are made and not yet delivered."""
-        return self._made - len(self._free) - sum(self._pool.loads)
+        partly_sent = filter(None, (lane.partly_sent for lane in self._lanes))
+        unsent = sum(len(assignment.visit.numbers) - assignment.sent for assignment in partly_sent)
+        return self._next_place - self._released - unsent - sum(self._pool.loads)
 
-    def start(self, visits: list[Visit], ahead: list[Visit]) -> None:
-        """Turn to `visits`, keeping the work on them if they are what was read ahead."""
-        epoch = visits[0].key[0] if visits and visits == self._ahead else None
-        self._pool.cancel(t for task in self._tasks if task.visit.key[0] != epoch for t in task.tickets)
-        self._tasks = deque(task for task in self._tasks if task.visit.key[0] == epoch)
-        self._waiting = deque([*visits[len(self._tasks) :], *ahead])
-        self._ahead, self._arrived, self._error = ahead, deque(), None
-        self._released = self._tasks[0].start if self._tasks else self._assigned
-        used = {slot for task in self._tasks for ticket in task.tickets for slot in ticket.request.slots}
-        self._free = [slot for slot in reversed(range(self._made)) if slot not in used]
+    def start(self, visits: list[Visit]) -> None:
+        epoch = visits[0].key[0] if visits and visits == self._expected else None
+        self._cancel(job for one in self._assigned if one.visit.key[0] != epoch for job in one.jobs)
+        self._assigned = deque(one for one in self._assigned if one.visit.key[0] == epoch)
+        self._unassigned = deque(visits[len(self._assigned) :])
+        self._expected, self._arrived, self._error = [], deque(), None
+        self._released = self._assigned[0].place if self._assigned else self._next_place
         for lane in self._lanes:
-            lane.ends = deque(end for end in lane.ends if end > self._released) if self._tasks else deque()
-            lane.open = lane.open if lane.open in self._tasks else None
+            lane.ends = deque(end for end in lane.ends if end > self._released)
+            if lane.partly_sent not in self._assigned:
+                lane.partly_sent = None
         self._dispatch()
 
-    def widen(self) -> None:
-        """Start to fill the whole buffer."""
-        self._window, self._job_size = self._max_length, min(self._max_length, LARGEST_JOB)
+    def expect(self, visits: list[Visit]) -> None:
+        self._expected = visits
+        self._unassigned += visits
+        self._dispatch()
 
-    def take(self, metrics: Metrics) -> Held:
-        """The next patch in plan order. After a `SubjectError`, see `unfinished` and `replace`."""
+    def take(self, metrics: Metrics) -> Patch:
         while not self._arrived:
             if self._error is not None:
                 raise self._error
             self._receive(metrics)
-        task = self._tasks[0]
-        task.taken += 1
-        if task.taken == len(task.visit.numbers):
-            self._tasks.popleft()
+        first = self._assigned[0]
+        first.taken += 1
+        if first.taken == len(first.visit.numbers):
+            self._assigned.popleft()
         return self._arrived.popleft()
 
-    def release(self, held: Held) -> None:
-        assert held.slot is not None
-        self._free.append(held.slot)
+    def release(self) -> None:
         self._released += 1
         self._dispatch()
 
+    def fill_buffer(self) -> None:
+        self._window, self._job_size = self._budget.max_length, min(self._budget.max_length, LARGEST_JOB)
+
     def unfinished(self) -> Visit:
-        task = self._tasks[0]
-        return task.visit._replace(numbers=task.visit.numbers[task.taken :])
+        first = self._assigned[0]
+        return first.visit._replace(numbers=first.visit.numbers[first.taken :])
 
     def replace(self, visit: Visit) -> None:
-        """Let `visit` fill the places of the unfinished one."""
-        task, self._error = self._tasks[0], None
-        self._pool.cancel(task.tickets)
-        while task.tickets:
-            self._free += task.tickets.pop().request.slots
-        task.visit, task.start, task.sent, task.taken = visit, task.start + task.taken, 0, 0
+        first, self._error = self._assigned[0], None
+        self._cancel(first.jobs)
+        first.jobs.clear()
+        first.visit, first.place, first.sent, first.taken = visit, first.place + first.taken, 0, 0
+
+    def tend(self) -> bool:
+        self._poll(block=False)
+        return bool(self._running)
 
     def close(self) -> None:
         self._pool.close()
 
     def _receive(self, metrics: Metrics) -> None:
-        self._pool.poll(block=False)
+        """Wait for the next job in the plan's order, and let its patches arrive."""
+        self._poll(block=False)
+        first = self._assigned[0]
+        if not first.jobs:
+            self._send(first)
+        while not first.jobs[0].ticket.done:
+            self._checkpoint()
+            self._poll(block=True)
+        job = first.jobs.popleft()
+        request, patches, self._error = job.ticket.request, job.patches, job.error
+        if job.metrics is not None:
+            metrics.add(job.metrics)
+        if not isinstance(patches, Boxes):
+            self._arrived += patches
+        elif (crops := self._handler.maker.cached_patches(request.visit, *patches)) is not None:
+            self._arrived += crops
+        else:  # The entry has gone since.
+            first.jobs.appendleft(self._submit(first.lane, request._replace(boxes_suffice=False), job.slots))
+
+    def _poll(self, block: bool) -> None:
+        self._pool.poll(block)
+        self._open_answers()
         self._dispatch()
-        task = self._tasks[0]
-        if not task.tickets:
-            self._send(task)
-        while not task.tickets[0].done:
-            self._pool.poll(block=True)
-            self._dispatch()
-        ticket = task.tickets.popleft()
-        slots, self._error = deque(ticket.request.slots), ticket.error or ticket.answer.error
-        if (answer := ticket.answer) is not None:
+
+    def _open_answers(self) -> None:
+        answered = [job for job in self._running if job.ticket.done]
+        self._running = [job for job in self._running if not job.ticket.done]
+        for job in answered:
+            self._open_answer(job)
+
+    def _open_answer(self, job: _SentJob) -> None:
+        """Done at once, since each parcel may hold a copy of an array that the patches share."""
+        answer, job.ticket.answer, job.error = job.ticket.answer, None, job.ticket.error
+        if answer is None:
+            return
+        job.error, job.metrics = answer.error, answer.metrics
+        if isinstance(answer.patches, Boxes):
+            job.patches = answer.patches
+        elif isinstance(answer.patches, Parcel):
             try:
-                for patch in self._handler.unpack(ticket.request.visit, answer, self._pool.slots):
-                    self._arrived.append(Held(patch, slots.popleft(), isinstance(answer.parcels, Boxes)))
+                job.patches = self._handler.unpack(job.ticket.request, answer.patches, self._pool.slots, job.slots)
             except SubjectError as error:
-                self._error = error
-            metrics.add(answer.metrics)
-        self._free += slots
+                job.error = error
+
+    def _cancel(self, jobs: Iterable[_SentJob]) -> None:
+        unwanted = set(jobs)
+        self._pool.cancel(job.ticket for job in unwanted)
+        self._running = [job for job in self._running if job not in unwanted]
+        self._open_answers()  # Others may have come in meanwhile.
 
     def _dispatch(self) -> None:
-        horizon = self._released + self._window
+        """Send every job that there is room for."""
         for lane in self._lanes:
-            while lane.ends and lane.ends[0] <= horizon:
+            while lane.ends and lane.ends[0] <= self._horizon:
                 lane.ends.popleft()
-            self._go_on(lane)
-        while self._waiting:
-            end = self._assigned + min(len(self._waiting[0].numbers), self._job_size)
-            if not (idle := [lane for lane in self._lanes if lane.open is None and self._has_room(lane, end)]):
+            self._send_more(lane)
+        while self._unassigned:
+            end = self._next_place + min(len(self._unassigned[0].numbers), self._job_size)
+            if not (idle := [lane for lane in self._lanes if lane.partly_sent is None and self._has_room(lane, end)]):
                 return
             lane = min(idle, key=lambda lane: self._pool.loads[lane.worker])
-            lane.open = task = _Task(self._waiting.popleft(), self._assigned, lane)
-            self._tasks.append(task)
-            self._assigned += len(task.visit.numbers)
-            self._go_on(lane)
+            lane.partly_sent = _Assignment(self._unassigned.popleft(), self._next_place, lane)
+            self._assigned.append(lane.partly_sent)
+            self._next_place += len(lane.partly_sent.visit.numbers)
+            self._send_more(lane)
+
+    @property
+    def _horizon(self) -> int:
+        return self._released + self._window
 
     def _has_room(self, lane: _Lane, end: int) -> bool:
-        allowed = end <= self._released + self._window or len(lane.ends) < self._prefetch
+        allowed = end <= self._horizon or len(lane.ends) < self._budget.prefetch
         return allowed and self._pool.backlog(lane.worker) < _BACKLOG
 
-    def _go_on(self, lane: _Lane) -> None:
-        while (task := lane.open) and self._has_room(lane, task.start + self._job_end(task)):
-            self._send(task)
+    def _send_more(self, lane: _Lane) -> None:
+        while (assignment := lane.partly_sent) and self._has_room(lane, assignment.place + self._job_end(assignment)):
+            self._send(assignment)
 
-    def _job_end(self, task: _Task) -> int:
-        return min(task.sent + self._job_size, len(task.visit.numbers))
+    def _job_end(self, assignment: _Assignment) -> int:
+        return min(assignment.sent + self._job_size, len(assignment.visit.numbers))
 
-    def _send(self, task: _Task) -> None:
-        end, lane = self._job_end(task), task.lane
-        numbers, last = task.visit.numbers[task.sent : end], end == len(task.visit.numbers)
-        job = Job(task.visit._replace(numbers=numbers), [self._slot() for _ in numbers], last)
-        if (answer := self._handler.answer_here(job)) is not None:
-            task.tickets.append(Ticket(-1, job, 0, done=True, answer=answer))
-        else:
-            task.tickets.append(self._pool.submit(lane.worker, job, len(numbers)))
-        task.sent = end
-        if lane.open is task:
-            if task.start + end > self._released + self._window:
-                lane.ends.append(task.start + end)
-            lane.open = None if last else task
+    def _send(self, assignment: _Assignment) -> None:
+        """Send a visit's next job."""
+        visit, lane, end = assignment.visit, assignment.lane, self._job_end(assignment)
+        numbers, is_last = visit.numbers[assignment.sent : end], end == len(visit.numbers)
+        slots = [self._slots.take() for _ in numbers]
+        job = Job(visit._replace(numbers=numbers), [slot.number for slot in slots], is_last)
+        assignment.jobs.append(self._submit(lane, job, slots))
+        assignment.sent = end
+        if lane.partly_sent is assignment:
+            if assignment.place + end > self._horizon:
+                lane.ends.append(assignment.place + end)
+            if is_last:
+                lane.partly_sent = None
 
-    def _slot(self) -> int:
-        if self._free:
-            return self._free.pop()
-        self._made += 1
-        return self._made - 1
+    def _submit(self, lane: _Lane, job: Job, slots: list[Slot]) -> _SentJob:
+        self._running.append(_SentJob(self._pool.submit(lane.worker, job, len(slots)), slots))
+        return self._running[-1]

@@ -20,6 +20,9 @@ class Position:
     def at_start(self) -> bool:
         return not self.delivered and not self.earlier
 
+    def after(self, patches: int) -> Position:
+        return Position(self.epoch, self.delivered + patches, self.world_size, self.earlier)
+
     def on(self, world_size: int) -> Position:
         """The same point, seen from a world of `world_size` ranks."""
         if world_size == self.world_size:
@@ -30,7 +33,7 @@ class Position:
 
 
 @dataclass(eq=False)
-class Lap:
+class Pass:
     """One pass over the queue, as the clock sees it."""
 
     start: Position
@@ -39,25 +42,31 @@ class Lap:
     batch_size: int | None
     """None for the cursor behind `queue[i]`."""
     served: int = 0
+    """The one count of progress. The positions of delivered batches set it."""
     exhausted: bool = False
     closed: bool = False
-    after_glance: bool = False
-    interrupted: Lap | None = None
+    follows_short_pass: bool = False
+    interrupted: Pass | None = None
     """The pass that was still under way when this one began."""
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(_renamed(state))
 
     @property
     def complete(self) -> bool:
         return self.served >= self.length
 
     @property
-    def glance(self) -> bool:
+    def is_short(self) -> bool:
         """Whether it has gone no further than its first batch."""
         return self.batch_size is not None and self.served <= self.batch_size and not self.exhausted
 
     @property
-    def peek(self) -> bool:
+    def is_peek(self) -> bool:
         """Whether it leaves its epoch unused, so that a rank that looks alone stays in step."""
-        return not self.complete if self.batch_size is None else self.glance and not self.after_glance
+        if self.batch_size is None:
+            return not self.complete
+        return self.is_short and not self.follows_short_pass
 
 
 class Clock:
@@ -65,13 +74,16 @@ class Clock:
 
     def __init__(self) -> None:
         self._next: Position | None = Position(0)
-        self._lap = Lap(Position(0), 0, 1, exhausted=True)
+        self._pass = Pass(Position(0), length=0, batch_size=1, exhausted=True)
         self.abandoned = 0
         """How many passes in a row were left unfinished."""
 
     def __getstate__(self) -> dict[str, object]:
         # A copy has none of the original's iterators.
-        return {**vars(self), "_lap": replace(self._leading, closed=True, interrupted=None)}
+        return {**vars(self), "_pass": replace(self._leading, closed=True, interrupted=None)}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(_renamed(state))
 
     @property
     def current(self) -> Position:
@@ -83,17 +95,17 @@ class Clock:
         """Where the next pass starts from."""
         if self._next is not None:
             return self._next
-        return self._lap.start if self._lap.peek else Position(self._lap.start.epoch + 1)
+        return self._pass.start if self._pass.is_peek else Position(self._pass.start.epoch + 1)
 
     @property
     def reached(self) -> Position:
         """The first patch not yet delivered. The end of an epoch is the start of the next."""
-        lap = self._leading
+        pass_ = self._leading
         if self._next is not None:
             return self._next
-        if lap.complete:
-            return Position(lap.start.epoch + 1)
-        return replace(lap.start, delivered=lap.start.delivered + lap.served)
+        if pass_.complete:
+            return Position(pass_.start.epoch + 1)
+        return pass_.start.after(pass_.served)
 
     def set_epoch(self, epoch: int) -> None:
         # Only a loaded position starts a pass in mid-epoch, so only it survives.
@@ -103,33 +115,39 @@ class Clock:
     def load(self, position: Position) -> None:
         self._next = position
 
-    def begin(self, start: Position, length: int, batch_size: int | None) -> Lap:
-        last = self._lap
-        lap = Lap(start, length, batch_size)
+    def begin(self, start: Position, length: int, batch_size: int | None) -> Pass:
+        last = self._pass
+        pass_ = Pass(start, length, batch_size)
         if self._next is None:
-            lap.after_glance = last.after_glance if last.batch_size is None else last.glance
+            pass_.follows_short_pass = last.follows_short_pass if last.batch_size is None else last.is_short
             under_way = self._leading
             if not (under_way.closed or under_way.complete or under_way.batch_size is None):
-                lap.interrupted, under_way.interrupted = under_way, None
+                pass_.interrupted, under_way.interrupted = under_way, None
         if last.batch_size is not None:
             self.abandoned = 0 if last.complete else self.abandoned + 1
-        self._next, self._lap = None, lap
-        return lap
+        self._next, self._pass = None, pass_
+        return pass_
 
-    def count(self, lap: Lap, patches: int) -> None:
-        """Note a delivery. A pass that goes on after another has cut in is the present one again."""
-        lap.served += patches
-        self._lap = lap
+    def commit(self, pass_: Pass, position: Position) -> None:
+        """Note that a pass has delivered up to `position`. If another had cut in, it is the present one again."""
+        pass_.served = position.delivered - pass_.start.delivered
+        self._pass = pass_
 
-    def continues(self, lap: Lap) -> bool:
-        """Whether `lap` is unfinished, and nothing has happened since its last patch."""
-        return lap is self._lap and self._next is None and not lap.complete
+    def continues(self, pass_: Pass) -> bool:
+        """Whether `pass_` is unfinished, and nothing has happened since its last patch."""
+        return pass_ is self._pass and self._next is None and not pass_.complete
 
     @property
-    def _leading(self) -> Lap:
+    def _leading(self) -> Pass:
         """The present pass, looking through a peek that was taken in the middle of another."""
-        lap = self._lap
-        over = lap.closed or lap.batch_size is None
-        if over and lap.peek and lap.interrupted is not None and not lap.interrupted.closed:
-            return lap.interrupted
-        return lap
+        pass_ = self._pass
+        over = pass_.closed or pass_.batch_size is None
+        if over and pass_.is_peek and pass_.interrupted is not None and not pass_.interrupted.closed:
+            return pass_.interrupted
+        return pass_
+
+
+def _renamed(state: dict[str, object]) -> dict[str, object]:
+    """A pickle's fields under their present names."""
+    names = {"_lap": "_pass", "after_glance": "follows_short_pass"}
+    return {names.get(name, name): value for name, value in state.items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Sized
 from typing import Any
@@ -12,36 +11,13 @@ import torch
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from patchq.errors import ArgumentError, error_like
+from patchq.plan.epoch_hook import watch
 from patchq.plan.seeds import Use, isolated
 from patchq.plan.shards import ShardSampler, owned_by, share_of
 from patchq.plan.shuffle import Ints
 from patchq.plan.world import World
 
 _CONSTANT = (range, list, tuple, np.ndarray, torch.Tensor, SequentialSampler)
-
-
-class _EpochWatch:
-    """Stands in for a sampler's `set_epoch`, because `sampler.epoch` does not show a call with its value."""
-
-    def __init__(self, sampler: Any) -> None:
-        self.sampler = sampler
-        self.calls = 0
-        self.epoch = 0
-        self._attribute: object = 0
-
-    def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> None:
-        self.set_quietly(epoch, *args, **kwargs)
-        self.epoch, self.calls = int(epoch), self.calls + 1
-
-    def set_quietly(self, epoch: int, *args: Any, **kwargs: Any) -> None:
-        type(self.sampler).set_epoch(self.sampler, epoch, *args, **kwargs)
-        self._attribute = getattr(self.sampler, "epoch", None)
-
-    def poll(self) -> None:
-        """Count an epoch that was assigned, or set before the watch began, as a call."""
-        epoch = getattr(self.sampler, "epoch", None)
-        if isinstance(epoch, int | np.integer) and epoch != self._attribute and epoch >= 0:
-            self._attribute, self.epoch, self.calls = epoch, int(epoch), self.calls + 1
 
 
 class SubjectOrder:
@@ -58,14 +34,8 @@ class SubjectOrder:
         self.predictable = self.splits or self.constant
         self.drawn: dict[int, Ints] = {}
         """The latest draws of a sampler that is not predictable, by epoch."""
-        self._watch: _EpochWatch | None = None
+        self._watch = watch(sampler)
         self._calls_seen = 0
-        if hasattr(kind, "set_epoch"):
-            known = sampler.set_epoch
-            reusable = isinstance(known, _EpochWatch) and known.sampler is sampler
-            self._watch = known if reusable else _EpochWatch(sampler)
-            with contextlib.suppress(AttributeError):  # A class with __slots__ can only be polled.
-                sampler.set_epoch = self._watch
 
     def __len__(self) -> int:
         if not isinstance(self.sampler, Sized):
@@ -94,7 +64,7 @@ class SubjectOrder:
 
     def draw(self, epoch: int, seed: int, size: int) -> Ints:
         """This rank's indices for `epoch`, checked against a dataset of `size`."""
-        len(self)
+        len(self)  # This refuses a sampler that has no length.
         if isinstance(self.sampler, ShardSampler) and self.splits:
             indices = share_of(self.sampler, self.sampler.rank, epoch)
         elif self.predictable:
@@ -154,7 +124,8 @@ class SubjectOrder:
             return {"subject_sampler": type(self.sampler).__name__}
         names = ["shuffle", "seed", "drop_last"]
         kind = "ShardSampler" if isinstance(self.sampler, ShardSampler) else "DistributedSampler"
-        names += ["layout", "pad", "static"] * (kind == "ShardSampler")
+        if kind == "ShardSampler":
+            names += ["layout", "pad", "static"]
         values = {f"subject_sampler.{name}": getattr(self.sampler, name) for name in names}
         plain = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
         return {"subject_sampler": kind, **plain}

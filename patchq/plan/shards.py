@@ -21,7 +21,7 @@ def even_part(size: int, world: World) -> range:
     """This rank's run of `range(size)`. The first ranks get the longer runs."""
     length, longer = divmod(size, world.size)
     start = world.rank * length + min(world.rank, longer)
-    return range(start, start + length + (world.rank < longer))
+    return range(start, start + length + (1 if world.rank < longer else 0))
 
 
 def take_shard(iterable: Iterable[T], rank: int, world_size: int) -> list[T]:
@@ -30,8 +30,17 @@ def take_shard(iterable: Iterable[T], rank: int, world_size: int) -> list[T]:
     It makes one pass and holds only its own share. A short rank repeats its own last item, and a rank with
     none takes the stream's last.
 
-    >>> take_shard(iter(range(1, 11)), rank=1, world_size=3)
-    [2, 5, 8, 8]
+    Args:
+        iterable: The same items on every rank. It needs no length.
+        rank: This rank.
+        world_size: The number of ranks.
+
+    Raises:
+        ArgumentError: If `rank` is not from 0 to `world_size - 1`.
+
+    Example:
+        >>> take_shard(iter(range(1, 11)), rank=1, world_size=3)
+        [2, 5, 8, 8]
     """
     world = World(rank, world_size)
     share: list[T] = []
@@ -59,8 +68,12 @@ class ShardSampler(DistributedSampler[int]):
         pad: Whether a short rank repeats its last item. `False` serves each item exactly once.
         static: Keep each rank's items for all epochs, and shuffle within them.
 
-    >>> list(ShardSampler(range(10), 3, 1, shuffle=False, layout="contiguous"))
-    [4, 5, 6, 6]
+    Raises:
+        ArgumentError: If `rank`, `num_replicas` or `layout` is out of range.
+
+    Example:
+        >>> list(ShardSampler(range(10), 3, 1, shuffle=False, layout="contiguous"))
+        [4, 5, 6, 6]
     """
 
     def __init__(

@@ -14,6 +14,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class State:
+    """A position, with all that a queue must agree on to go on from it."""
+
     position: Position
     seed: int
     rank: int

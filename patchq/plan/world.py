@@ -19,7 +19,19 @@ _SLURM_PSEUDO_STEPS = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class World:
-    """One rank among `size` ranks."""
+    """One rank among `size` ranks. Pass it as a queue's `shard` to split as that rank would.
+
+    Args:
+        rank: From 0 to `size - 1`.
+        size: The number of ranks.
+
+    Raises:
+        ArgumentError: If either is out of range, or is not an integer.
+
+    Example:
+        >>> World(rank=1, size=4)
+        World(rank=1, size=4)
+    """
 
     rank: int
     size: int

@@ -13,19 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torchio as tio
-from numpy.typing import NDArray
 
-from patchq.adapter.subjects import contiguous, images_of, voxels
 from patchq.errors import SubjectError, error_like
-
-Triple = tuple[int, int, int]
-Array = NDArray[Any]
+from patchq.records import Metadata
+from patchq.voxels import Array, Triple, contiguous, dimensions, values_of
 
 _LISTED = 4096
 
 
 class Index(NamedTuple):
+    """All that a rule needs to know of an image before it draws."""
+
     strata: Array
     shares: Array
     """Running total of the strata's probabilities."""
@@ -35,7 +33,7 @@ class Index(NamedTuple):
 
 @dataclass(frozen=True)
 class Uniform:
-    """`tio.UniformSampler`."""
+    """The rule of `tio.UniformSampler`, and the base of all rules."""
 
     size: Triple
     pads = False
@@ -50,25 +48,26 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Weighted(Uniform):
-    """`tio.WeightedSampler`, and the base of the rules that look at an image."""
+    """The rule of `tio.WeightedSampler`, and the base of the rules that look at an image."""
 
     name: str | None
 
-    def image(self, subject: tio.Subject) -> tio.Image:
-        images = images_of(subject)
+    def image_name(self, metadata: Metadata) -> str:
+        """The image that the rule follows."""
+        images = metadata.images
         if self.name is None:
-            for image in images.values():
-                if image["type"] == tio.LABEL:
-                    return image
+            for name, image in images.items():
+                if image.is_label:
+                    return name
             raise SubjectError(f"It has no label map for the sampler, only {list(images)}. Add a tio.LabelMap.")
         if self.name not in images:
             message = f"The sampler needs the image {self.name!r}, and it has only {list(images)}."
             raise error_like(SubjectError, KeyError, message)
-        return images[self.name]
+        return self.name
 
-    def index(self, image: tio.Image) -> Index:
-        self._validate(voxels(image))
-        rows = [row for row in self._tally(as_array(contiguous(self._valid(voxels(image))))) if row[1] > 0]
+    def index(self, data: torch.Tensor) -> Index:
+        self._validate(data)
+        rows = [row for row in self._tally(values_of(contiguous(self._valid(data)))) if row[1] > 0]
         rows = [row for row in rows if row[2].any()]
         if not rows:
             return self._empty()
@@ -122,7 +121,7 @@ class Weighted(Uniform):
 
 @dataclass(frozen=True)
 class Labelled(Weighted):
-    """`tio.LabelSampler` without `label_probabilities`."""
+    """The rule of `tio.LabelSampler` without `label_probabilities`."""
 
     def _validate(self, data: torch.Tensor) -> None:
         pass
@@ -133,7 +132,7 @@ class Labelled(Weighted):
 
 @dataclass(frozen=True)
 class ByClass(Weighted):
-    """`tio.LabelSampler` with `label_probabilities`, whose keys are channels if there are several."""
+    """The rule of `tio.LabelSampler` with `label_probabilities`, whose keys are channels if there are several."""
 
     probabilities: Mapping[int, float]
 
@@ -154,14 +153,6 @@ class ByClass(Weighted):
 def exactly(label: float) -> float:
     """A whole label as an int, which NumPy compares without converting the plane to floats."""
     return int(label) if label == int(label) else label
-
-
-def as_array(data: torch.Tensor) -> Array:
-    return (data.float() if data.dtype == torch.bfloat16 else data).detach().numpy()
-
-
-def dimensions(shape: Sequence[int]) -> str:
-    return "×".join(map(str, shape))
 
 
 def _pick(running_total: Array, draw: float) -> int:

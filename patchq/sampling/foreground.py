@@ -9,16 +9,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torchio as tio
 
-from patchq.adapter.subjects import voxels
+from patchq.adapter import PatchSampler, Subject
+from patchq.adapter.convert import crops_of, subject_of, volume_of
+from patchq.adapter.subjects import deep_copy
 from patchq.errors import ArgumentError
-from patchq.sampling.centres import Array, Index, Triple, Weighted, as_array, exactly
-from patchq.sampling.crop import Cropper, common_shape, owned
+from patchq.records import Patch
+from patchq.sampling.centres import Index, Weighted, exactly
+from patchq.sampling.space import common_shape
+from patchq.voxels import Array, Triple, copied, tensor_of, values_of
 
 
 @dataclass(frozen=True)
 class Foreground(Weighted):
+    """The rule of `ForegroundSampler`."""
+
     share: float
     pads = True
 
@@ -45,7 +50,7 @@ class Foreground(Weighted):
         if len(data) > 1:
             # One-hot channels cover every voxel, and the first is the background. Masks of regions do not.
             one_hot = all((data[:, i] > 0).any(axis=0).all() for i in planes)
-            return [(channel, 1, self._totals(data, channel)) for channel in range(one_hot, len(data))]
+            return [(channel, 1, self._totals(data, channel)) for channel in range(1 if one_hot else 0, len(data))]
         totals: dict[float, Array] = defaultdict(lambda: np.zeros(len(planes)))
         for i in planes:
             classes = _classes(data[0, i])
@@ -60,7 +65,7 @@ class Foreground(Weighted):
         return Index(np.zeros(0), np.zeros(0), np.zeros((0, 0)))
 
 
-class ForegroundSampler(tio.data.PatchSampler):  # type: ignore[misc]
+class ForegroundSampler(PatchSampler):  # type: ignore[misc]
     """Centres a share of the patches on the foreground, and places the rest uniformly.
 
     The class is picked evenly among those present, then one of its voxels. Near the border the patch is moved
@@ -71,6 +76,17 @@ class ForegroundSampler(tio.data.PatchSampler):  # type: ignore[misc]
         patch_size: One size or three, in voxels.
         label_name: The label map to follow. By default the subject's first.
         foreground: The share of patches centred on the foreground.
+
+    Raises:
+        ArgumentError: If `foreground` is not from 0 to 1.
+
+    Example:
+        >>> import torch, torchio as tio
+        >>> label = torch.zeros(1, 40, 40, 40)
+        >>> label[0, 30, 30, 30] = 1
+        >>> patches = ForegroundSampler(8, foreground=1)(tio.Subject(label=tio.LabelMap(tensor=label)))
+        >>> next(patches)["location"].tolist()
+        [26, 26, 26, 34, 34, 34]
     """
 
     def __init__(
@@ -82,17 +98,19 @@ class ForegroundSampler(tio.data.PatchSampler):  # type: ignore[misc]
         self.label_name = label_name
         self.foreground = foreground
 
-    def __call__(self, subject: tio.Subject, num_patches: int | None = None) -> Iterator[tio.Subject]:
+    def __call__(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
         subject.load()
-        common_shape(subject)  # In place of TorchIO's checks, which refuse a small volume.
+        common_shape(volume_of(subject).metadata)  # In place of TorchIO's checks, which refuse a small volume.
         return self._generate_patches(subject, num_patches)
 
-    def _generate_patches(self, subject: tio.Subject, num_patches: int | None = None) -> Iterator[tio.Subject]:
-        rule = rule_of(self)
-        image = rule.image(subject)
-        index, data, crop = rule.index(image), as_array(voxels(image)), Cropper(subject, rule.size)
+    def _generate_patches(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
+        rule, volume = rule_of(self), volume_of(subject)
+        label = tensor_of(volume.voxels[rule.image_name(volume.metadata)])
+        index, values, crops = rule.index(label), values_of(label), crops_of(volume.metadata, rule.size)
         for _ in itertools.islice(itertools.count(), num_patches):
-            yield owned(crop(rule.place(data, index, torch.rand(4, dtype=torch.float64).tolist())))
+            start = rule.place(values, index, torch.rand(4, dtype=torch.float64).tolist())
+            views = Patch(0, crops, volume.voxels, start, is_cut=False).tensors()
+            yield deep_copy(subject_of(crops, views, start), copied)
 
 
 def rule_of(sampler: ForegroundSampler) -> Foreground:

@@ -11,7 +11,6 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from patchq.machine import pretty_size
-from patchq.pipeline.memory import patches_held
 from patchq.pipeline.setup import Setup
 from patchq.plan.clock import Position
 from patchq.plan.schedule import Plan, Visit
@@ -23,6 +22,8 @@ from patchq.workers.chores import run_all, spare_cores
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that is wrong, with a subject or with the whole run."""
+
     kind: str
     subject: int | None
     files: list[str]
@@ -36,6 +37,8 @@ class Problem:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `check` found. `print()` shows all of it, and `to_dict()` gives it as JSON types."""
+
     num_subjects: int
     problems: list[Problem]
     ranks: list[RankEpoch]
@@ -52,7 +55,7 @@ class Report:
 
     def __repr__(self) -> str:
         count = len(self.problems)
-        return f"{count or 'No'} problem{'s' * (count != 1)} in {self.num_subjects} subjects."
+        return f"{count or 'No'} problem{'' if count == 1 else 's'} in {self.num_subjects} subjects."
 
     def __str__(self) -> str:
         sizes = (
@@ -83,9 +86,10 @@ def check(setup: Setup, epoch: int, batch_size: int) -> Report:
     if len({rank.steps for rank in ranks}) > 1:
         fix = 'Use shard=True, or pass uneven="pad" or uneven="drop".'
         problems.append(Problem("uneven steps", None, [], f"DistributedDataParallel would hang. {fix}"))
-    held = patches_held(setup, setup.schedule(Position(epoch)), setup.max_length)
+    budget, schedule = setup.budget(), setup.schedule(Position(epoch))
+    footprints = {one.footprint for one in found.values() if one.footprint is not None}
+    memory = max((budget.bound(schedule, batch_size, footprint) for footprint in footprints), default=0)
     sizes = [one.volume_bytes for one in found.values() if one.volume_bytes]
-    memory = held * max(one.patch_bytes for one in found.values())
     return Report(len(visits), problems, ranks, memory, sum(sizes) * len(visits) // max(1, len(sizes)))
 
 

@@ -11,30 +11,31 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import torch
-import torchio as tio
 
 from patchq.adapter.reader_hook import checked_reads
-from patchq.adapter.subjects import images_of, is_loaded, paths_of, voxels
+from patchq.adapter.subjects import images_of, is_loaded, paths_of, read_file
 from patchq.errors import SubjectError
 from patchq.files.members import extension
-from patchq.pipeline.jobs import MakerHandler
-from patchq.pipeline.memory import patch_size_of
+from patchq.pipeline.memory import Footprint, widest_footprint
 from patchq.plan.schedule import Visit
+from patchq.records import Volume
 from patchq.sampling.centres import ByClass, Labelled, Weighted
-from patchq.sampling.crop import common_shape, size_in_bytes
-from patchq.sampling.placing import require_fit
+from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
-from patchq.visits.maker import Cutter
+from patchq.visits.maker import OpenVisit, VisitHandler
+from patchq.voxels import tensor_of
 from patchq.workers.slots import Slots
 
 
 @dataclass
 class Findings:
+    """What examining one subject has shown."""
+
     problems: list[tuple[str, str]] = field(default_factory=list)
     """The kind and the message of each."""
     channels: dict[str, int] | None = None
     volume_bytes: int = 0
-    patch_bytes: int = 0
+    footprint: Footprint | None = None
 
     @contextlib.contextmanager
     def catching(self, kind: str) -> Iterator[None]:
@@ -47,29 +48,32 @@ class Findings:
             self.problems.append((kind, str(error) if named else f"{type(error).__name__}: {error}"))
 
 
-class Examiner(MakerHandler):
+class Examiner(VisitHandler):
+    """Reads, transforms and samples one subject in a worker, and notes all that is wrong with it."""
+
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
         found, metrics, failure = Findings(), Metrics(), Findings()
-        volume = None
+        loaded = None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Error loading image with SimpleITK")
             with failure.catching("transform"):
-                volume = self.maker.source.open(request, metrics, private=True, thorough=True)
-            if volume is None:
+                loaded = self.maker.source.load(request, metrics, private=True, thorough=True)
+            if loaded is None:
                 # The first bad file hides any other.
                 self._read_each_file(request, found)
                 found.problems = found.problems or failure.problems
                 return found
         found.problems += [("ambiguous", warning) for warning in dict.fromkeys(metrics.warnings)]
-        found.channels = {name: len(voxels(image)) for name, image in images_of(volume.subject).items()}
-        found.volume_bytes = size_in_bytes(volume.subject)
-        if self._can_be_sampled(volume.subject, found):
+        volume, images = loaded.volume, loaded.volume.metadata.images
+        found.channels = {name: image.shape[0] for name, image in images.items()}
+        found.volume_bytes = volume.metadata.nbytes
+        if self._can_be_sampled(volume, found):
             with found.catching("sampling"):
                 numbers = range(1 if self.maker.rule is not None else request.quota)
-                for patch in Cutter(self.maker, request, volume, metrics).patches(numbers, metrics, lasting=False):
-                    found.patch_bytes = patch_size_of(self.maker, patch)
-        for name, image in images_of(volume.subject).items():
-            found.problems += _bad_values(name, image)
+                for patch in OpenVisit(self.maker, request, loaded, metrics).patches(numbers, metrics):
+                    found.footprint = widest_footprint(self.maker, patch)
+        for name, image in images.items():
+            found.problems += _bad_values(name, tensor_of(volume.voxels[name]), image.is_label)
         if not any(kind == "NaN" for kind, _ in found.problems):
             found.problems += _hidden_nans(self.maker.source.catalogue.files(request.subject))
         return found
@@ -82,36 +86,35 @@ class Examiner(MakerHandler):
                     found.problems.append(("missing", f"{path} does not exist. Restore it, or drop the subject."))
                     continue
                 with found.catching("damaged"), checked_reads(Metrics(), thorough=True):
-                    image.read_and_check(path)
+                    read_file(image, path)
 
-    def _can_be_sampled(self, subject: tio.Subject, found: Findings) -> bool:
+    def _can_be_sampled(self, volume: Volume, found: Findings) -> bool:
         rule, before = self.maker.rule, len(found.problems)
         with found.catching("mismatched"):
-            common_shape(subject)
+            common_shape(volume.metadata)
         if rule is not None:
             with found.catching("too small"):
-                require_fit(rule, voxels(subject.get_first_image()).shape[1:])
+                require_fit(rule, next(iter(volume.voxels.values())).shape[1:])
         placeable = len(found.problems) == before
         if rule is not None and rule.pads:
             return placeable  # It is made for empty labels.
         followed = None
         with contextlib.suppress(SubjectError):
-            followed = rule.image(subject) if isinstance(rule, Labelled | ByClass) else None
-        for name, image in images_of(subject).items():
-            if image["type"] != tio.LABEL:
+            followed = rule.image_name(volume.metadata) if isinstance(rule, Labelled | ByClass) else None
+        for name, image in volume.metadata.images.items():
+            if not image.is_label:
                 continue
-            if not voxels(image).any():
+            if not (data := tensor_of(volume.voxels[name])).any():
                 message = f"The label {name!r} is empty. Drop the subject, or use patchq.ForegroundSampler."
                 found.problems.append(("empty label", message))
-            elif image is followed and placeable:
+            elif name == followed and placeable:
                 assert isinstance(rule, Weighted)
                 with found.catching("border-only label"):
-                    rule.index(image)
+                    rule.index(data)
         return len(found.problems) == before
 
 
-def _bad_values(name: str, image: tio.Image) -> Iterator[tuple[str, str]]:
-    data = voxels(image)
+def _bad_values(name: str, data: torch.Tensor, is_label: bool) -> Iterator[tuple[str, str]]:
     if not data.is_floating_point():
         return
     finite = data.isfinite()
@@ -120,7 +123,7 @@ def _bad_values(name: str, image: tio.Image) -> Iterator[tuple[str, str]]:
             "NaN",
             f"{name!r} has {count:,} NaN or infinite voxels. Replace them, with torch.nan_to_num for one.",
         )
-    if image["type"] == tio.LABEL and (fractional := finite & (data != torch.round(data))).any():
+    if is_label and (fractional := finite & (data != torch.round(data))).any():
         yield (
             "fractional label",
             f"The label {name!r} has fractional values, such as {float(data[fractional][0]):.4g}. "

@@ -7,14 +7,15 @@ import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torchio as tio
+import torch
 
-from patchq.adapter.subjects import images_of, voxels
+from patchq.adapter.convert import location_of, stem_of
 from patchq.errors import ArgumentError, PatchqError, error_like
 from patchq.pipeline.setup import Setup
 from patchq.plan.schedule import Schedule
-from patchq.sampling.centres import Array, as_array
+from patchq.records import Metadata, Patch, Volume
 from patchq.stats import Metrics
+from patchq.voxels import Array, tensor_of, values_of
 
 try:
     from matplotlib import colormaps, pyplot
@@ -41,45 +42,45 @@ def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
     )
     for axes in grid.flat:
         axes.set_axis_off()
-    cutter, metrics = None, Metrics()
+    opened, metrics = None, Metrics()
     for place, turn in sorted(zip(places, itertools.count())):  # So that each volume is opened once.
         visit = visits[which := bisect.bisect_right(ends, place)]
-        if cutter is None or cutter.visit is not visit:
-            cutter = setup.maker.open(visit, metrics)
-        (patch,) = cutter.patches([visit.numbers[place - ends[which]]], metrics, lasting=False)
+        if opened is None or opened.visit is not visit:
+            opened = setup.maker.open(visit, metrics)
+        (patch,) = opened.patches([visit.numbers[place - ends[which]]], metrics)
         row, column = divmod(turn, columns)
-        _draw(grid[2 * row, column], grid[2 * row + 1, column], patch, cutter.subject, visit.subject)
+        _draw(grid[2 * row, column], grid[2 * row + 1, column], patch, opened.volume)
     return figure
 
 
-def _draw(above: Any, below: Any, patch: tio.Subject, volume: tio.Subject, index: int) -> None:
-    image = patch.get_first_image()
+def _draw(above: Any, below: Any, patch: Patch, volume: Volume) -> None:
+    shape = next(iter(patch.metadata.images.values())).shape[1:]
     # Look along the last axis, or along the one that a 2D patch lacks.
-    axis = 2 - int(np.argmax(np.array(image.spatial_shape[::-1]) == 1))
-    _show(above, patch, axis, image.spatial_shape[axis] // 2)
-    stem = image["stem"][0] if isinstance(image["stem"], list) else image["stem"]
-    above.set_title(f"{index}: {stem}" if stem else f"subject {index}", fontsize=9, parse_math=False)
-    if tio.LOCATION in patch:
-        start, stop = np.reshape(patch[tio.LOCATION].tolist(), (2, 3))
-        _show(below, volume, axis, (start[axis] + stop[axis]) // 2)
+    axis = next((axis for axis in (2, 1, 0) if shape[axis] == 1), 2)
+    _show(above, patch.metadata, patch.tensors(), axis, shape[axis] // 2)
+    stem = stem_of(patch.metadata)
+    above.set_title(f"{patch.subject}: {stem}" if stem else f"subject {patch.subject}", fontsize=9, parse_math=False)
+    if (location := location_of(patch)) is not None:
+        start, stop = np.reshape(location, (2, 3))
+        whole = {name: tensor_of(voxels) for name, voxels in volume.voxels.items()}
+        _show(below, volume.metadata, whole, axis, (start[axis] + stop[axis]) // 2)
         corner, size = np.delete(start, axis) - 0.5, np.delete(stop - start, axis)
         below.add_patch(Rectangle(tuple(corner), size[0], size[1], fill=False, color="gold", linewidth=1.5))
         below.set_title(f"at {tuple(start.tolist())}", fontsize=8)
 
 
-def _show(axes: Any, subject: tio.Subject, axis: int, position: int) -> None:
-    def plane(image: tio.Image) -> Array:
-        data = as_array(voxels(image))
-        return np.asarray(np.take(data, position, axis=1 + axis, mode="clip"), float).swapaxes(1, 2)
+def _show(axes: Any, metadata: Metadata, data: dict[str, torch.Tensor], axis: int, position: int) -> None:
+    def plane(name: str) -> Array:
+        return np.asarray(np.take(values_of(data[name]), position, axis=1 + axis, mode="clip"), float).swapaxes(1, 2)
 
-    images = images_of(subject).values()
-    across, up = np.delete(subject.get_first_image().spacing, axis)
+    spacing = np.linalg.norm(next(iter(metadata.images.values())).affine[:3, :3], axis=0)
+    across, up = np.delete(spacing, axis)
     style = {"origin": "lower", "aspect": up / across, "interpolation": "nearest"}
-    for image in [image for image in images if image["type"] != tio.LABEL][:1]:
-        low, high = np.percentile(values := np.nan_to_num(plane(image)[0]), (0.5, 99.5))
+    for name in [name for name, image in metadata.images.items() if not image.is_label][:1]:
+        low, high = np.percentile(values := np.nan_to_num(plane(name)[0]), (0.5, 99.5))
         axes.imshow(values, cmap="gray", vmin=low, vmax=high, **style)
-    for image in [image for image in images if image["type"] == tio.LABEL][:1]:
-        values = np.nan_to_num(plane(image))
+    for name in [name for name, image in metadata.images.items() if image.is_label][:1]:
+        values = np.nan_to_num(plane(name))
         classes = np.rint(values[0]).astype(int) if len(values) == 1 else values.argmax(axis=0)
         colours = colormaps["tab10"]((classes - 1) % 10)
         colours[..., 3] = 0.35 * (classes > 0)

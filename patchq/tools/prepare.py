@@ -9,29 +9,30 @@ from tqdm.auto import tqdm
 
 from patchq.errors import ArgumentError, SubjectError
 from patchq.machine import pretty_size
-from patchq.pipeline.jobs import MakerHandler
 from patchq.pipeline.setup import Setup
 from patchq.plan.schedule import Visit
 from patchq.stats import Metrics
-from patchq.visits.maker import Cutter
+from patchq.visits.maker import OpenVisit, VisitHandler
 from patchq.workers.chores import run_all, spare_cores
 from patchq.workers.slots import Slots
 
 
-class _Filler(MakerHandler):
+class _Filler(VisitHandler):
+    """Builds one subject's entry in a worker."""
+
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> tuple[int, list[str], str | None]:
         """The entry's size, any warnings, and the error if there was one."""
         source, metrics = self.maker.source, Metrics()
         try:
             with self.maker.blaming(request):
-                volume = source.fill(request, metrics)
-                if volume is None or volume.entry is None:
+                loaded = source.through_cache(request, metrics)
+                if loaded is None or loaded.entry is None:
                     return 0, metrics.warnings, None
                 if self.maker.rule is not None and not source.head(request).ending:
-                    Cutter(self.maker, request, volume, metrics)  # This stores the sampler's index.
+                    OpenVisit(self.maker, request, loaded, metrics)  # This stores the sampler's index.
         except SubjectError as error:
             return 0, metrics.warnings, str(error)
-        return volume.entry.file.identity[1], metrics.warnings, None
+        return loaded.entry.file.identity[1], metrics.warnings, None
 
 
 def prepare(setup: Setup, warn: Callable[[str], None]) -> None:
@@ -40,7 +41,7 @@ def prepare(setup: Setup, warn: Callable[[str], None]) -> None:
     world, indices = setup.planner.world, np.flatnonzero(setup.catalogue.counts)
     # Ranks that all call this start far apart, and so share the work.
     indices = np.roll(indices, -(len(indices) * world.rank // world.size))
-    visits = [Visit(index, (), 0, 0, (0,)) for index in indices.tolist()]
+    visits = [Visit(index, (), quota=0, seed=0, key=(0,)) for index in indices.tolist()]
     errors, total = [], 0
     with tqdm(total=len(visits), desc="Caching", unit="subject", disable=world.rank > 0) as bar:
         tickets = run_all(_Filler(setup.maker), visits, setup.workers or spare_cores(), setup.options)
@@ -54,6 +55,6 @@ def prepare(setup: Setup, warn: Callable[[str], None]) -> None:
             bar.update()
     if errors:
         message = "\n".join([f"{len(errors)} of {len(visits)} subjects failed. The others are cached.", *errors])
-        if setup.arguments.on_error == "raise":
+        if not setup.skips:
             raise SubjectError(message)
         warn(message)

@@ -15,6 +15,8 @@ _SHOWN = 12
 
 @dataclass(frozen=True)
 class RankEpoch:
+    """What one rank serves in one epoch."""
+
     rank: int
     subjects: list[int]
     counts: list[int]
@@ -33,6 +35,6 @@ def ranks_table(ranks: Sequence[RankEpoch]) -> str:
     for column in table.columns[:-1]:
         column.justify = "right"
     for one in ranks:
-        indices = " ".join(map(str, one.subjects[:_SHOWN])) + " ..." * (len(one.subjects) > _SHOWN)
+        indices = " ".join(map(str, one.subjects[:_SHOWN])) + (" ..." if len(one.subjects) > _SHOWN else "")
         table.add_row(*map(str, (one.rank, len(one.subjects), one.patches, one.steps)), indices)
     return rendered(table)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from patchq.sampling.centres import Array
+from patchq.voxels import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 

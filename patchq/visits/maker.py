@@ -1,60 +1,67 @@
-"""Everything that turns a visit into patches. The trainer and each worker run the same code."""
+"""From a visit to its patches. The trainer and each worker run the same code."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import torchio as tio
-
-from patchq.adapter import subjects
+from patchq.adapter import Subject
+from patchq.adapter.convert import crops_of, patch_of, subject_of, whole_subject, with_item
+from patchq.adapter.samplers import needs_one_space
+from patchq.adapter.steps import name_of, steps_of
+from patchq.adapter.subjects import require_subject, shallow_copy
 from patchq.cache.readahead import read_ahead
 from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.errors import SubjectError, error_like
 from patchq.plan.schedule import Visit
 from patchq.plan.seeds import Use, isolated, sequence
-from patchq.sampling.centres import Triple
-from patchq.sampling.crop import Cropper, common_shape, copied
+from patchq.records import Patch, Volume
 from patchq.sampling.placing import Placer, rule_for
+from patchq.sampling.space import common_shape
 from patchq.stats import Metrics
-from patchq.visits.source import Source, Volume
+from patchq.visits.source import Loaded, VolumeSource
+from patchq.voxels import Triple
 
 if TYPE_CHECKING:
     from patchq.adapter.augment.warp import Surroundings
 
 
-class Boxes(NamedTuple):
-    """Patches that need no more than cutting from a cache entry."""
+class PatchMaker:
+    """Holds all that making a visit's patches takes: the source of volumes, the sampler and the patch transform."""
 
-    key: str
-    starts: list[Triple]
-
-
-class Maker:
-    def __init__(self, source: Source, sampler: Any, patch_transform: Any, rank: int) -> None:
+    def __init__(self, source: VolumeSource, sampler: Any, patch_transform: Any, rank: int) -> None:
         self.source, self.sampler, self.patch_transform, self.rank = source, sampler, patch_transform, rank
         self.rule = rule_for(sampler)
+        """None for a sampler of unknown class, which is run as it is."""
 
-    def open(self, visit: Visit, metrics: Metrics, thorough: bool = False) -> Cutter:
+    def open(self, visit: Visit, metrics: Metrics) -> OpenVisit:
         with self.blaming(visit):
-            volume = self.source.open(visit, metrics, private=self.rule is None, thorough=thorough)
-            return Cutter(self, visit, volume, metrics)
+            return OpenVisit(self, visit, self.source.load(visit, metrics, private=self.rule is None), metrics)
 
-    def cut(self, visit: Visit, boxes: Boxes) -> list[tio.Subject] | None:
-        """The patches that another process has placed. None if their entry has gone since."""
-        assert self.rule is not None
-        if (volume := self.source.stored(visit, boxes.key)) is None:
+    def cached_patches(self, visit: Visit, key: str, starts: Sequence[Triple]) -> list[Patch] | None:
+        """The patches that another process has placed in a cache entry. None if the entry has gone since."""
+        if (loaded := self.source.cached_volume(visit, key)) is None:
             return None
-        return list(map(Cropper(self.counted(visit, volume.subject), self.rule.size), boxes.starts))
+        return self.crops(visit, self.with_count(visit, loaded.volume), starts)
 
-    def counted(self, visit: Visit, subject: tio.Subject) -> tio.Subject:
+    def crops(self, visit: Visit, volume: Volume, starts: Sequence[Triple]) -> list[Patch]:
+        """Patches that are not cut yet, and so cost nothing but keep their volume in memory."""
+        assert self.rule is not None
+        metadata = crops_of(volume.metadata, self.rule.size)
+        return [Patch(visit.subject, metadata, volume.voxels, start, is_cut=False) for start in starts]
+
+    def with_count(self, visit: Visit, volume: Volume) -> Volume:
         """Give every subject `num_samples` if any has it, so that any loader can collate them."""
         catalogue = self.source.catalogue
-        if not catalogue.has_counts or NUM_SAMPLES in subject:
-            return subject
-        items = {**dict(subject.items()), NUM_SAMPLES: int(catalogue.counts[visit.subject])}
-        return subjects.assemble(type(subject), items, subjects.extras_of(subject))
+        return with_item(volume, NUM_SAMPLES, int(catalogue.counts[visit.subject])) if catalogue.has_counts else volume
+
+    def user_objects(self) -> list[tuple[str, Any]]:
+        """Every step of every transform, and the sampler, each with its name."""
+        transforms = [origin.transform for origin in self.source.catalogue.origins.values()]
+        steps = [step for transform in (*transforms, self.patch_transform) for step in steps_of(transform)]
+        return [(name_of(thing), thing) for thing in (*steps, self.sampler)]
 
     def name(self, visit: Visit) -> str:
         return f"{self.source.catalogue.name(visit.subject)} on rank {self.rank}"
@@ -69,59 +76,58 @@ class Maker:
             raise error_like(SubjectError, type(error), f"{self.name(visit)}: {cause}") from error
 
 
-class Cutter:
-    """One visit's open volume."""
+class OpenVisit:
+    """One visit's loaded volume, from which any of its patches can be made."""
 
-    def __init__(self, maker: Maker, visit: Visit, volume: Volume, metrics: Metrics) -> None:
-        self._maker, self.visit, self._entry = maker, visit, volume.entry
-        self.subject = maker.counted(visit, volume.subject)
-        self.direct = volume.entry is not None and maker.rule is not None and maker.patch_transform is None
-        """Whether its patches are views of the cache, which cost nothing to hold."""
+    def __init__(self, maker: PatchMaker, visit: Visit, loaded: Loaded, metrics: Metrics) -> None:
+        self._maker, self.visit, self.entry = maker, visit, loaded.entry
+        self.volume = maker.with_count(visit, loaded.volume)
+        self.in_cache = loaded.entry is not None and maker.rule is not None and maker.patch_transform is None
+        """Whether its patches are no more than boxes in a cache entry, which cost nothing to hold."""
         self._surroundings: Surroundings | None = None
-        self._sampled: Iterator[tio.Subject] = iter(())
+        self._sampled: Iterator[Subject] = iter(())
         self._next_number = 0
         with metrics.timing("sample"):
-            if maker.rule is None:
-                # TorchIO is about to check the same, with a message that gives no gap and no fix.
-                if type(maker.sampler).__call__ is tio.data.PatchSampler.__call__:
-                    common_shape(self.subject)
-            else:
-                self._placer = Placer(maker.rule, visit, volume, maker.source.cache, metrics)
-                self._crop = Cropper(self.subject, maker.rule.size)
+            if maker.rule is not None:
+                self._placer = Placer(maker.rule, visit, self.volume, maker.source.cache, loaded.entry, metrics)
+            elif needs_one_space(maker.sampler):
+                common_shape(self.volume.metadata)  # TorchIO's own message gives no gap and no fix.
 
-    def boxes(self, numbers: Sequence[int], metrics: Metrics) -> Boxes:
-        assert self._entry is not None
-        return Boxes(self._entry.key, self._starts(numbers, metrics))
+    @functools.cached_property
+    def subject(self) -> Subject:
+        """The volume as users' code sees it."""
+        return whole_subject(self.volume)
 
-    def patches(self, numbers: Sequence[int], metrics: Metrics, lasting: bool) -> Iterator[tio.Subject]:
-        """Borrowed patches. `lasting` ones outlive the next patch, and keep no volume in memory."""
-        maker = self._maker
-        if self.direct:
-            # All at once: between two copies of a patch, the interpreter runs from a cold processor cache.
-            yield from list(map(self._crop, self._starts(numbers, metrics)))
-            return
-        starts = None if maker.rule is None else iter(self._starts(numbers, metrics))
-        for number in numbers:
-            with maker.blaming(self.visit):
-                with metrics.timing("sample"):
-                    patch = self._sample(number) if starts is None else self._crop(next(starts))
-                    if lasting and maker.patch_transform is None:
-                        patch = subjects.with_voxels(patch, copied)
-                if maker.patch_transform is not None:
-                    with metrics.timing("patch_transform"):
-                        patch = self._augment(patch, number)
-            yield patch
-
-    def _starts(self, numbers: Sequence[int], metrics: Metrics) -> list[Triple]:
+    def starts(self, numbers: Sequence[int], metrics: Metrics) -> list[Triple]:
+        """Place patches by the sampler's rule, and have the disk fetch them if they lie in the cache."""
         assert self._maker.rule is not None
         with self._maker.blaming(self.visit), metrics.timing("sample"):
             starts = self._placer.starts(numbers)
-        if self._entry is not None:
+        if self.entry is not None:
             with metrics.timing("read"):
-                read_ahead(self._entry, starts, self._maker.rule.size)
+                read_ahead(self.entry, starts, self._maker.rule.size)
         return starts
 
-    def _sample(self, number: int) -> tio.Subject:
+    def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
+        """The patches with these numbers. Without a patch transform, their voxels may be the volume's own."""
+        maker = self._maker
+        crops = [] if maker.rule is None else maker.crops(self.visit, self.volume, self.starts(numbers, metrics))
+        if crops and maker.patch_transform is None:
+            yield from crops
+            return
+        for turn, number in enumerate(numbers):
+            with maker.blaming(self.visit), metrics.timing("sample"):
+                if crops:
+                    subject = subject_of(crops[turn].metadata, crops[turn].tensors(), crops[turn].start)
+                else:
+                    subject = self._sample(number)
+                if maker.patch_transform is not None:
+                    with metrics.timing("patch_transform"):
+                        subject = self._augment(subject, number)
+                patch = patch_of(self.visit.subject, subject, self.volume.metadata)
+            yield patch
+
+    def _sample(self, number: int) -> Subject:
         """Run a user's sampler. It may keep state, as a grid does, so earlier patches are drawn and dropped."""
         if number < self._next_number:
             self._next_number = 0
@@ -140,20 +146,33 @@ class Cutter:
             if self._next_number > number:
                 return _require_patch(patch, "The sampler")
 
-    def _augment(self, patch: tio.Subject, number: int) -> tio.Subject:
+    def _augment(self, patch: Subject, number: int) -> Subject:
         # Imported here, because Numba takes a second to import and nothing else needs it.
         from patchq.adapter.augment.run import augment
         from patchq.adapter.augment.warp import Surroundings
 
         if self._surroundings is None:
             self._surroundings = Surroundings(self.subject)
-        trusted = self._maker.rule is not None or self._surroundings.holds(patch)
+        is_plain_crop = self._maker.rule is not None or self._surroundings.holds(patch)
         with isolated(sequence(self.visit, Use.PATCH_TRANSFORM, number)):
-            result = augment(self._maker.patch_transform, patch, self._surroundings if trusted else None)
+            result = augment(self._maker.patch_transform, patch, self._surroundings if is_plain_crop else None)
         return _require_patch(result, "patch_transform")
 
 
-def _require_patch(value: Any, maker: str) -> tio.Subject:
-    patch = subjects.require_subject(value, maker)
+def _require_patch(value: Any, maker: str) -> Subject:
+    patch = require_subject(value, maker)
     patch.load()
-    return subjects.with_voxels(patch)
+    return shallow_copy(patch)
+
+
+class VisitHandler:
+    """The base of the handlers that work on visits in a pool's processes."""
+
+    def __init__(self, maker: PatchMaker) -> None:
+        self.maker = maker
+
+    def name(self, request: Any) -> str:
+        return self.maker.name(request)
+
+    def user_objects(self) -> list[tuple[str, Any]]:
+        return self.maker.user_objects()

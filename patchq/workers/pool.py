@@ -9,7 +9,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import threading
 import time
 import weakref
 from collections import deque
@@ -18,21 +17,30 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from patchq.adapter.steps import name_of
-from patchq.errors import SubjectError, WorkerError, error_like
+from patchq.errors import SubjectError, error_like
 from patchq.workers.process import Duties, Handler, Message, work
 from patchq.workers.slots import Slots
+from patchq.workers.starting import (
+    MOST_DEATHS,
+    can_tie,
+    context_of,
+    describe_exit,
+    died_starting,
+    failed_start,
+    pickled_for,
+)
 
 logger = logging.getLogger("patchq")
 
 LONG_WAIT = 60.0
-_DEATHS = 3  # One death may be the system's doing. This many on one subject are the subject's.
 _TIMEOUTS = 2
 _GRACE = 5.0  # For work that is no longer wanted to end by itself.
 
 
 @dataclass(frozen=True)
 class Options:
+    """How workers start, how long a request may take, and what each worker calls first."""
+
     context: Any = None
     timeout: float | None = None
     init: Callable[[int], None] | None = None
@@ -55,6 +63,8 @@ class Ticket:
 
 @dataclass(eq=False)
 class _Worker:
+    """One process, and the tickets that it has not answered."""
+
     process: Any
     connection: Connection
     tickets: deque[Ticket] = field(default_factory=deque)
@@ -79,10 +89,11 @@ class _Worker:
 
 
 class Pool:
+    """Runs a handler in worker processes. The caller chooses the worker for each request."""
+
     def __init__(self, handler: Handler, size: int, options: Options) -> None:
         self._handler, self._timeout = handler, options.timeout
-        context = options.context
-        self._context: Any = multiprocessing.get_context(context) if isinstance(context, str | None) else context
+        self._context = context_of(options.context)
         self._forks = self._context.get_start_method() == "fork"
         self._duties = Duties(handler, options.init)
         self._numbers = itertools.count()
@@ -143,10 +154,7 @@ class Pool:
     def _hear(self, number: int, message: Message) -> None:
         worker = self._workers[number]
         if message.kind == "failed":
-            raise WorkerError(
-                f"A worker could not start. Under spawn and forkserver, every transform, sampler and dataset "
-                f"class must be importable from a module.\n\n{message.body}"
-            )
+            raise failed_start(message.body)
         if message.kind == "answer":
             self._settle(number).answer = message.body
         worker.ready, worker.false_starts, worker.waits_logged = True, 0, 0
@@ -193,19 +201,22 @@ class Pool:
         worker = self._workers[number]
         worker.process.join(1)
         code = worker.end()
-        how = f"signal {signal.Signals(-code).name}" if -code in set(signal.Signals) else f"exit code {code}"
         if not worker.ready:
             worker.false_starts += 1
-            if worker.false_starts >= _DEATHS:
-                raise WorkerError(
-                    f"A worker ended with {how} as it started, {_DEATHS} times. Under spawn and forkserver, "
-                    'the script must keep its work under `if __name__ == "__main__":`.'
-                )
+            if worker.false_starts >= MOST_DEATHS:
+                raise died_starting(code)
         if not (worker.ready and worker.tickets):
             return self._replace(number)
         worker.tickets[0].deaths += 1
         fix = "The system may be out of memory." if code == -signal.SIGKILL else "Convert or remove its files."
-        self._retry(number, worker.tickets[0].deaths, _DEATHS, RuntimeError, f"Its worker ended with {how}", fix)
+        self._retry(
+            number,
+            worker.tickets[0].deaths,
+            MOST_DEATHS,
+            RuntimeError,
+            f"Its worker ended with {describe_exit(code)}",
+            fix,
+        )
 
     def _retry(self, number: int, tries: int, limit: int, kind: type[Exception], cause: str, fix: str) -> None:
         name = self._handler.name(self._workers[number].tickets[0].request)
@@ -230,37 +241,14 @@ class Pool:
 
     def _start(self, number: int) -> _Worker:
         ours, theirs = multiprocessing.Pipe()
-        # Linux can tie a child to the thread that made it, which suits only a thread that lasts.
-        tied = threading.current_thread() is threading.main_thread()
-        arguments = (number, theirs, self._duties if self._forks else None, self.slots, os.getpid(), tied)
+        arguments = (number, theirs, self._duties if self._forks else None, self.slots, os.getpid(), can_tie())
         process = self._context.Process(target=work, args=arguments, name=f"patchq-{number}", daemon=True)
         with theirs:
             process.start()
         return _Worker(process, ours)
 
     def _pickled(self) -> bytes:
-        """Plain pickle, as multiprocessing's would open a descriptor for every tensor."""
-        if self._forks:
-            return b""
-        try:
-            return pickle.dumps(self._duties)
-        except Exception as error:
-            culprit = next((part for part in self._handler.parts() if not _pickles(part)), None)
-            raise error_like(
-                WorkerError,
-                type(error),
-                f"{'The dataset or worker_init_fn' if culprit is None else name_of(culprit)} cannot be pickled for "
-                f"workers started by {self._context.get_start_method()} ({error}). Define it at the top level of a "
-                'module, or pass multiprocessing_context="fork".',
-            ) from error
-
-
-def _pickles(value: Any) -> bool:
-    try:
-        pickle.dumps(value)
-    except Exception:
-        return False
-    return True
+        return pickled_for(self._context, self._duties, self._handler.user_objects)
 
 
 def _shut_down(owner: int, workers: list[_Worker], slots: Slots) -> None:

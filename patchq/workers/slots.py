@@ -1,32 +1,41 @@
-"""Shared memory that carries patches from the workers, one reused slot each.
+"""Shared memory that carries the workers' results, one reused slot each.
 
 The slots lie far apart in one sparse file that has no name. Only written pages take memory, so a slot grows
-with its patches and nothing needs to be sized ahead. The system frees the file with its last process, and a
+with its contents and nothing needs to be sized ahead. The system frees the file with its last process, and a
 container's small /dev/shm does not limit it.
 """
 
 from __future__ import annotations
 
+import ctypes
 import os
 import tempfile
-from dataclasses import dataclass
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-import torch
-
 SLOT_SIZE = 1 << 32
+WORTH_SHARING = 1 << 16
+"""Fewer bytes than this are cheaper to send through a pipe, and would waste much of their last page."""
+
+_MFD_CLOEXEC = 1
+
+
+def anonymous_file(label: str) -> int:
+    """The descriptor of a new file that has no name: in memory, or else in the temporary folder."""
+    # The C library's, since a Python that was built for old systems has no os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor: int = -1 if create is None else create(label.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        descriptor, name = tempfile.mkstemp(prefix=label)
+        os.unlink(name)
+    return descriptor
 
 
 class Slots:
+    """The file, which any of a pool's processes can write and read without mapping it."""
+
     def __init__(self, inherited: Any = None) -> None:
-        if inherited is not None:
-            self._descriptor: int = inherited.detach()
-        elif hasattr(os, "memfd_create"):
-            self._descriptor = os.memfd_create("patchq-slots")
-        else:
-            self._descriptor, name = tempfile.mkstemp(prefix="patchq-slots-")
-            os.unlink(name)
+        self._descriptor: int = anonymous_file("patchq-slots") if inherited is None else inherited.detach()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Slots, (DupFd(self._descriptor),)
@@ -39,7 +48,7 @@ class Slots:
     def read_into(self, offset: int, out: memoryview) -> None:
         while out.nbytes:
             if not (count := os.preadv(self._descriptor, [out], offset)):
-                raise EOFError("A patch was asked for after its slot had been freed.")
+                raise EOFError("A slot was read after it had been freed.")
             out, offset = out[count:], offset + count
 
     def close(self) -> None:
@@ -48,22 +57,27 @@ class Slots:
         self._descriptor = -1
 
 
-@dataclass(frozen=True)
-class Stored:
-    """Stands for a tensor that lies in a slot."""
+class SlotNumbers:
+    """Hands out slots, the most recently used first, so that few are ever touched."""
 
-    slots: Slots
-    offset: int
-    shape: torch.Size
-    dtype: torch.dtype
+    def __init__(self) -> None:
+        self._free: list[int] = []
+        self._made = 0
 
-    def copy_into(self, out: torch.Tensor) -> None:
-        direct = out if out.dtype == self.dtype else torch.empty(self.shape, dtype=self.dtype)
-        self.slots.read_into(self.offset, bytes_of(direct))
-        if direct is not out:
-            out.copy_(direct)
+    def take(self) -> Slot:
+        if not self._free:
+            self._free.append(self._made)
+            self._made += 1
+        return Slot(self._free.pop(), self._free)
 
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A view if `tensor` is contiguous."""
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().data
+class Slot:
+    """The right to one slot, which is free again once nothing refers to this object."""
+
+    __slots__ = ("_free", "number")
+
+    def __init__(self, number: int, free: list[int]) -> None:
+        self.number, self._free = number, free
+
+    def __del__(self) -> None:
+        self._free.append(self.number)

@@ -10,34 +10,34 @@ import torchio as tio
 
 from patchq.adapter import subjects
 from patchq.adapter.augment.draw import SPATIAL, happens, leaves, spatial_step
-from patchq.adapter.augment.intensity import LEAN
-from patchq.adapter.augment.warp import Chain, Surroundings, warp
+from patchq.adapter.augment.intensity import FAST_FORMS
+from patchq.adapter.augment.warp import Recipe, Surroundings, warp
 from patchq.adapter.steps import name_of
-from patchq.adapter.subjects import HISTORY, assemble, extras_of, history_entry, images_of
-from patchq.sampling.crop import owned
+from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_entry, images_of
+from patchq.voxels import copied
 
 
 def augment(transform: Any, patch: tio.Subject, around: Surroundings | None) -> tio.Subject:
-    """Transform a borrowed patch into a new one. With nothing `around` it, TorchIO pads as it always does."""
+    """A new patch from one that must not be changed. With nothing `around` it, TorchIO pads as it always does."""
     steps = leaves(transform)
-    patch, steps = (owned(patch), steps) if around is None else _fused(patch, steps, around)
+    patch, steps = (subjects.deep_copy(patch, copied), steps) if around is None else _fused(patch, steps, around)
     shares_attributes = around is not None
     for step in steps:
-        if type(step) not in LEAN or step.keep is not None:
+        if type(step) not in FAST_FORMS or step.keep is not None:
             if shares_attributes:  # With the volume, and this step may change them in place.
-                patch, shares_attributes = subjects.detached(patch, lambda data: data), False
+                patch, shares_attributes = subjects.deep_copy(patch), False
             patch.update_attributes()
             patch = subjects.require_subject(step(patch), f"The patch transform {name_of(step)}")
         elif happens(step) and (images := step.get_images_dict(patch)):
             patch.load()
-            patch.applied_transforms.append(history_entry(LEAN[type(step)](step, images)))
+            patch.applied_transforms.append(history_entry(FAST_FORMS[type(step)](step, images)))
     return patch
 
 
 def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tuple[tio.Subject, Iterator[Any]]:
     """Draw the leading spatial steps and apply them at once. Also returns the steps that are left."""
     images = images_of(patch)
-    chains = {name: Chain(name, ()) for name in images}
+    recipes = {name: Recipe(name, ()) for name in images}
     history = list(patch.applied_transforms)
     for transform in steps:
         if type(transform) not in SPATIAL:
@@ -45,18 +45,18 @@ def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tu
             break
         if not happens(transform):
             continue
-        kept = {copy: chains[name] for name, copy in (transform.keep or {}).items()}
+        kept = {copy: recipes[name] for name, copy in (transform.keep or {}).items()}
         if (step := spatial_step(transform, next(iter(images.values())))) is not None:
             history.append(history_entry(step))
-            for name, chain in chains.items():
+            for name, recipe in recipes.items():
                 if _moves(step, name):
-                    chains[name] = Chain(chain.source, (*chain.steps, step))
-        chains.update(kept)
-    made, items = warp(patch, chains, around), dict(patch.items())
-    for name, chain in chains.items():
-        image = images[chain.source]
+                    recipes[name] = Recipe(recipe.source, (*recipe.steps, step))
+        recipes.update(kept)
+    made, items = warp(patch, recipes, around), dict(patch.items())
+    for name, recipe in recipes.items():
+        image = images[recipe.source]
         items[name] = assemble(type(image), {**image, "data": made[name]}, vars(image))
-    return assemble(type(patch), items, {**extras_of(patch), HISTORY: history}), steps
+    return assemble(type(patch), items, {**attributes_of(patch), HISTORY: history}), steps
 
 
 def _moves(step: tio.Transform, name: str) -> bool:

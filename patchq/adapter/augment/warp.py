@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import SimpleITK as sitk
 import torch
 import torchio as tio
 
-from patchq.adapter.augment.geometry import Mapping
-from patchq.adapter.subjects import contiguous, images_of, voxels
-from patchq.sampling.centres import Array, as_array
-from patchq.sampling.crop import copied, padded, padding_for
-from patchq.transforms import kernel
-
-_BLOCK = 18432  # Voxels. Fewer make the calls cost more than the loops.
-_GATHER = {"nearest": kernel.nearest, "linear": kernel.linear}
-_MARGIN = 16  # A B-spline's prefilter fades by 0.27 a voxel, so nothing is left of a crop's edge by then.
+from patchq.adapter.augment.geometry import mapping_of
+from patchq.adapter.subjects import images_of, voxels
+from patchq.transforms.mapping import Mapping
+from patchq.transforms.resample import KERNELS, resample, resample_with_itk
+from patchq.voxels import Array, contiguous, copied, padding_for, values_of
 
 
-class Chain(NamedTuple):
+class Recipe(NamedTuple):
     """How one image of the result is made."""
 
     source: str
@@ -57,30 +51,30 @@ class Surroundings:
             data = contiguous(voxels(self._images[name]).detach())
             padding = padding_for(data.shape[1:], size)
             if any(after for _, after in padding):
-                data = padded(data, padding)
+                data = torch.nn.functional.pad(data, [n for pair in reversed(padding) for n in pair])
             self._arrays[name] = (data.float() if data.dtype in (torch.float16, torch.bfloat16) else data).numpy()
         return self._arrays[name]
 
 
-def warp(patch: tio.Subject, chains: dict[str, Chain], around: Surroundings) -> dict[str, torch.Tensor]:
+def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -> dict[str, torch.Tensor]:
     """New voxels for each image. Images that go through the same steps share their coordinates."""
     groups = defaultdict(list)
-    for name, chain in chains.items():
-        groups[chain.steps].append(name)
+    for name, recipe in recipes.items():
+        groups[recipe.steps].append(name)
     results: dict[str, torch.Tensor] = {}
     for steps, names in groups.items():
-        images = [patch[chains[name].source] for name in names]
-        mapping = Mapping(steps, images[0])
+        images = [patch[recipes[name].source] for name in names]
+        mapping = mapping_of(steps, images[0])
         resampling = [step for step in steps if type(step) is not tio.Flip]
         kinds = [_interpolation(resampling, image) for image in images]
-        if (axes := mapping.flips()) is not None and _GATHER.keys() >= set(kinds):
+        if (axes := mapping.only_flips()) is not None and KERNELS.keys() >= set(kinds):
             datas = [
                 voxels(image).flip([1 + axis for axis in axes]) if axes else copied(voxels(image)) for image in images
             ]
             made = [data.float() if resampling else data for data in datas]
         else:
-            mapping.shift(patch[tio.LOCATION][:3].clamp(min=0).tolist())
-            sources = [around.array(chains[name].source, mapping.size) for name in names]
+            mapping.add_shift(patch[tio.LOCATION][:3].clamp(min=0).tolist())
+            sources = [around.array(recipes[name].source, mapping.size) for name in names]
             made = _resample(mapping, sources, kinds, images, resampling[0])
         results.update(zip(names, made, strict=True))
     return results
@@ -89,36 +83,16 @@ def warp(patch: tio.Subject, chains: dict[str, Chain], around: Surroundings) -> 
 def _interpolation(steps: Sequence[tio.Transform], image: tio.Image) -> str:
     """One interpolation stands for all the steps': the most elaborate that any of them asks for."""
     kinds = [s.image_interpolation if image["type"] == tio.INTENSITY else s.label_interpolation for s in steps]
-    return max(kinds, key=lambda kind: (kind not in _GATHER, kind == "linear"), default="nearest")
+    return max(kinds, key=lambda kind: (kind not in KERNELS, kind == "linear"), default="nearest")
 
 
 def _resample(
     mapping: Mapping, sources: list[Array], kinds: list[str], images: list[tio.Image], first: tio.Transform
 ) -> list[torch.Tensor]:
-    shape, size = sources[0].shape[1:], mapping.size
-    count, block = math.prod(size), max(1, _BLOCK // size[2]) * size[2]
-    outs = [torch.empty((len(source), *size), dtype=torch.float32) for source in sources]
-    channels = [
-        (_GATHER[kind], channel.reshape(-1), out_channel.reshape(-1))
-        for source, kind, out in zip(sources, kinds, outs, strict=True)
-        if kind in _GATHER
-        for channel, out_channel in zip(source, out.numpy(), strict=True)
-    ]
-    # An axis of one voxel has no neighbour to step to.
-    steps = np.array([shape[1] * shape[2], shape[2], 1], np.uint64) * (np.array(shape) > 1)
-    (x, y, z), corners, ways = np.empty((3, block)), np.empty((2, block), np.uint64), np.empty((3, block), np.float32)
-    inside = np.empty(count, bool)
-    for start in range(0, count, block):
-        if count - start < block:
-            x, y, z = x[: count - start], y[: count - start], z[: count - start]
-        mapping.trace(start // size[2], x, y, z)
-        kernel.resolve(x, y, z, shape, corners.view(float), ways, inside[start:])
-        for gather, channel, flat in channels:
-            gather(channel, steps, corners, ways, flat[start : start + block])
-    outside = np.flatnonzero(np.logical_not(inside, out=inside))
+    outs, outside = resample(mapping, sources, kinds)
     for source, kind, image, out in zip(sources, kinds, images, outs, strict=True):
-        if kind not in _GATHER:
-            _resample_with_itk(mapping, source, image, first.get_sitk_interpolator(kind), out.numpy())
+        if kind not in KERNELS:
+            resample_with_itk(mapping, source, image.spacing, first.get_sitk_interpolator(kind), out.numpy())
         if len(outside):
             for original, channel in zip(voxels(image), out.numpy(), strict=True):
                 channel.reshape(-1)[outside] = _pad_value(first, image, original)
@@ -131,34 +105,8 @@ def _pad_value(step: tio.Transform, image: tio.Image, channel: torch.Tensor) -> 
         return float(getattr(step, "default_pad_label", 0))
     method = step.default_pad_value if type(step) is tio.Affine else "minimum"
     if method == "minimum":
-        return float(as_array(channel).min())
+        return float(values_of(channel).min())
     if method in ("mean", "otsu"):
         borders_mean = tio.transforms.augmentation.spatial.random_affine.get_borders_mean
         return float(borders_mean(sitk.GetImageFromArray(channel.numpy().T), filter_otsu=method == "otsu"))
     return float(method)
-
-
-def _resample_with_itk(mapping: Mapping, source: Array, image: tio.Image, interpolator: int, out: Array) -> None:
-    """TorchIO's own interpolator, at the same coordinates, on a crop that holds them all."""
-    coordinates = np.empty((3, math.prod(mapping.size)))
-    mapping.trace(0, *coordinates)
-    last = np.array(source.shape[1:])[:, None] - 0.501
-    coordinates = np.clip(np.nan_to_num(coordinates), -0.5, last)
-    low = np.maximum(coordinates.min(axis=1).astype(int) - _MARGIN, 0)
-    high = coordinates.max(axis=1).astype(int) + _MARGIN + 2
-    moves = (coordinates - low[:, None]).reshape(3, *mapping.size) - np.indices(mapping.size)
-    field = sitk.GetImageFromArray(moves.T * image.spacing, isVector=True)
-    field.SetSpacing(image.spacing)
-    transform = sitk.DisplacementFieldTransform(field)
-    for channel, out_channel in zip(source, out, strict=True):
-        crop = sitk.GetImageFromArray(channel[tuple(map(slice, low, high))].T)
-        crop.SetSpacing(image.spacing)
-        resampled = sitk.Resample(
-            crop,
-            mapping.size,
-            transform,
-            interpolator,
-            outputSpacing=image.spacing,
-            outputPixelType=sitk.sitkFloat32,
-        )
-        out_channel[...] = sitk.GetArrayViewFromImage(resampled).T

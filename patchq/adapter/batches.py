@@ -1,0 +1,58 @@
+"""TorchIO's batch layout, made from records without a subject for each patch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torchio as tio
+
+from patchq.adapter.convert import box_of, items_of
+from patchq.records import Patch
+
+
+def is_stock_collation(loader: tio.SubjectsLoader) -> bool:
+    """Whether `batch_of` gives what the loader's `collate_fn` would."""
+    return loader.collate_fn is loader._collate
+
+
+def batch_of(patches: Sequence[Patch], stacked: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Stack the patches' metadata around their voxels, which are `stacked` already."""
+    rows = [items_of(patch.metadata, patch.start) for patch in patches]
+    batch: dict[str, Any] = {}
+    for key in _keys(rows):
+        values: list[Any] = [row.get(key) for row in rows]
+        if key in stacked:
+            batch[key] = {k: stacked[key] if k == "data" else _stack([v.get(k) for v in values]) for k in _keys(values)}
+        elif key == tio.LOCATION and (boxes := [box_of(p.metadata, p.start) for p in patches if p.start is not None]):
+            batch[key] = torch.from_numpy(np.array(boxes, np.int64))
+        else:
+            batch[key] = _stack(values)
+    return batch
+
+
+def origin_of(patch: Patch) -> str:
+    """The file that a patch comes from, for messages."""
+    return str(next(iter(patch.metadata.images.values())).items["path"] or "a subject in memory")
+
+
+def _keys(mappings: list[Any]) -> Iterable[Any]:
+    return {key: None for mapping in mappings for key in mapping}
+
+
+def _stack(values: list[Any]) -> Any:
+    """Stack one item of every patch. Values that have no common form, as when some lack the item, stay a list."""
+    first = values[0]
+    if all(type(value) is str for value in values):
+        return values
+    if isinstance(first, torch.Tensor | np.ndarray):
+        if all(isinstance(value, type(first)) and value.shape == first.shape for value in values):
+            return torch.stack(values) if isinstance(first, torch.Tensor) else np.array(values)
+    elif all(isinstance(value, dict) for value in values):
+        return {key: _stack([value.get(key) for value in values]) for key in _keys(values)}
+    elif isinstance(first, int | float) and all(isinstance(value, int | float | np.number) for value in values):
+        return torch.tensor(values)
+    return [copy.deepcopy(value) for value in values]

@@ -1,0 +1,159 @@
+"""Between TorchIO's subjects and the pipeline's records."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torchio as tio
+from torchio.data.io import read_image
+
+from patchq.adapter.history import shared_arrays, with_shared_arrays
+from patchq.adapter.subjects import (
+    HISTORY,
+    STOCK_IMAGES,
+    assemble,
+    attributes_of,
+    deep_copy,
+    history_entry,
+    images_of,
+    voxels,
+)
+from patchq.records import ImageMetadata, Metadata, Patch, Volume
+from patchq.voxels import Array, ArrayVoxels, Triple, Voxels, padding_for, tensor_of
+
+
+def volume_of(subject: tio.Subject) -> Volume:
+    """The record of a loaded subject. It shares the subject's voxels and values."""
+    items = dict(subject.items())
+    arrays: dict[str, Voxels] = {}
+    for name, image in images_of(subject).items():
+        data = arrays[name] = ArrayVoxels.of(voxels(image))
+        is_label, own = image["type"] == tio.LABEL, {**image, "data": None}
+        items[name] = ImageMetadata(
+            data.shape, data.dtype, image["affine"], is_label, type(image), own, {**vars(image)}
+        )
+    attributes = attributes_of(subject)
+    history = with_shared_arrays(attributes.pop(HISTORY))
+    return Volume(Metadata(type(subject), items, attributes, history), arrays)
+
+
+def patch_of(index: int, subject: tio.Subject, volume: Metadata) -> Patch:
+    """The record of a patch that users' code has made. It copies the values that are not the `volume`'s own."""
+    metadata, arrays = volume_of(subject)
+    kept = [*volume.items.values(), *volume.attributes.values(), *volume.history, *shared_arrays(metadata.history)]
+    kept += [value for image in volume.images.values() for value in image.attributes.values()]
+    return Patch(index, copy.deepcopy(metadata, {id(value): value for value in kept}), arrays)
+
+
+def subject_of(metadata: Metadata, data: Mapping[str, torch.Tensor], start: Triple | None = None) -> tio.Subject:
+    """A subject that holds `data`, and shares the values in `metadata`. A crop needs its `start`."""
+    items, history = items_of(metadata, start), list(metadata.history)
+    for name, image in metadata.images.items():
+        items[name] = assemble(image.kind, {**items[name], "data": data[name]}, image.attributes)
+    if start is not None:
+        items[tio.LOCATION] = torch.from_numpy(np.array(box_of(metadata, start), np.int64))
+        history.append(_crop_entry(metadata, start))
+    return assemble(metadata.kind, items, {**metadata.attributes, HISTORY: history})
+
+
+def whole_subject(volume: Volume) -> tio.Subject:
+    """A volume as a subject for users' code, which shares its voxels with the volume and nothing else."""
+    return deep_copy(subject_of(volume.metadata, {name: tensor_of(data) for name, data in volume.voxels.items()}))
+
+
+def items_of(metadata: Metadata, start: Triple | None) -> dict[Any, Any]:
+    """The items, with a plain dict for each image. Voxels and a crop's location are left for the caller."""
+    items = dict(metadata.items)
+    for name, image in metadata.images.items():
+        items[name] = image.items if start is None else {**image.items, "affine": _moved(image.affine, start)}
+    return items
+
+
+def box_of(crops: Metadata, start: Triple) -> tuple[int, ...]:
+    """A crop's `location`."""
+    (i, j, k), (_, di, dj, dk) = start, next(iter(crops.images.values())).shape
+    return i, j, k, i + di, j + dj, k + dk
+
+
+def location_of(patch: Patch) -> list[int] | None:
+    """Where any patch lies in its volume, if it says."""
+    if patch.start is not None:
+        return list(box_of(patch.metadata, patch.start))
+    location = patch.metadata.items.get(tio.LOCATION)
+    return None if location is None else list(location.tolist())
+
+
+def stem_of(metadata: Metadata) -> str:
+    """The name of the first image's first file, without its ending. It is empty for an image in memory."""
+    stem = next(iter(metadata.images.values())).items["stem"]
+    return str(stem[0] if isinstance(stem, list) else stem)
+
+
+def crops_of(volume: Metadata, size: Triple) -> Metadata:
+    """What a TorchIO sampler's patches of `size` have in common. A smaller volume is padded first."""
+    items, history = {**volume.items, tio.LOCATION: None}, volume.history
+    for name, image in volume.images.items():
+        keeps_extras = _crop_habits()[0] or image.kind not in STOCK_IMAGES
+        kept = image.items if keeps_extras else {key: image.items[key] for key in ("path", "stem", "type")}
+        own, attributes = {"data": None, "affine": None, **kept}, {**image.attributes, "reader": read_image}
+        shape = image.shape[1:]
+        items[name] = ImageMetadata(
+            (image.shape[0], *size), image.dtype, image.affine, image.is_label, image.kind, own, attributes
+        )
+    if any(padding := [n for pair in padding_for(shape, size) for n in pair]):
+        history = [*history, history_entry(tio.Pad(tuple(padding)))]
+    return Metadata(volume.kind, items, volume.attributes, history, shape)
+
+
+def with_values_of(source: tio.Subject, stored: Volume) -> Volume:
+    """The way back from `subjects.only_images`: stored images among the present values of their source."""
+    attributes = attributes_of(source)
+    history = with_shared_arrays(attributes.pop(HISTORY)) + stored.metadata.history
+    items = dict(source.items()) | stored.metadata.items
+    return Volume(Metadata(type(source), items, attributes, history), stored.voxels)
+
+
+def with_item(volume: Volume, name: str, value: Any) -> Volume:
+    """The volume with one more item, unless it has one of that name."""
+    if name in volume.metadata.items:
+        return volume
+    return volume._replace(metadata=replace(volume.metadata, items={**volume.metadata.items, name: value}))
+
+
+def in_same_space(one: ImageMetadata, other: ImageMetadata) -> bool:
+    """Whether two images of one shape agree in their affines, by TorchIO's tolerances."""
+    first, second = (tio.ScalarImage(tensor=np.zeros((1, 1, 1, 1), np.uint8), affine=i.affine) for i in (one, other))
+    try:
+        tio.Subject(first=first, second=second).check_consistent_space()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _moved(affine: Array, start: Triple) -> Array:
+    moved = affine.copy()
+    moved[:3, 3] += affine[:3, :3].dot(start)
+    return moved
+
+
+def _crop_entry(crops: Metadata, start: Triple) -> tuple[str, dict[str, Any]]:
+    """What a sampler's `Crop` adds to a history."""
+    assert crops.cut_from is not None
+    box = box_of(crops, start)
+    cropping = tuple(max(n, 0) for axis in range(3) for n in (box[axis], crops.cut_from[axis] - box[3 + axis]))
+    return "Crop", {**_crop_habits()[1], "cropping": cropping}
+
+
+@functools.cache
+def _crop_habits() -> tuple[bool, dict[str, Any]]:
+    """Whether this TorchIO's `Crop` keeps an image's extra items, and what it records."""
+    image = tio.ScalarImage(tensor=np.zeros((1, 1, 1, 1), np.float32), extra=1)
+    with torch.random.fork_rng(devices=[]):
+        cropped = tio.Crop(0)(tio.Subject(image=image))
+    return "extra" in cropped["image"], cropped.applied_transforms[-1][1]

@@ -1,0 +1,40 @@
+"""The settings of TorchIO's own patch samplers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torchio as tio
+
+from patchq.voxels import Triple
+
+_KINDS = {"uniform": tio.UniformSampler, "weighted": tio.WeightedSampler, "label": tio.LabelSampler}
+
+
+class SamplerSettings(NamedTuple):
+    """All that decides where a stock sampler puts its patches."""
+
+    kind: str
+    """One of "uniform", "weighted" and "label"."""
+    size: Triple
+    image_name: str | None
+    probabilities: dict[Any, Any] | None
+
+
+def settings_of(sampler: Any) -> SamplerSettings | None:
+    """None for any other class, a subclass included: it may have changed anything."""
+    kind = next((name for name, stock in _KINDS.items() if type(sampler) is stock), None)
+    if kind is None:
+        return None
+    name, probabilities = (getattr(sampler, a, None) for a in ("probability_map_name", "label_probabilities_dict"))
+    return SamplerSettings(kind, tuple(sampler.patch_size.tolist()), name, probabilities)
+
+
+def stock_sampler(kind: str, size: Sequence[int]) -> Any:
+    return _KINDS[kind](size)
+
+
+def needs_one_space(sampler: Any) -> bool:
+    """Whether TorchIO will refuse a subject whose images lie in different spaces."""
+    return type(sampler).__call__ is tio.data.PatchSampler.__call__

@@ -1,0 +1,129 @@
+"""With workers, the whole chain runs in a *batch process* between them and the trainer.
+
+It gives the workers their jobs, holds the shuffle buffer, and puts each batch together in shared memory before it
+is asked for. No transform or sampler runs in it, so a slow subject never holds up a batch that is ready.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from patchq.errors import PatchqError, WorkerError
+from patchq.pipeline.batcher import Batcher, Layout
+from patchq.pipeline.chain import Batch, Chain, Request
+from patchq.pipeline.jobs import JobHandler
+from patchq.pipeline.memory import BATCHES_AHEAD
+from patchq.pipeline.pickling import Packer, Parcel, with_traceback
+from patchq.pipeline.setup import Setup
+from patchq.pipeline.worker_feed import WorkerFeed
+from patchq.workers.blocks import Bytes
+from patchq.workers.prefetch import Prefetcher, ProducerDied
+from patchq.workers.starting import MOST_DEATHS, describe_exit, died_starting
+
+_MOST_THREADS = 4  # More do not copy faster: memory is the limit.
+
+
+class BackgroundRunner:
+    """The trainer's end. It replaces a batch process that dies, and the stream goes on unchanged."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._producer, self._start_method = BatchProducer(setup), setup.options.context
+        self._prefetcher = Prefetcher(self._producer, BATCHES_AHEAD, self._start_method)
+        self._under_way: Request | None = None
+        """The request that the process has gone on to by itself, if the last was taken to its end."""
+
+    def batches(self, request: Request, following: Request | None) -> Iterator[Batch]:
+        self._turn_to(request, following)
+        deaths = 0
+        while request.length:
+            try:
+                batch: Batch = self._prefetcher.receive()
+            except ProducerDied as death:
+                deaths += 1
+                self._replace(death, deaths)
+                self._turn_to(request, following)
+                continue
+            request, deaths = request.after(batch), 0
+            if not request.length:
+                self._under_way = following
+            yield batch
+
+    def close(self) -> None:
+        self._prefetcher.close()
+
+    def _turn_to(self, request: Request, following: Request | None) -> None:
+        if request != self._under_way:
+            self._prefetcher.start(request)
+        self._under_way = None
+        if following is not None:
+            self._prefetcher.follow_with(following)
+
+    def _replace(self, death: ProducerDied, deaths: int) -> None:
+        cause = f"The process that makes the batches ended with {describe_exit(death.code)}"
+        if deaths >= MOST_DEATHS:
+            if not death.started:
+                raise died_starting(death.code) from None
+            fix = "The system may be out of memory, or cache_dir may have been cleared from another node."
+            raise WorkerError(f"{cause}, {deaths} times. {fix}") from None
+        logging.getLogger("patchq").warning("%s. Trying again in a new one.", cause)
+        self._prefetcher = Prefetcher(self._producer, BATCHES_AHEAD, self._start_method)
+
+
+class BatchProducer:
+    """The batch process's end: a `Producer` whose tasks are requests, and whose items are batches."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._packer = Packer(setup.maker)
+        self._handler = JobHandler(setup.maker, self._packer)
+        self._budget, self._options, self._skips = setup.budget(), setup.options, setup.skips
+        self._feed: WorkerFeed | None = None
+        self._keys_sent: set[str] = set()
+        self._arrays_received: list[Any] = []
+        """The last batch's shared arrays, which the next need not bring again."""
+
+    def open(self, allocate: Callable[[Sequence[int]], list[Bytes]], checkpoint: Callable[[], None]) -> None:
+        self._allocate_bytes = allocate
+        self._feed = WorkerFeed(self._handler, self._budget, self._options, checkpoint)
+        batcher = Batcher(min(self._budget.workers, _MOST_THREADS))
+        self._chain = Chain(self._feed, batcher, self._budget, skips=self._skips)
+
+    def items(self, task: Request) -> Iterator[Batch]:
+        return self._chain.batches(task, self._allocate)
+
+    def expect(self, task: Request) -> None:
+        assert self._feed is not None
+        self._feed.expect(task.schedule.after(0).visits)
+
+    def tend(self) -> bool:
+        return self._feed is not None and self._feed.tend()
+
+    def close(self) -> None:
+        if self._feed is not None:
+            self._feed.close()
+
+    def dumps(self, item: Batch, buffer_callback: Callable[[pickle.PickleBuffer], bool]) -> tuple[Any, ...]:
+        if item.error is not None and not isinstance(item.error, PatchqError):
+            item = item._replace(error=with_traceback(item.error, WorkerError))
+        parcel = self._packer.pack(tuple(item), item.subjects, self._keys_sent, buffer_callback)
+        self._keys_sent = set(parcel.arrays)
+        return tuple(parcel)
+
+    def loads(self, pickled: tuple[Any, ...], buffers: list[memoryview]) -> Batch:
+        fields, self._arrays_received = self._packer.unpack(Parcel(*pickled), buffers)
+        return Batch(*fields)
+
+    def user_objects(self) -> list[tuple[str, Any]]:
+        return self._handler.user_objects()
+
+    def _allocate(self, layouts: Sequence[Layout]) -> list[torch.Tensor]:
+        parts = self._allocate_bytes([math.prod(shape) * dtype.itemsize for shape, dtype in layouts])
+        return [
+            torch.from_numpy(part).view(dtype).view(shape) if len(part) else torch.empty(shape, dtype=dtype)
+            for part, (shape, dtype) in zip(parts, layouts, strict=True)
+        ]

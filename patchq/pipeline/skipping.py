@@ -1,0 +1,36 @@
+"""`on_error="skip"`: other subjects stand in for one that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from patchq.errors import SubjectError, error_like
+from patchq.plan.planner import stand_ins
+from patchq.plan.schedule import Schedule, Visit
+from patchq.stats import Metrics
+
+
+class Skipper:
+    """Finds a stand-in for each visit that fails in one epoch."""
+
+    def __init__(self, schedule: Schedule, failed: Iterable[int]) -> None:
+        self._planned = sorted({visit.subject for visit in schedule.visits if visit.numbers})
+        self._failed = set(failed)
+        self._candidates: Iterator[Visit] = iter(())
+        self._last_key: tuple[int, ...] | None = None
+
+    def stand_in(self, visit: Visit, error: SubjectError, metrics: Metrics) -> Visit:
+        self._failed.add(visit.subject)
+        if 2 * len(self._failed) > len(self._planned):
+            raise error_like(
+                SubjectError,
+                type(error),
+                f"{len(self._failed)} of this rank's {len(self._planned)} subjects have failed, which is over half "
+                f"and too many to skip. Run queue.check() to list every problem. The last: {error}",
+            ) from error
+        metrics.skipped[visit.subject] = f"Skipping a subject. Other subjects fill its places. {error}"
+        if visit.key != self._last_key:  # Otherwise a stand-in has failed too, and the next one is due.
+            self._candidates = stand_ins(visit, self._planned)
+        chosen = next(other for other in self._candidates if other.subject not in self._failed)
+        self._last_key = chosen.key
+        return chosen._replace(numbers=visit.numbers)

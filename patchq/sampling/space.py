@@ -1,0 +1,43 @@
+"""Whether a volume's images lie in one space, and have room for a patch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from patchq.adapter.convert import in_same_space
+from patchq.errors import SubjectError
+from patchq.records import Metadata
+from patchq.sampling.centres import Uniform
+from patchq.voxels import dimensions
+
+
+def common_shape(volume: Metadata) -> tuple[int, ...]:
+    """The spatial shape of a volume, whose images must lie in one space by TorchIO's tolerances."""
+    (first_name, first), *others = volume.images.items()
+    shape = first.shape[1:]
+    for name, image in others:
+        if image.shape[1:] != shape:
+            raise SubjectError(
+                f"{first_name!r} is {dimensions(shape)} and {name!r} is {dimensions(image.shape[1:])}. "
+                f"Add tio.Resample({first_name!r}) to the transform."
+            )
+        if image.affine.tobytes() != first.affine.tobytes() and not in_same_space(first, image):
+            gap = np.abs(image.affine - first.affine)
+            origins, axes = np.linalg.norm(gap[:3, 3]), gap[:3, :3].max()
+            of_axes = f", and their axes differ by {axes:.3g} mm a voxel" if axes else ""
+            raise SubjectError(
+                f"The origins of {first_name!r} and {name!r} are {origins:.2g} mm apart{of_axes}. If that is only "
+                f"rounding, add tio.CopyAffine({first_name!r}) to the transform, or else "
+                f"tio.Resample({first_name!r})."
+            )
+    return shape
+
+
+def require_fit(rule: Uniform, shape: Sequence[int]) -> None:
+    if not rule.pads and any(n < p for n, p in zip(shape, rule.size, strict=True)):
+        raise SubjectError(
+            f"It is {dimensions(shape)}, smaller than the {dimensions(rule.size)} patch. "
+            "Use patchq.ForegroundSampler, which pads, or add tio.CropOrPad to the transform."
+        )

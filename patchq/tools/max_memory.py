@@ -1,0 +1,27 @@
+"""The bound on a queue's memory, worked out from one patch."""
+
+from __future__ import annotations
+
+from patchq.adapter import Subject
+from patchq.datasets.catalogue import Catalogue
+from patchq.pipeline.memory import widest_footprint
+from patchq.pipeline.setup import Setup
+from patchq.plan.schedule import Schedule, Visit
+from patchq.stats import Metrics
+from patchq.visits.maker import PatchMaker
+from patchq.visits.source import VolumeSource
+
+
+def max_memory(setup: Setup, schedule: Schedule, batch_size: int, subject: Subject | None) -> int:
+    """For subjects like this one, or the schedule's first. One that is not the dataset's is not transformed."""
+    maker, catalogue = setup.maker, setup.catalogue
+    if subject is None:
+        index = next((visit.subject for visit in schedule.visits if visit.numbers), int(catalogue.counts.argmax()))
+    elif (own := next((i for i, known in enumerate(catalogue.subjects) if known is subject), None)) is not None:
+        index = own
+    else:
+        index, source = 0, VolumeSource(Catalogue([subject], 1), None)
+        maker = PatchMaker(source, maker.sampler, maker.patch_transform, maker.rank)
+    metrics = Metrics()
+    (patch,) = maker.open(Visit(index, [0], quota=1, seed=0, key=(0,)), metrics).patches([0], metrics)
+    return setup.budget().bound(schedule, batch_size, widest_footprint(setup.maker, patch))

@@ -1,0 +1,60 @@
+"""A run of spatial steps as one map from a patch's voxels back to its volume's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from patchq.transforms import kernel
+from patchq.voxels import Array, Triple
+
+
+class Bend(NamedTuple):
+    """A cubic B-spline's displacement: the matrix from voxels to its grid, and its control points."""
+
+    to_grid: Array
+    control: Array
+
+
+class Mapping:
+    """Matrices with a bend between each two, applied from first to last. It starts as the identity."""
+
+    def __init__(self, size: Triple) -> None:
+        self.size = size
+        self.matrices: list[Array] = [np.eye(4)]
+        self.bends: list[Bend] = []
+
+    def add_matrix(self, matrix: Array) -> None:
+        self.matrices[-1] = matrix @ self.matrices[-1]
+
+    def add_flip(self, axes: Sequence[int]) -> None:
+        self.add_matrix(self._flip(axes))
+
+    def add_bend(self, bend: Bend) -> None:
+        self.bends.append(bend)
+        self.matrices.append(np.eye(4))
+
+    def add_shift(self, start: Sequence[int]) -> None:
+        """Go on from the patch's coordinates to the volume's."""
+        self.matrices[-1][:3, 3] += start
+
+    def only_flips(self) -> list[int] | None:
+        """The axes that it flips, if that is all that it does."""
+        axes = [axis for axis in range(3) if self.matrices[0][axis, axis] < 0]
+        plain = not self.bends and np.abs(self.matrices[0] - self._flip(axes)).max() < 1e-9
+        return axes if plain else None
+
+    def trace(self, first_row: int, x: Array, y: Array, z: Array) -> None:
+        """Fill in the source coordinates of whole rows of the patch."""
+        kernel.lay_out(self.matrices[0], first_row, self.size[1], self.size[2], x, y, z)
+        for bend, matrix in zip(self.bends, self.matrices[1:], strict=True):
+            kernel.deform(*bend, x, y, z)
+            kernel.move(matrix, x, y, z)
+
+    def _flip(self, axes: Sequence[int]) -> Array:
+        matrix = np.eye(4)
+        for axis in axes:
+            matrix[axis, axis], matrix[axis, 3] = -1, self.size[axis] - 1
+        return matrix

@@ -1,0 +1,68 @@
+"""Resample images through a mapping: with the compiled kernels, or with any of ITK's interpolators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import SimpleITK as sitk
+import torch
+
+from patchq.transforms import kernel
+from patchq.transforms.mapping import Mapping
+from patchq.voxels import Array
+
+KERNELS = {"nearest": kernel.nearest, "linear": kernel.linear}
+
+_BLOCK = 18432  # Voxels. Fewer make the calls cost more than the loops.
+_MARGIN = 16  # A B-spline's prefilter fades by 0.27 a voxel, so nothing is left of a crop's edge by then.
+
+
+def resample(mapping: Mapping, sources: Sequence[Array], kinds: Sequence[str]) -> tuple[list[torch.Tensor], Array]:
+    """A float32 result for each source, and the flat indices of the voxels that fell outside the sources.
+
+    The result for an interpolation that is not among `KERNELS` is left for `resample_with_itk` to fill.
+    """
+    shape, size = sources[0].shape[1:], mapping.size
+    count, block = math.prod(size), max(1, _BLOCK // size[2]) * size[2]
+    outs = [torch.empty((len(source), *size), dtype=torch.float32) for source in sources]
+    channels = [
+        (KERNELS[kind], channel.reshape(-1), out_channel.reshape(-1))
+        for source, kind, out in zip(sources, kinds, outs, strict=True)
+        if kind in KERNELS
+        for channel, out_channel in zip(source, out.numpy(), strict=True)
+    ]
+    # An axis of one voxel has no neighbour to step to.
+    steps = np.array([shape[1] * shape[2], shape[2], 1], np.uint64) * (np.array(shape) > 1)
+    (x, y, z), corners, ways = np.empty((3, block)), np.empty((2, block), np.uint64), np.empty((3, block), np.float32)
+    inside = np.empty(count, bool)
+    for start in range(0, count, block):
+        if count - start < block:
+            x, y, z = x[: count - start], y[: count - start], z[: count - start]
+        mapping.trace(start // size[2], x, y, z)
+        kernel.resolve(x, y, z, shape, corners.view(float), ways, inside[start:])
+        for gather, channel, flat in channels:
+            gather(channel, steps, corners, ways, flat[start : start + block])
+    return outs, np.flatnonzero(np.logical_not(inside, out=inside))
+
+
+def resample_with_itk(mapping: Mapping, source: Array, spacing: Sequence[float], interpolator: int, out: Array) -> None:
+    """Fill `out` with an ITK interpolator, at the same coordinates, from a crop that holds them all."""
+    coordinates = np.empty((3, math.prod(mapping.size)))
+    mapping.trace(0, *coordinates)
+    last = np.array(source.shape[1:])[:, None] - 0.501
+    coordinates = np.clip(np.nan_to_num(coordinates), -0.5, last)
+    low = np.maximum(coordinates.min(axis=1).astype(int) - _MARGIN, 0)
+    high = coordinates.max(axis=1).astype(int) + _MARGIN + 2
+    moves = (coordinates - low[:, None]).reshape(3, *mapping.size) - np.indices(mapping.size)
+    field = sitk.GetImageFromArray(moves.T * spacing, isVector=True)
+    field.SetSpacing(spacing)
+    transform = sitk.DisplacementFieldTransform(field)
+    for channel, out_channel in zip(source, out, strict=True):
+        crop = sitk.GetImageFromArray(channel[tuple(map(slice, low, high))].T)
+        crop.SetSpacing(spacing)
+        resampled = sitk.Resample(
+            crop, mapping.size, transform, interpolator, outputSpacing=spacing, outputPixelType=sitk.sitkFloat32
+        )
+        out_channel[...] = sitk.GetArrayViewFromImage(resampled).T

@@ -1,0 +1,138 @@
+"""One protocol for an image's voxels, wherever they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Triple = tuple[int, int, int]
+Array = NDArray[Any]
+
+ORIGIN = (0, 0, 0)
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_LARGE = 1 << 16  # Voxels. From here up torch's copy, which costs more to start, is faster than NumPy's.
+
+
+class Voxels(Protocol):
+    """The (C, W, H, D) voxels of one image."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def read(self, start: Triple, out: Array) -> None:
+        """Fill `out`, which is the `bits_of` a tensor of this dtype, from the box of its size at `start`.
+
+        The box lies inside the image. Several threads may read at once.
+        """
+
+
+class ArrayVoxels:
+    """Voxels in this process's memory, or in a file that it has mapped."""
+
+    __slots__ = ("array", "dtype")
+
+    def __init__(self, array: Array, dtype: torch.dtype) -> None:
+        self.array, self.dtype = array, dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # NumPy's own way leaves a chain of views behind each array, which is larger than a small patch.
+        return _unpickled, (self.array.tobytes(), self.array.dtype.str, self.shape, self.dtype)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> ArrayVoxels:
+        return cls(bits_of(tensor), tensor.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def read(self, start: Triple, out: Array) -> None:
+        box = self.box(start, out.shape[1:])
+        if out.size < _LARGE:
+            out[...] = box
+        else:
+            torch.from_numpy(out).copy_(torch.from_numpy(box))
+
+    def box(self, start: Triple, size: Sequence[int]) -> Array:
+        (i, j, k), (di, dj, dk) = start, size
+        return self.array[:, i : i + di, j : j + dj, k : k + dk]
+
+
+def _unpickled(raw: bytes, bits: str, shape: tuple[int, ...], dtype: torch.dtype) -> ArrayVoxels:
+    return ArrayVoxels(np.ndarray(shape, bits, raw).copy(), dtype)
+
+
+def bits_of(tensor: torch.Tensor) -> Array:
+    """A tensor's memory as an array: of integers, if NumPy lacks its dtype."""
+    try:
+        return tensor.numpy(force=True)
+    except TypeError:
+        return tensor.detach().view(_INTEGERS[tensor.dtype.itemsize]).numpy(force=True)
+
+
+def values_of(tensor: torch.Tensor) -> Array:
+    """A tensor's values as an array."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+
+
+def read_padded(voxels: Voxels, start: Triple, out: Array) -> None:
+    """`voxels.read`, for a box that may overhang an image that is smaller than it. Zeros fill the rest."""
+    (_, width, height, depth), (_, di, dj, dk) = voxels.shape, out.shape
+    if width >= di and height >= dj and depth >= dk:
+        return voxels.read(start, out)
+    i, j, k = (max(-n, 0) for n in start)
+    out[...] = 0
+    voxels.read((start[0] + i, start[1] + j, start[2] + k), out[:, i : i + width, j : j + height, k : k + depth])
+
+
+def copy_box(voxels: Voxels, start: Triple, shape: Sequence[int]) -> ArrayVoxels:
+    """The box of (C, W, H, D) `shape` at `start`, in memory of its own."""
+    if isinstance(voxels, ArrayVoxels):
+        out = np.empty(shape, voxels.array.dtype)
+    else:
+        out = bits_of(torch.empty(shape, dtype=voxels.dtype, device="cpu"))
+    read_padded(voxels, start, out)
+    return ArrayVoxels(out, voxels.dtype)
+
+
+def tensor_of(voxels: Voxels, start: Triple = ORIGIN, shape: Sequence[int] | None = None) -> torch.Tensor:
+    """A box, or by default the whole image: a view where that is possible, and otherwise a copy."""
+    shape = tuple(voxels.shape if shape is None else shape)
+    if not isinstance(voxels, ArrayVoxels) or min(start) < 0 or (box := voxels.box(start, shape[1:])).shape != shape:
+        box = copy_box(voxels, start, shape).array
+    return torch.from_numpy(box).view(voxels.dtype)
+
+
+def contiguous(data: torch.Tensor) -> torch.Tensor:
+    """`data.contiguous()`, but faster for a volume that is still in its file's order."""
+    if data.is_contiguous():
+        return data
+    if data.stride(1) != 1 or data.numel() < 1 << 20:
+        return data.contiguous()
+    out = torch.empty(data.shape, dtype=data.dtype)
+    for j in range(0, data.shape[2], 4):  # A few planes at a time stay in the processor's cache.
+        out[:, :, j : j + 4] = data[:, :, j : j + 4]
+    return out
+
+
+def copied(data: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy, outside any graph of gradients."""
+    return data.detach().clone(memory_format=torch.contiguous_format)
+
+
+def padding_for(shape: Sequence[int], size: Sequence[int]) -> list[tuple[int, int]]:
+    """The voxels to add before and after each axis, so that a patch of `size` fits."""
+    lacks = [max(0, p - n) for n, p in zip(shape, size, strict=True)]
+    return [(lack // 2, lack - lack // 2) for lack in lacks]
+
+
+def dimensions(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape))

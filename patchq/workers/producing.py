@@ -1,0 +1,168 @@
+"""The life of the process behind a `Prefetcher`."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn, Protocol
+
+from patchq.errors import WorkerError, error_like
+from patchq.workers.blocks import BlockLender, Bytes
+from patchq.workers.starting import failed_start, leave_the_parent, listen
+
+START, FOLLOW, TAKEN = "start", "follow", "taken"
+"""What the caller sends."""
+READY, ITEM, LOG, FAILED = "ready", "item", "log", "failed"
+"""What it is sent."""
+
+_TEND_EVERY = 0.02
+
+
+class Abandoned(BaseException):
+    """The caller has turned to another task. It is not an `Exception`, so that no producer takes it for an error."""
+
+
+class Producer(Protocol):
+    """What makes the items. It is built by the caller, and all but `loads` and `user_objects` run in the process."""
+
+    def open(self, allocate: Callable[[Sequence[int]], list[Bytes]], checkpoint: Callable[[], None]) -> None:
+        """Get ready. An item's large buffers should come from one call of `allocate`.
+
+        `checkpoint` raises `Abandoned` if the present task is no longer wanted, so call it in any long wait.
+        """
+
+    def items(self, task: Any) -> Iterator[Any]: ...
+
+    def expect(self, task: Any) -> None:
+        """Learn of the task that follows the present one."""
+
+    def tend(self) -> bool:
+        """Do what can be done without waiting, while no item is wanted. Returns whether more may come up."""
+
+    def close(self) -> None: ...
+
+    def dumps(self, item: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool]) -> Any: ...
+
+    def loads(self, pickled: Any, buffers: list[memoryview]) -> Any:
+        """The way back from `dumps`. It sees every item, in order."""
+
+    def user_objects(self) -> list[tuple[str, Any]]:
+        """The user's objects that it holds, each with its name, to tell which cannot be pickled."""
+
+
+def produce(connection: Connection, producer: Producer | None, ahead: int, caller: int, tied: bool) -> NoReturn:
+    """Make items until the caller goes. Unless it is forked, the process is sent its producer first."""
+    leave_the_parent(tied)
+    multiprocessing.current_process().daemon = False  # Or it could have no children.
+    outbox = _Outbox(connection)
+    try:
+        producer = producer or pickle.loads(connection.recv_bytes())
+    except Exception:
+        outbox.send(FAILED, failed_start(traceback.format_exc()))
+        os._exit(0)
+
+    def end(*signal_and_frame: object) -> NoReturn:
+        try:
+            producer.close()
+        finally:
+            os._exit(0)
+
+    signal.signal(signal.SIGTERM, end)
+    logger = logging.getLogger("patchq")
+    logger.handlers, logger.propagate = [outbox], False
+    try:
+        _Production(producer, ahead, outbox).run(connection, caller)
+    except WorkerError as error:
+        outbox.send(FAILED, error)
+    except Exception as error:
+        outbox.send(FAILED, error_like(WorkerError, type(error), f"A worker failed.\n\n{traceback.format_exc()}"))
+    finally:
+        end()
+
+
+class _Outbox(logging.Handler):
+    """Sends messages to the caller, log records among them, so that they reach the handlers that it has."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self._connection, self._owner = connection, os.getpid()
+
+    def send(self, *message: Any) -> None:
+        self._connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if os.getpid() == self._owner:  # A fork inherits this handler, and must not write into the same pipe.
+            self.send(LOG, record.levelno, record.getMessage())
+
+
+class _Production:
+    """Makes each task's items, as long as fewer than `ahead` are waiting for the caller."""
+
+    def __init__(self, producer: Producer, ahead: int, outbox: _Outbox) -> None:
+        self._producer, self._room, self._outbox = producer, ahead, outbox
+        self._blocks = BlockLender()
+        self._commands: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._tasks: deque[Any] = deque()
+        """Those that have not begun."""
+        self._starts = 0
+        """Sent with each item, so that the caller can tell those that were made before its latest start."""
+
+    def run(self, connection: Connection, caller: int) -> NoReturn:
+        self._outbox.send(READY)
+        self._producer.open(self._blocks.allocate, self._obey)
+        listen(connection, caller, self._commands.put)
+        while True:
+            try:
+                while not self._tasks:
+                    self._idle()
+                self._work_through(self._tasks.popleft(), connection)
+            except Abandoned:
+                pass
+
+    def _work_through(self, task: Any, connection: Connection) -> None:
+        items, told = self._producer.items(task), False
+        while True:
+            self._obey()
+            if self._tasks and not told:
+                self._producer.expect(self._tasks[0])
+                told = True
+            if not self._room:
+                self._idle()
+                continue
+            if (item := next(items, None)) is None:
+                return
+            pickled = self._producer.dumps(item, self._blocks.must_copy)
+            label = self._blocks.finish()
+            self._outbox.send(ITEM, self._starts, pickled, label)
+            if label is not None:
+                self._blocks.send_if_new(label, connection)
+            self._room -= 1
+
+    def _idle(self) -> None:
+        try:
+            command = self._commands.get(timeout=_TEND_EVERY if self._producer.tend() else None)
+        except queue.Empty:
+            return
+        self._carry_out(*command)
+
+    def _obey(self) -> None:
+        while not self._commands.empty():
+            self._carry_out(*self._commands.get())
+
+    def _carry_out(self, command: str, argument: Any) -> None:
+        if command == TAKEN:
+            self._room += 1
+            self._blocks.settle(*argument)
+        elif command == FOLLOW:
+            self._tasks.append(argument)
+        else:
+            self._tasks, self._starts = deque([argument]), self._starts + 1
+            raise Abandoned
