@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 Triple = tuple[int, int, int]
 Array = NDArray[Any]
+Layout = tuple[tuple[int, ...], torch.dtype]
+"""A shape and a dtype."""
 
 ORIGIN = (0, 0, 0)
 

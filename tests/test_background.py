@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -201,6 +202,26 @@ def test_what_pickle_cannot_name_arrives_as_the_same_object(tmp_path, batch_size
         rows = zip(*(item[key] if batch_size else [item[key]] for key in ("index", "weigh", "note")), strict=True)
         assert all(weigh is subjects[index]["weigh"] and type(note) is Note for index, weigh, note in rows)
         assert batch_size or item.applied_transforms[0][1]["masking_method"] is options["transform"].masking_method
+
+
+class WithHandle(tio.Subject):
+    """Its lock can be neither copied nor pickled, so each copy makes its own."""
+
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __setstate__(self, state):
+        vars(self).update(state, lock=threading.Lock())
+
+
+@pytest.mark.parametrize("options", [{}, {"patch_transform": tio.RandomFlip()}], ids=["cropped", "transformed"])
+def test_a_subclass_is_copied_and_pickled_in_its_own_way(workers, options):
+    subjects = [WithHandle(**subject) for subject in make_subjects(2)]
+    for subject in subjects:
+        subject.lock = threading.Lock()
+    patches = list(make_queue(subjects, num_workers=workers, **options))
+    assert len({id(patch.lock) for patch in patches}) == 6 and {type(patch) for patch in patches} == {WithHandle}
+    assert [row[1:] for row in stream(patches)] == [row[1:] for row in stream(make_queue(2, **options))]
 
 
 class Reusing(tio.UniformSampler):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 import torchio as tio
 from torchio.data.io import read_image
 
-from patchq.adapter.history import shared_arrays, with_shared_arrays
+from patchq.adapter.history import with_shared_arrays
 from patchq.adapter.subjects import (
     HISTORY,
     STOCK_IMAGES,
@@ -25,33 +24,30 @@ from patchq.adapter.subjects import (
     voxels,
 )
 from patchq.records import ImageMetadata, Metadata, Patch, Volume
-from patchq.voxels import Array, ArrayVoxels, Triple, Voxels, padding_for, tensor_of
+from patchq.voxels import Array, ArrayVoxels, Layout, Triple, Voxels, padding_for, tensor_of
 
 
 def volume_of(subject: tio.Subject) -> Volume:
     """The record of a loaded subject. It shares the subject's voxels and values."""
+    arrays: dict[str, Voxels] = {name: ArrayVoxels.of(voxels(image)) for name, image in images_of(subject).items()}
+    return Volume(metadata_of(subject, {name: (data.shape, data.dtype) for name, data in arrays.items()}), arrays)
+
+
+def metadata_of(
+    subject: tio.Subject, layouts: Mapping[str, Layout], cut_from: tuple[int, ...] | None = None
+) -> Metadata:
+    """All of a subject but its voxels, of which only the `layouts` are needed."""
     items = dict(subject.items())
-    arrays: dict[str, Voxels] = {}
-    for name, image in images_of(subject).items():
-        data = arrays[name] = ArrayVoxels.of(voxels(image))
-        is_label, own = image["type"] == tio.LABEL, {**image, "data": None}
-        items[name] = ImageMetadata(
-            data.shape, data.dtype, image["affine"], is_label, type(image), own, {**vars(image)}
-        )
+    for name, (shape, dtype) in layouts.items():
+        image = items[name]
+        own = {**image, "data": None}, {**vars(image)}
+        items[name] = ImageMetadata(shape, dtype, image["affine"], image["type"] == tio.LABEL, type(image), *own)
     attributes = attributes_of(subject)
     history = with_shared_arrays(attributes.pop(HISTORY))
-    return Volume(Metadata(type(subject), items, attributes, history), arrays)
+    return Metadata(type(subject), items, attributes, history, cut_from)
 
 
-def patch_of(index: int, subject: tio.Subject, volume: Metadata) -> Patch:
-    """The record of a patch that users' code has made. It copies the values that are not the `volume`'s own."""
-    metadata, arrays = volume_of(subject)
-    kept = [*volume.items.values(), *volume.attributes.values(), *volume.history, *shared_arrays(metadata.history)]
-    kept += [value for image in volume.images.values() for value in image.attributes.values()]
-    return Patch(index, copy.deepcopy(metadata, {id(value): value for value in kept}), arrays)
-
-
-def subject_of(metadata: Metadata, data: Mapping[str, torch.Tensor], start: Triple | None = None) -> tio.Subject:
+def subject_of(metadata: Metadata, data: Mapping[str, Any], start: Triple | None = None) -> tio.Subject:
     """A subject that holds `data`, and shares the values in `metadata`. A crop needs its `start`."""
     items, history = items_of(metadata, start), list(metadata.history)
     for name, image in metadata.images.items():
@@ -101,7 +97,7 @@ def crops_of(volume: Metadata, size: Triple) -> Metadata:
     for name, image in volume.images.items():
         keeps_extras = _crop_habits()[0] or image.kind not in STOCK_IMAGES
         kept = image.items if keeps_extras else {key: image.items[key] for key in ("path", "stem", "type")}
-        own, attributes = {"data": None, "affine": None, **kept}, {**image.attributes, "reader": read_image}
+        own, attributes = {"data": None, "affine": image.affine, **kept}, {**image.attributes, "reader": read_image}
         shape = image.shape[1:]
         items[name] = ImageMetadata(
             (image.shape[0], *size), image.dtype, image.affine, image.is_label, image.kind, own, attributes

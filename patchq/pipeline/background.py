@@ -15,13 +15,14 @@ from typing import Any
 import torch
 
 from patchq.errors import PatchqError, WorkerError
-from patchq.pipeline.batcher import Batcher, Layout
+from patchq.pipeline.batcher import Batcher
 from patchq.pipeline.chain import Batch, Chain, Request
 from patchq.pipeline.jobs import JobHandler
 from patchq.pipeline.memory import BATCHES_AHEAD
 from patchq.pipeline.pickling import Packer, Parcel, with_traceback
 from patchq.pipeline.setup import Setup
 from patchq.pipeline.worker_feed import WorkerFeed
+from patchq.voxels import Layout
 from patchq.workers.blocks import Bytes
 from patchq.workers.prefetch import Prefetcher, ProducerDied
 from patchq.workers.starting import MOST_DEATHS, describe_exit, died_starting

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -12,13 +11,11 @@ import torch
 
 from patchq.adapter import Subject
 from patchq.adapter.batches import batch_of, origin_of
-from patchq.adapter.convert import subject_of
-from patchq.adapter.subjects import deep_copy
+from patchq.adapter.copying import own_subject
 from patchq.errors import SubjectError
 from patchq.records import Patch
-from patchq.voxels import Array, Triple, Voxels, bits_of, dimensions, read_padded, tensor_of
+from patchq.voxels import Array, Layout, Triple, Voxels, bits_of, dimensions, read_padded, tensor_of
 
-Layout = tuple[tuple[int, ...], torch.dtype]
 Allocate = Callable[[Sequence[Layout]], list[torch.Tensor]]
 """Gives the tensors of one batch, all at once."""
 
@@ -38,8 +35,7 @@ class Batcher:
 
     def __init__(self, threads: int = 1) -> None:
         self._threads = threads
-        # They only copy: users' code never runs on them.
-        self._helpers = ThreadPoolExecutor(threads - 1) if threads > 1 else None
+        self._helpers = ThreadPoolExecutor(threads)  # They start when first needed, and never run users' code.
 
     def stack(self, patches: Sequence[Patch], allocate: Allocate) -> dict[str, Any]:
         """Stack patches into TorchIO's batch layout. An image's dtype is the widest among them."""
@@ -48,7 +44,8 @@ class Batcher:
         batch = batch_of(patches, columns)
         rows = {name: bits_of(column) for name, column in columns.items()}
         copies = []
-        for row, patch in enumerate(patches):
+        # Neighbouring boxes of one volume share cache lines, which matters most for slices.
+        for row, patch in sorted(enumerate(patches), key=lambda pair: (pair[1].subject, pair[1].corner[::-1])):
             for name, image in patch.metadata.images.items():
                 if image.dtype == columns[name].dtype:
                     copies.append(_Copy(patch.voxels[name], patch.corner, rows[name][row]))
@@ -63,24 +60,20 @@ class Batcher:
         subjects, copies = [], []
         for patch in patches:
             data = {name: next(tensors) for name in patch.metadata.images}
-            subjects.append(deep_copy(subject_of(patch.metadata, data, patch.start)))
+            subjects.append(own_subject(patch.metadata, data, patch.start))
             copies += [_Copy(patch.voxels[name], patch.corner, bits_of(out)) for name, out in data.items()]
         self._copy(copies)
         return subjects
 
     def _copy(self, copies: list[_Copy]) -> None:
-        # Neighbouring boxes of one image share cache lines, which matters most for slices.
-        copies.sort(key=lambda copy: (id(copy.source), copy.corner[::-1]))
-        if self._helpers is None or sum(copy.out.size for copy in copies) < 2 * _WORTH_A_THREAD:
-            return _run(copies)
-        size = math.ceil(len(copies) / self._threads)
-        own, *others = (copies[first : first + size] for first in range(0, len(copies), size))
-        running = [self._helpers.submit(_run, part) for part in others]
+        threads = max(1, min(self._threads, sum(copy.out.size for copy in copies) // _WORTH_A_THREAD))
+        share = -(-len(copies) // threads)
+        helpers = [self._helpers.submit(_run, copies[i : i + share]) for i in range(share, len(copies), share)]
         try:
-            _run(own)
+            _run(copies[:share])
         finally:
-            for part in running:
-                part.result()
+            for helper in helpers:
+                helper.result()
 
 
 def _run(copies: list[_Copy]) -> None:

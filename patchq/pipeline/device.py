@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from patchq.pipeline.batcher import Allocate, Layout
+from patchq.pipeline.batcher import Allocate
+from patchq.voxels import Layout
 
 T = TypeVar("T")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
@@ -101,6 +102,6 @@ class LocalFeed:
         for first in range(0, len(visit.numbers), LARGEST_JOB):
             for patch in opened.patches(visit.numbers[first : first + LARGEST_JOB], metrics):
                 if is_view_of_memory:
-                    with self._maker.blaming(visit), metrics.timing("sample"):
-                        patch = patch.copy()
+                    began, patch = time.perf_counter(), patch.copy()
+                    metrics.seconds["sample"] += time.perf_counter() - began  # `timing` costs more than a small copy.
                 yield patch

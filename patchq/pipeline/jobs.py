@@ -80,11 +80,11 @@ class JobHandler(VisitHandler):
             if opened.in_cache and request.boxes_suffice:
                 assert opened.entry is not None
                 return Answer(Boxes(opened.entry.key, opened.starts(visit.numbers, metrics)), None, metrics)
-            for patch, slot in zip(opened.patches(visit.numbers, metrics), request.slots, strict=True):
-                with self.maker.blaming(visit), metrics.timing("sample"):
+            with metrics.timing("sample"):
+                for patch, slot in zip(opened.patches(visit.numbers, metrics), request.slots, strict=True):
                     patches.append(_stored(patch, slots, slot))
-                if cancelled():
-                    break
+                    if cancelled():
+                        break
         except SubjectError as failure:
             error = with_traceback(failure, SubjectError)
         try:

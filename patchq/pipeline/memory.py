@@ -48,7 +48,7 @@ class Footprint(NamedTuple):
         size += _PATCH_RECORD + _IMAGE_RECORD * len(images)
         shared = shared_arrays(patch.metadata.history)
         metadata = _size_of(patch.metadata, {id(array) for array in shared})
-        metadata += -metadata % 1024
+        metadata = (metadata * 5 // 4096 + 1) * 1024  # A quarter more for the allocator, in whole KiB.
         once = sum(array.nbytes for array in shared)
         return cls(size + metadata, 0, once) if patch.start is None else cls(size, metadata, once)
 

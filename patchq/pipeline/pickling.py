@@ -15,7 +15,9 @@ import numpy as np
 import torch
 
 from patchq.adapter import history
+from patchq.adapter.copying import reduction_of
 from patchq.errors import PatchqError, WorkerError, error_like
+from patchq.records import Metadata
 from patchq.visits.maker import PatchMaker
 from patchq.voxels import bits_of
 
@@ -108,13 +110,18 @@ class _Pickler(pickle.Pickler):
         return self.reference(value)
 
     def reducer_override(self, value: Any) -> Any:
-        """torch's own way to pickle a tensor takes fifty times as long."""
-        if type(value) is not torch.Tensor or vars(value) or value.requires_grad or not value.is_cpu:
+        """Arrays and tensors get one short way back. Their own take the trainer several times as long."""
+        if type(value) is Metadata:
+            return reduction_of(value)
+        if type(value) is np.ndarray:
+            array, dtype = value, None
+        elif type(value) is torch.Tensor and _is_plain(value):
+            array, dtype = bits_of(value), str(value.dtype).removeprefix("torch.")
+        else:
             return NotImplemented
-        if value.layout != torch.strided or value.is_quantized or not value.numel() or not value.is_contiguous():
+        if array.dtype.kind not in "biufc" or not (array.size and array.flags.c_contiguous and array.flags.writeable):
             return NotImplemented
-        raw = bits_of(value).reshape(-1).view(np.uint8)
-        return _tensor, (pickle.PickleBuffer(raw.data), value.dtype, tuple(value.shape))
+        return _rebuilt, (pickle.PickleBuffer(array.data), array.dtype.str, array.shape, dtype)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -126,8 +133,18 @@ class _Unpickler(pickle.Unpickler):
         return self.resolve(reference)
 
 
-def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.frombuffer(buffer, dtype=dtype).view(shape)
+def _is_plain(tensor: torch.Tensor) -> bool:
+    special = vars(tensor) or tensor.requires_grad or tensor.is_quantized or tensor.is_nested
+    return tensor.is_cpu and tensor.layout == torch.strided and not special
+
+
+def _rebuilt(buffer: Any, bits: str, shape: tuple[int, ...], dtype: str | None) -> Any:
+    """An array over `buffer`, or a tensor if it has a torch `dtype`."""
+    array = np.ndarray(shape, bits, buffer)
+    if dtype is None:
+        return array
+    tensor, wanted = torch.from_numpy(array), getattr(torch, dtype)
+    return tensor if tensor.dtype is wanted else tensor.view(wanted)
 
 
 def _has_name(code: Any) -> bool:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from patchq.adapter import PatchSampler, Subject
-from patchq.adapter.convert import crops_of, subject_of, volume_of
-from patchq.adapter.subjects import deep_copy
+from patchq.adapter.convert import crops_of, volume_of
+from patchq.adapter.copying import own_subject
 from patchq.errors import ArgumentError
 from patchq.records import Patch
 from patchq.sampling.centres import Index, Weighted, exactly
 from patchq.sampling.space import common_shape
-from patchq.voxels import Array, Triple, copied, tensor_of, values_of
+from patchq.voxels import Array, Triple, tensor_of, values_of
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         index, values, crops = rule.index(label), values_of(label), crops_of(volume.metadata, rule.size)
         for _ in itertools.islice(itertools.count(), num_patches):
             start = rule.place(values, index, torch.rand(4, dtype=torch.float64).tolist())
-            views = Patch(0, crops, volume.voxels, start, is_cut=False).tensors()
-            yield deep_copy(subject_of(crops, views, start), copied)
+            yield own_subject(crops, Patch(0, crops, volume.voxels, start, is_cut=False).copy().tensors(), start)
 
 
 def rule_of(sampler: ForegroundSampler) -> Foreground:

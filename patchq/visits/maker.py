@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchq.adapter import Subject
-from patchq.adapter.convert import crops_of, patch_of, subject_of, whole_subject, with_item
+from patchq.adapter.convert import crops_of, subject_of, whole_subject, with_item
+from patchq.adapter.copying import patch_of
 from patchq.adapter.samplers import needs_one_space
 from patchq.adapter.steps import name_of, steps_of
 from patchq.adapter.subjects import require_subject, shallow_copy

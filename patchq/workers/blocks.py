@@ -6,6 +6,7 @@ a block with its last view, whatever has become of the process that made it.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import pickle
 import weakref
@@ -33,6 +34,10 @@ _MOST_KEPT = 4096  # Linux allows a process 65,530 maps.
 def _mapped(descriptor: int, size: int) -> Bytes:
     # Python's mmap would keep a descriptor open for each block.
     return torch.from_file(f"/dev/fd/{descriptor}", shared=True, size=size, dtype=torch.uint8, device="cpu").numpy()
+
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 class BlockLender:
@@ -69,8 +74,8 @@ class BlockLender:
         """A pickler's `buffer_callback`, which leaves out of the pickle what lies in the block."""
         if self._filling is None:
             return True
-        block, raw = self._blocks[self._filling], np.frombuffer(buffer.raw(), np.uint8)
-        if not 0 <= (offset := raw.ctypes.data - block.ctypes.data) < len(block):
+        block, raw = self._blocks[self._filling], buffer.raw()
+        if raw.readonly or not len(raw) or not 0 <= (offset := _address(raw) - _address(block.data)) < len(block):
             return True
         self._spans.append((offset, len(raw)))
         return False
@@ -116,7 +121,7 @@ class BlockBorrower:
     def __init__(self) -> None:
         self._blocks: dict[int, Bytes] = {}
         self._in_use: deque[tuple[int, weakref.ref[Any], int]] = deque()
-        """Each block's number, the array that all its views refer to, and the count of forks when it came."""
+        """Each block's number, the object that all its views refer to, and the count of forks when it came."""
 
     def buffers(self, label: Label, connection: Connection) -> list[memoryview]:
         """The buffers that an item's pickle left out."""
@@ -127,9 +132,10 @@ class BlockBorrower:
                 self._blocks[number] = _mapped(descriptor, size)
             finally:
                 os.close(descriptor)
-        root = self._blocks[number][:]
+        # Not an array: NumPy lets a view of a view refer to the first array, and skip the one between.
+        root = (ctypes.c_char * size).from_buffer(self._blocks[number].data)
         self._in_use.append((number, weakref.ref(root), _forks))
-        whole = (root if len(_kept) < _MOST_KEPT else root.copy()).data
+        whole = memoryview(root if len(_kept) < _MOST_KEPT else bytearray(root))
         return [whole[offset : offset + length] for offset, length in spans]
 
     def settle(self) -> tuple[list[int], list[int]]:
