@@ -1,8 +1,11 @@
+import itertools
+import traceback
+
 import numpy as np
 import pytest
 import torch
 import torchio as tio
-from helpers import Log, make_queue, make_subjects, stream
+from helpers import Log, frozen, make_queue, make_subjects, stream
 from torch.utils.data import DataLoader
 
 from patchq import ArgumentError, SubjectError, SubjectsLoader
@@ -61,6 +64,32 @@ def test_patches_that_cannot_share_a_batch_are_named(tmp_path):
     subjects[1]["image"] = tio.ScalarImage([subjects[1].image.path] * 2)
     with pytest.raises(SubjectError, match=r"image_0.*image_1.*1×4×4×4 and 2×4×4×4"):
         list(SubjectsLoader(make_queue(subjects, 1, 1, shuffle_subjects=False), batch_size=2))
+
+
+def as_plain_tensors(patch):
+    for name in ("image", "label"):
+        patch[name] = patch[name].data.repeat(1, 8, 8, 8)
+    return patch
+
+
+def test_a_patch_transform_may_replace_images_with_plain_tensors(workers):
+    batches = SubjectsLoader(make_queue(patch_transform=as_plain_tensors, num_workers=workers), 4)
+    for batch, plain in zip(batches, SubjectsLoader(make_queue(), 4), strict=True):
+        assert frozen(batch["image"]) == frozen(plain["image"]["data"].repeat(1, 1, 8, 8, 8))
+
+
+def test_the_way_from_the_loader_to_the_reader_enters_no_class_twice(tmp_path):
+    owners = []
+
+    def reader(path):
+        frames = [frame for frame, _ in traceback.walk_stack(None) if frame.f_globals["__name__"].startswith("patchq")]
+        owners[:] = [key for key, _ in itertools.groupby(type(frame.f_locals.get("self")) for frame in frames)]
+        return torch.zeros(1, 4, 4, 4), np.eye(4)
+
+    subject = tio.Subject(image=tio.ScalarImage(make_subjects(1, tmp_path)[0].image.path, reader=reader))
+    list(SubjectsLoader(make_queue([subject]), device="cpu"))
+    classes = [owner for owner in owners if owner is not type(None)]
+    assert classes[-1] is SubjectsLoader and len(set(classes)) == len(classes) > 5
 
 
 def test_worker_options_go_to_a_queue_that_has_none(tmp_path):

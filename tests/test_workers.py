@@ -115,6 +115,15 @@ def test_a_subject_that_kills_or_blocks_its_worker_follows_on_error(tmp_path, ac
     assert counts.total() == 9 and 1 not in counts
 
 
+def test_a_workers_exit_code_is_known_though_the_trainer_handles_sigchld():
+    before = signal.signal(signal.SIGCHLD, lambda *_: None)  # As any DataLoader with workers leaves it.
+    try:
+        with pytest.raises(SubjectError, match="exit code 7"):
+            list(make_queue(3, transform=Trouble(lambda: os._exit(7)), num_workers=1))
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
 def test_a_slow_trainer_is_not_a_timeout(tmp_path):
     log = Log(tmp_path / "log")
     patches = iter(

@@ -36,7 +36,8 @@ def batch_of(patches: Sequence[Patch], stacked: Mapping[str, torch.Tensor]) -> d
 
 def origin_of(patch: Patch) -> str:
     """The file that a patch comes from, for messages."""
-    return str(next(iter(patch.metadata.images.values())).items["path"] or "a subject in memory")
+    paths = (image.items["path"] for image in patch.metadata.images.values())
+    return str(next(paths, None) or "a subject in memory")
 
 
 def _keys(mappings: list[Any]) -> Iterable[Any]:
@@ -54,5 +55,5 @@ def _stack(values: list[Any]) -> Any:
     elif all(isinstance(value, dict) for value in values):
         return {key: _stack([value.get(key) for value in values]) for key in _keys(values)}
     elif isinstance(first, int | float) and all(isinstance(value, int | float | np.number) for value in values):
-        return torch.tensor(values)
+        return torch.tensor(values, device="cpu")
     return [copy.deepcopy(value) for value in values]

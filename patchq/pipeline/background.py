@@ -83,12 +83,14 @@ class BatchProducer:
         self._packer = Packer(setup.maker)
         self._handler = JobHandler(setup.maker, self._packer)
         self._budget, self._options, self._skips = setup.budget(), setup.options, setup.skips
+        self._default_dtype = torch.get_default_dtype()
         self._feed: WorkerFeed | None = None
         self._keys_sent: set[str] = set()
         self._arrays_received: list[Any] = []
         """The last batch's shared arrays, which the next need not bring again."""
 
     def open(self, allocate: Callable[[Sequence[int]], list[Bytes]], checkpoint: Callable[[], None]) -> None:
+        torch.set_default_dtype(self._default_dtype)  # Floats are stacked in it, and only a fork inherits it.
         self._allocate_bytes = allocate
         self._feed = WorkerFeed(self._handler, self._budget, self._options, checkpoint)
         batcher = Batcher(min(self._budget.workers, _MOST_THREADS))

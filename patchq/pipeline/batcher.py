@@ -67,7 +67,7 @@ class Batcher:
 
     def _copy(self, copies: list[_Copy]) -> None:
         threads = max(1, min(self._threads, sum(copy.out.size for copy in copies) // _WORTH_A_THREAD))
-        share = -(-len(copies) // threads)
+        share = max(1, -(-len(copies) // threads))
         helpers = [self._helpers.submit(_run, copies[i : i + share]) for i in range(share, len(copies), share)]
         try:
             _run(copies[:share])

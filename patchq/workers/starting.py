@@ -81,6 +81,7 @@ def leave_the_parent(tied: bool) -> None:
         if callable(signal.getsignal(number)):  # Ctrl-C, or a handler that saves a checkpoint.
             signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignoring it would lose the exit codes of this process's children.
     # A thread pool's threads do not survive a fork, and waiting for them never ends.
     torch.set_num_threads(1)
     threadpool_limits(1)
