@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import io
 import time
 from collections import Counter
@@ -35,8 +34,8 @@ class Metrics:
         """Hand over what has been gathered, if anything has, and start again from nothing."""
         if not (self.visits or self.warnings or self.skipped or any(self.seconds.values())):
             return None
-        gathered = copy.copy(self)
-        vars(self).update(vars(Metrics()))
+        gathered = Metrics(self.seconds, self.visits, self.warnings, self.skipped)
+        self.seconds, self.visits, self.warnings, self.skipped = dict.fromkeys(STAGES, 0.0), Counter(), [], {}
         return gathered
 
     @contextlib.contextmanager

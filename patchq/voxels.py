@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -46,7 +47,7 @@ class ArrayVoxels:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # NumPy's own way leaves a chain of views behind each array, which is larger than a small patch.
-        return _unpickled, (self.array.tobytes(), self.array.dtype.str, self.shape, self.dtype)
+        return _unpickled, (self.array.tobytes(), self.shape, self.dtype)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> ArrayVoxels:
@@ -68,8 +69,8 @@ class ArrayVoxels:
         return self.array[:, i : i + di, j : j + dj, k : k + dk]
 
 
-def _unpickled(raw: bytes, bits: str, shape: tuple[int, ...], dtype: torch.dtype) -> ArrayVoxels:
-    return ArrayVoxels(np.ndarray(shape, bits, raw).copy(), dtype)
+def _unpickled(raw: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> ArrayVoxels:
+    return ArrayVoxels(np.ndarray(shape, bits_dtype(dtype), raw).copy(), dtype)
 
 
 def bits_of(tensor: torch.Tensor) -> Array:
@@ -78,6 +79,18 @@ def bits_of(tensor: torch.Tensor) -> Array:
         return tensor.numpy(force=True)
     except TypeError:
         return tensor.detach().view(_INTEGERS[tensor.dtype.itemsize]).numpy(force=True)
+
+
+@functools.cache
+def bits_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """The dtype of the `bits_of` such a tensor."""
+    return bits_of(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
+def from_bits(array: Array, dtype: torch.dtype) -> torch.Tensor:
+    """The way back from `bits_of`."""
+    tensor = torch.from_numpy(array)
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
 def values_of(tensor: torch.Tensor) -> Array:
@@ -97,10 +110,7 @@ def read_padded(voxels: Voxels, start: Triple, out: Array) -> None:
 
 def copy_box(voxels: Voxels, start: Triple, shape: Sequence[int]) -> ArrayVoxels:
     """The box of (C, W, H, D) `shape` at `start`, in memory of its own."""
-    if isinstance(voxels, ArrayVoxels):
-        out = np.empty(shape, voxels.array.dtype)
-    else:
-        out = bits_of(torch.empty(shape, dtype=voxels.dtype, device="cpu"))
+    out = np.empty(shape, bits_dtype(voxels.dtype))
     read_padded(voxels, start, out)
     return ArrayVoxels(out, voxels.dtype)
 
@@ -110,7 +120,7 @@ def tensor_of(voxels: Voxels, start: Triple = ORIGIN, shape: Sequence[int] | Non
     shape = tuple(voxels.shape if shape is None else shape)
     if not isinstance(voxels, ArrayVoxels) or min(start) < 0 or (box := voxels.box(start, shape[1:])).shape != shape:
         box = copy_box(voxels, start, shape).array
-    return torch.from_numpy(box).view(voxels.dtype)
+    return from_bits(box, voxels.dtype)
 
 
 def contiguous(data: torch.Tensor) -> torch.Tensor:

@@ -21,7 +21,7 @@ def test_the_measured_memory_is_within_the_bound(workers):
     cases = {name: sizes for name, *sizes in (json.loads(line) for line in output.splitlines() if line[:1] == "[")}
     grown, bound = cases.pop("template")
     # Freed volumes come and go in the allocator. A template for each volume in the buffer would take 120 MiB.
-    assert grown <= bound + 24 * MIB and bound <= 12 * MIB
+    assert grown <= bound + 16 * MIB and bound <= 12 * MIB
     assert len(cases) == 3, output
     for name, (grown, bound) in cases.items():
         assert bound / 2 <= grown <= bound + 2 * MIB, name

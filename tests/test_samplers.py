@@ -10,6 +10,7 @@ from helpers import AFFINE, frozen, make_queue, make_subjects, stream
 from scipy import stats
 
 from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader, World
+from patchq.sampling.centres import Labelled
 
 
 def starts(subject, sampler, count):
@@ -189,3 +190,12 @@ def test_foreground_works_in_torchios_own_queue_and_checks_its_share():
     assert queue[0].spatial_shape == (16, 16, 16)
     with pytest.raises(ArgumentError, match="share from 0 to 1"):
         ForegroundSampler(4, foreground=33)
+
+
+@pytest.mark.parametrize("density", [0.001, 0.5, 1])
+def test_a_large_planes_voxels_are_drawn_in_their_flat_order(density):
+    label = np.random.default_rng(0).random((1, 1, 310, 170)) < density
+    rule, voxels = Labelled((1, 1, 1), None), np.argwhere(label[0])
+    index = rule.index(torch.from_numpy(label))
+    for n in np.linspace(0, len(voxels) - 1, 50).astype(int):
+        assert rule.place(label, index, [0, 0, (n + 0.5) / len(voxels)]) == tuple(voxels[n])

@@ -77,7 +77,8 @@ def test_check_passes_a_clean_dataset_and_predicts_its_sizes(tmp_path):
     status, report = check_json(ROOT / "data_samples", "--patch-size", "32,32,16")
     queue = Queue(load_subjects(ROOT / "data_samples"), 64, 8, tio.LabelSampler((32, 32, 16)), cache_dir=tmp_path)
     queue.prepare()
-    assert (status, report["problems"], report["memory_bytes"]) == (0, [], queue.get_max_memory())
+    assert (status, report["problems"]) == (0, [])
+    assert report["memory_bytes"] == pytest.approx(queue.get_max_memory(), rel=0.01)  # Subjects' metadata differs.
     assert report["cache_bytes"] == pytest.approx(sum(file.stat().st_size for file in tmp_path.iterdir()), rel=0.02)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,9 @@ class Head:
 
     @classmethod
     def of(cls, steps: list[Any]) -> Head:
+        if all(map(is_fixed, steps)):
+            with contextlib.suppress(Uncertain, OSError):  # The usual case, for which one fingerprint is enough.
+                return cls._cut(steps, "", vouchable=False)
         for length, step in enumerate(steps):
             if is_random(step):
                 return cls._cut(steps[:length], f"{name_of(step)} is random", vouchable=False)

@@ -7,7 +7,6 @@ is asked for. No transform or sampler runs in it, so a slow subject never holds 
 from __future__ import annotations
 
 import logging
-import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from patchq.errors import PatchqError, WorkerError
+from patchq.pipeline.allocation import in_bytes
 from patchq.pipeline.batcher import Batcher
 from patchq.pipeline.chain import Batch, Chain, Request
 from patchq.pipeline.jobs import JobHandler
@@ -22,7 +22,6 @@ from patchq.pipeline.memory import BATCHES_AHEAD
 from patchq.pipeline.pickling import Packer, Parcel, with_traceback
 from patchq.pipeline.setup import Setup
 from patchq.pipeline.worker_feed import WorkerFeed
-from patchq.voxels import Layout
 from patchq.workers.blocks import Bytes
 from patchq.workers.prefetch import Prefetcher, ProducerDied
 from patchq.workers.starting import MOST_DEATHS, describe_exit, died_starting
@@ -91,7 +90,7 @@ class BatchProducer:
 
     def open(self, allocate: Callable[[Sequence[int]], list[Bytes]], checkpoint: Callable[[], None]) -> None:
         torch.set_default_dtype(self._default_dtype)  # Floats are stacked in it, and only a fork inherits it.
-        self._allocate_bytes = allocate
+        self._allocate = in_bytes(allocate)
         self._feed = WorkerFeed(self._handler, self._budget, self._options, checkpoint)
         batcher = Batcher(min(self._budget.workers, _MOST_THREADS))
         self._chain = Chain(self._feed, batcher, self._budget, skips=self._skips)
@@ -123,10 +122,3 @@ class BatchProducer:
 
     def user_objects(self) -> list[tuple[str, Any]]:
         return self._handler.user_objects()
-
-    def _allocate(self, layouts: Sequence[Layout]) -> list[torch.Tensor]:
-        parts = self._allocate_bytes([math.prod(shape) * dtype.itemsize for shape, dtype in layouts])
-        return [
-            torch.from_numpy(part).view(dtype).view(shape) if len(part) else torch.empty(shape, dtype=dtype)
-            for part, (shape, dtype) in zip(parts, layouts, strict=True)
-        ]

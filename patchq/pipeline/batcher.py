@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,11 +13,9 @@ from patchq.adapter import Subject
 from patchq.adapter.batches import batch_of, origin_of
 from patchq.adapter.copying import own_subject
 from patchq.errors import SubjectError
+from patchq.pipeline.allocation import Allocate
 from patchq.records import Patch
-from patchq.voxels import Array, Layout, Triple, Voxels, bits_of, dimensions, read_padded, tensor_of
-
-Allocate = Callable[[Sequence[Layout]], list[torch.Tensor]]
-"""Gives the tensors of one batch, all at once."""
+from patchq.voxels import Array, Layout, Triple, Voxels, dimensions, read_padded, tensor_of
 
 _WORTH_A_THREAD = 1 << 18  # Voxels.
 
@@ -41,27 +39,26 @@ class Batcher:
         """Stack patches into TorchIO's batch layout. An image's dtype is the widest among them."""
         layouts = _stacked_layouts(patches)
         columns = dict(zip(layouts, allocate(list(layouts.values())), strict=True))
-        batch = batch_of(patches, columns)
-        rows = {name: bits_of(column) for name, column in columns.items()}
+        batch = batch_of(patches, {name: column.tensor for name, column in columns.items()})
         copies = []
         # Neighbouring boxes of one volume share cache lines, which matters most for slices.
         for row, patch in sorted(enumerate(patches), key=lambda pair: (pair[1].subject, pair[1].corner[::-1])):
             for name, image in patch.metadata.images.items():
-                if image.dtype == columns[name].dtype:
-                    copies.append(_Copy(patch.voxels[name], patch.corner, rows[name][row]))
+                if image.dtype == layouts[name][1]:
+                    copies.append(_Copy(patch.voxels[name], patch.corner, columns[name].bits[row]))
                 else:
-                    columns[name][row] = tensor_of(patch.voxels[name], patch.corner, image.shape)
+                    columns[name].tensor[row] = tensor_of(patch.voxels[name], patch.corner, image.shape)
         self._copy(copies)
         return batch
 
     def separate(self, patches: Sequence[Patch], allocate: Allocate) -> list[Subject]:
         """Make each patch a subject that shares nothing with the others."""
-        tensors = iter(allocate([(i.shape, i.dtype) for patch in patches for i in patch.metadata.images.values()]))
+        outputs = iter(allocate([(i.shape, i.dtype) for patch in patches for i in patch.metadata.images.values()]))
         subjects, copies = [], []
         for patch in patches:
-            data = {name: next(tensors) for name in patch.metadata.images}
-            subjects.append(own_subject(patch.metadata, data, patch.start))
-            copies += [_Copy(patch.voxels[name], patch.corner, bits_of(out)) for name, out in data.items()]
+            data = {name: next(outputs) for name in patch.metadata.images}
+            subjects.append(own_subject(patch.metadata, {name: out.tensor for name, out in data.items()}, patch.start))
+            copies += [_Copy(patch.voxels[name], patch.corner, out.bits) for name, out in data.items()]
         self._copy(copies)
         return subjects
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from patchq.errors import SubjectError
-from patchq.pipeline.batcher import Allocate, Batcher
+from patchq.pipeline.allocation import Allocate
+from patchq.pipeline.batcher import Batcher
 from patchq.pipeline.buffer import ShuffleBuffer
 from patchq.pipeline.feed import Feed
 from patchq.pipeline.memory import Budget

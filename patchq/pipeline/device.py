@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
 import torch
-
-from patchq.pipeline.batcher import Allocate
-from patchq.voxels import Layout
 
 T = TypeVar("T")
 
@@ -33,17 +29,6 @@ def pinning_device(device: torch.device | None) -> torch.device:
     if device is not None and device.type == "cuda" and device.index is not None:
         return device
     return torch.device("cuda", torch.cuda.current_device())
-
-
-def allocator(pinned_for: torch.device | None) -> Allocate:
-    """Gives a batch's tensors in this process's own memory."""
-
-    def allocate(layouts: Sequence[Layout]) -> list[torch.Tensor]:
-        pin = pinned_for is not None
-        with torch.cuda.device(pinned_for) if pin else contextlib.nullcontext():
-            return [torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pin) for shape, dtype in layouts]
-
-    return allocate
 
 
 def pinned(batch: Any, device: torch.device) -> Any:

@@ -19,7 +19,7 @@ from patchq.adapter.copying import reduction_of
 from patchq.errors import PatchqError, WorkerError, error_like
 from patchq.records import Metadata
 from patchq.visits.maker import PatchMaker
-from patchq.voxels import bits_of
+from patchq.voxels import bits_of, from_bits
 
 E = TypeVar("E", bound=PatchqError)
 
@@ -141,10 +141,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def _rebuilt(buffer: Any, bits: str, shape: tuple[int, ...], dtype: str | None) -> Any:
     """An array over `buffer`, or a tensor if it has a torch `dtype`."""
     array = np.ndarray(shape, bits, buffer)
-    if dtype is None:
-        return array
-    tensor, wanted = torch.from_numpy(array), getattr(torch, dtype)
-    return tensor if tensor.dtype is wanted else tensor.view(wanted)
+    return array if dtype is None else from_bits(array, getattr(torch, dtype))
 
 
 def _has_name(code: Any) -> bool:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from typing import Protocol
 
+from patchq.pipeline.allocation import in_bytes, pinned_for, private_bytes
 from patchq.pipeline.background import BackgroundRunner
 from patchq.pipeline.batcher import Batcher
 from patchq.pipeline.chain import Batch, Chain, Request
-from patchq.pipeline.device import allocator
 from patchq.pipeline.feed import LocalFeed
 from patchq.pipeline.setup import Setup
 from patchq.plan.clock import Position
@@ -32,7 +32,8 @@ class LocalRunner:
         self._chain = Chain(self._feed, Batcher(), setup.budget(), skips=setup.skips)
 
     def batches(self, request: Request, following: Request | None) -> Iterator[Batch]:
-        return self._chain.batches(request, allocator(request.batching.pinned_for))
+        device = request.batching.pinned_for
+        return self._chain.batches(request, in_bytes(private_bytes) if device is None else pinned_for(device))
 
     def close(self) -> None:
         self._feed.close()

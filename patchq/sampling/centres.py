@@ -1,7 +1,7 @@
 """Where patches lie: the distributions of TorchIO's samplers, exactly, without a map of the whole volume.
 
 A centre is drawn in three steps: a stratum (a class, say), a plane along the first axis, and a voxel in that
-plane. Only each plane's total weight is kept, so a draw reads one plane.
+plane. Only each plane's total weight is kept, so a draw reads one plane at most.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from patchq.errors import SubjectError, error_like
 from patchq.records import Metadata
 from patchq.voxels import Array, Triple, contiguous, dimensions, values_of
 
-_LISTED = 4096
+_BAND, _LISTED = 16384, 4096  # Voxels.
 
 
 class Index(NamedTuple):
@@ -81,13 +81,27 @@ class Weighted(Uniform):
     def _voxel(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
         stratum = _pick(index.shares, draws[0])
         plane = _pick(index.planes[stratum], draws[1])
-        weights = self._weights(data[:, plane], index.strata[stratum].item())
-        if weights.dtype == bool:
-            voxel = _pick_true(weights.ravel(), draws[2])
+        totals, rows, value = index.planes[stratum], data[:, plane], index.strata[stratum].item()
+        if self._weights(rows[:, :0], value).dtype == bool:
+            count = int(totals[plane] - (totals[plane - 1] if plane else 0))
+            voxel = self._nth_voxel(rows, value, int(draws[2] * count), count)
         else:
-            voxel = _pick(np.cumsum(weights, dtype=float), draws[2])
-        row, column = divmod(voxel, weights.shape[1])
+            voxel = _pick(np.cumsum(self._weights(rows, value), dtype=float), draws[2])
+        row, column = divmod(voxel, rows.shape[2])
         return plane, row, column
+
+    def _nth_voxel(self, rows: Array, stratum: float, n: int, count: int) -> int:
+        """The flat index of the nth of a plane's `count` voxels in a stratum, read in bands from the nearer end."""
+        height, depth = rows.shape[1:]
+        band, backwards = max(1, _BAND // depth), 2 * n > count
+        firsts = range(0, height, band)
+        to_pass = count - 1 - n if backwards else n
+        for first in reversed(firsts) if backwards else firsts:
+            mask = self._weights(rows[:, first : first + band], stratum).ravel()
+            if to_pass < (here := int(np.count_nonzero(mask))):
+                return first * int(depth) + _nth_true(mask, here - 1 - to_pass if backwards else to_pass)
+            to_pass -= here
+        raise SubjectError("Its label changed while patches were being placed. Copy it before changing it in place.")
 
     def _valid(self, data: Any) -> Any:
         spans = (slice(p // 2, n - (p - 1) // 2) for n, p in zip(data.shape[1:], self.size, strict=True))
@@ -161,9 +175,9 @@ def _pick(running_total: Array, draw: float) -> int:
     return int(running_total.searchsorted(min(draw * total, math.nextafter(total, 0)), side="right"))
 
 
-def _pick_true(mask: Array, draw: float) -> int:
+def _nth_true(mask: Array, rank: int) -> int:
     """Counting is many times faster than listing, so halve the mask until little is left to list."""
-    rank, offset = int(draw * np.count_nonzero(mask)), 0
+    offset = 0
     while len(mask) > _LISTED:
         half = len(mask) // 2
         if rank < (before := int(np.count_nonzero(mask[:half]))):

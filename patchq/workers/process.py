@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
 from patchq.workers.slots import Slots
-from patchq.workers.starting import leave_the_parent, listen
+from patchq.workers.starting import leave_the_parent, listen, reuse_freed_memory
 
 
 class Handler(Protocol):
@@ -47,6 +47,7 @@ class Message(NamedTuple):
 def work(number: int, connection: Connection, duties: Duties | None, slots: Slots, owner: int, tied: bool) -> None:
     """Answer requests in order until the pool's owner goes. Unless forked, it is sent its duties first."""
     leave_the_parent(tied)
+    reuse_freed_memory(up_to=32 << 20)  # Or every page of every patch would be faulted in anew.
     requests: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     cancelled: set[int] = set()
 

@@ -16,7 +16,7 @@ from typing import Any, NoReturn, Protocol
 
 from patchq.errors import WorkerError, error_like
 from patchq.workers.blocks import BlockLender, Bytes
-from patchq.workers.starting import failed_start, leave_the_parent, listen
+from patchq.workers.starting import failed_start, leave_the_parent, listen, reuse_freed_memory
 
 START, FOLLOW, TAKEN = "start", "follow", "taken"
 """What the caller sends."""
@@ -61,6 +61,7 @@ class Producer(Protocol):
 def produce(connection: Connection, producer: Producer | None, ahead: int, caller: int, tied: bool) -> NoReturn:
     """Make items until the caller goes. Unless it is forked, the process is sent its producer first."""
     leave_the_parent(tied)
+    reuse_freed_memory(up_to=1 << 20)  # Large messages would leave holes between the small objects that stay.
     multiprocessing.current_process().daemon = False  # Or it could have no children.
     outbox = _Outbox(connection)
     try:

@@ -89,15 +89,18 @@ def leave_the_parent(tied: bool) -> None:
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
     if sys.platform != "linux":
         return
-    libc = ctypes.CDLL(None)
     if tied:  # Works even while a stuck extension holds the GIL.
-        libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    if hasattr(libc, "mallopt"):  # glibc would hand each freed patch back, and fault every page of the next in again.
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     with contextlib.suppress(OSError):  # The same share of the cores, but waking up never takes one from the trainer.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def reuse_freed_memory(up_to: int) -> None:
+    """Have glibc keep freed allocations of up to this many bytes for the next ones, and give larger ones back."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, up_to)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * up_to)
 
 
 def listen(connection: Connection, owner: int, hear: Callable[[Any], None]) -> None:
