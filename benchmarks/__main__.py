@@ -22,6 +22,8 @@ COLUMNS = {
     "waited": ("waited", "{:.2%}".format),
     "cpu": ("trainer's CPU ms a batch", lambda seconds: f"{seconds * 1e3:.2f}"),
     "first batch": ("first batch s", "{:.2f}".format),
+    "start-up": ("waited until the buffer is full, s", "{:.2f}".format),
+    "waited from the second batch": ("waited from the second batch", "{:.2%}".format),
     "first epoch": ("first epoch s", "{:.1f}".format),
     "read": ("MiB read a patch", lambda size: f"{size / MIB:.1f}"),
     "peak": ("peak MiB", lambda size: f"{size / MIB:.0f}"),

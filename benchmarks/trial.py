@@ -31,6 +31,10 @@ class Timing(NamedTuple):
     cpu: list[float]
     """The CPU time of the trainer's process, with all its threads, for each step."""
 
+    def after(self, steps: int, work: Workload) -> "Timing":
+        spent = sum(self.waits[:steps]) + steps * work.step
+        return Timing(self.seconds - spent, self.waits[steps:], self.cpu[steps:])
+
 
 def bytes_read() -> int:
     return sum(process.io_counters().read_bytes for process in family(os.getpid()))
@@ -96,13 +100,18 @@ def cold(make: Callable[[], Epoch], work: Workload, scratch: Path) -> dict:
         timing, count = json.loads(os.read(reader, 1 << 16))
         timed.append(Timing(*timing))
         read.append(count)
-    timed, first_batch = timed[1:], sum(one.waits[0] for one in timed[1:]) / 3
-    if work.step:  # Each fork starts its workers anew, which a job does once. That wait is shown by itself.
-        timed = [Timing(one.seconds - one.waits[0], one.waits[1:], one.cpu[1:]) for one in timed]
-    return summary(timed, work) | {
-        "first batch": first_batch,
+    timed = timed[1:]
+    figures = {
+        "first batch": sum(one.waits[0] for one in timed) / 3,
         "read": sum(read[1:]) / 3 / (work.subjects * work.per_volume),
     }
+    if not work.step:
+        return summary(timed, work) | figures
+    # Each fork starts its workers and fills its buffer anew, which a job does once. That wait is shown by itself.
+    filled = work.max_length // work.batch
+    figures["start-up"] = sum(sum(one.waits[:filled]) for one in timed) / 3
+    figures["waited from the second batch"] = summary([one.after(1, work) for one in timed], work)["waited"]
+    return summary([one.after(filled, work) for one in timed], work) | figures
 
 
 def main(name: str, contestant: str, workers: str, data: str, folder: str) -> None:
