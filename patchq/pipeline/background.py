@@ -6,6 +6,7 @@ is asked for. No transform or sampler runs in it, so a slow subject never holds 
 
 from __future__ import annotations
 
+import functools
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -33,8 +34,11 @@ class BackgroundRunner:
     """The trainer's end. It replaces a batch process that dies, and the stream goes on unchanged."""
 
     def __init__(self, setup: Setup) -> None:
-        self._producer, self._start_method = BatchProducer(setup), setup.options.context
-        self._prefetcher = Prefetcher(self._producer, BATCHES_AHEAD, self._start_method)
+        options = setup.options
+        self._start = functools.partial(
+            Prefetcher, BatchProducer(setup), BATCHES_AHEAD, options.context, options.timeout
+        )
+        self._prefetcher = self._start()
         self._under_way: Request | None = None
         """The request that the process has gone on to by itself, if the last was taken to its end."""
 
@@ -72,7 +76,7 @@ class BackgroundRunner:
             fix = "The system may be out of memory, or cache_dir may have been cleared from another node."
             raise WorkerError(f"{cause}, {deaths} times. {fix}") from None
         logging.getLogger("patchq").warning("%s. Trying again in a new one.", cause)
-        self._prefetcher = Prefetcher(self._producer, BATCHES_AHEAD, self._start_method)
+        self._prefetcher = self._start()
 
 
 class BatchProducer:

@@ -11,9 +11,8 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from torch.utils.data import get_worker_info
-
 from patchq.errors import ArgumentError
+from patchq.workers.process import in_a_loaders_worker
 
 
 def outer_batching(queue: object) -> tuple[int, bool]:
@@ -29,7 +28,7 @@ def outer_batching(queue: object) -> tuple[int, bool]:
 
 
 def refuse_outer_workers() -> None:
-    if get_worker_info() is not None:
+    if in_a_loaders_worker():
         raise ArgumentError(
             "The loader around a Queue must have num_workers=0, or each of its workers would serve its own copy of "
             "the queue. Give num_workers to the Queue, or use patchq.SubjectsLoader, which passes it on."

@@ -20,6 +20,7 @@ from patchq.plan.clock import Position
 from patchq.plan.order import SubjectOrder
 from patchq.plan.planner import Planner
 from patchq.plan.schedule import Schedule
+from patchq.plan.shuffle import key_of
 from patchq.plan.world import World
 from patchq.visits.maker import PatchMaker
 from patchq.visits.source import VolumeSource
@@ -59,7 +60,10 @@ class Setup:
         self.arguments = given = arguments
         self.max_length, self.workers = int(given.max_length), int(given.num_workers)
         self.skips = given.on_error == "skip"
-        self.options = Options(given.multiprocessing_context, given.timeout, given.worker_init_fn)
+        worker_seed = key_of("workers", int(given.seed), world.rank) >> 2
+        self.options = Options(
+            given.multiprocessing_context, given.timeout, given.worker_init_fn, worker_seed, given.subjects_dataset
+        )
         self.catalogue = Catalogue(given.subjects_dataset, int(given.samples_per_volume))
         self.planner = Planner(
             self.catalogue.counts,

@@ -17,10 +17,13 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import torch
+
 from patchq.errors import SubjectError, error_like
 from patchq.workers.process import Duties, Handler, Message, work
 from patchq.workers.slots import Slots
 from patchq.workers.starting import (
+    IMPORT_TIME,
     MOST_DEATHS,
     can_tie,
     context_of,
@@ -28,6 +31,8 @@ from patchq.workers.starting import (
     died_starting,
     failed_start,
     pickled_for,
+    send_first,
+    slow_start,
 )
 
 logger = logging.getLogger("patchq")
@@ -39,11 +44,14 @@ _GRACE = 5.0  # For work that is no longer wanted to end by itself.
 
 @dataclass(frozen=True)
 class Options:
-    """How workers start, how long a request may take, and what each worker calls first."""
+    """How workers start, how long that or a request may take, and what each worker calls first."""
 
     context: Any = None
     timeout: float | None = None
     init: Callable[[int], None] | None = None
+    seed: int = 0
+    dataset: Any = None
+    """This and the seed are for `get_worker_info()`."""
 
 
 @dataclass(eq=False)
@@ -67,11 +75,12 @@ class _Worker:
 
     process: Any
     connection: Connection
+    has_imported: bool
     tickets: deque[Ticket] = field(default_factory=deque)
     ready: bool = False
     false_starts: int = 0
     since: float = field(default_factory=time.monotonic)
-    """When it began on its first ticket."""
+    """When it began to start, or on its first ticket."""
     waits_logged: int = 0
 
     def send(self, message: bytes) -> None:
@@ -79,6 +88,9 @@ class _Worker:
             self.connection.send_bytes(message)
 
     def end(self) -> int:
+        if self.process.is_alive():
+            with contextlib.suppress(OSError):  # It may not lead its group yet.
+                os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
         self.process.join()
         self.connection.close()
@@ -95,7 +107,7 @@ class Pool:
         self._handler, self._timeout = handler, options.timeout
         self._context = context_of(options.context)
         self._forks = self._context.get_start_method() == "fork"
-        self._duties = Duties(handler, options.init)
+        self._duties = Duties(handler, options.init, size, options.seed, options.dataset, torch.get_default_dtype())
         self._numbers = itertools.count()
         pickled = self._pickled()
         self.slots = Slots()
@@ -105,8 +117,8 @@ class Pool:
         self.close = weakref.finalize(self, _shut_down, os.getpid(), self._workers, self.slots)
         try:
             self._workers.extend(map(self._start, range(size)))
-            for worker in self._workers if pickled else ():
-                worker.send(pickled)
+            for worker in self._workers:
+                send_first(worker.connection, pickled, self._timeout)
         except BaseException:
             self.close()
             raise
@@ -157,7 +169,9 @@ class Pool:
             raise failed_start(message.body)
         if message.kind == "answer":
             self._settle(number).answer = message.body
-        worker.ready, worker.false_starts, worker.waits_logged = True, 0, 0
+        if message.kind != "loaded":
+            worker.ready, worker.false_starts = True, 0
+        worker.has_imported, worker.waits_logged = True, 0
         worker.since = max(worker.since, message.sent_at)
 
     def _settle(self, number: int) -> Ticket:
@@ -176,18 +190,10 @@ class Pool:
         if worker.ready and ticket.cancelled_at is not None and now - max(ticket.cancelled_at, worker.since) > _GRACE:
             worker.end()
             self._replace(number)
-        elif worker.ready and self._timeout is not None and now - worker.since > self._timeout:
-            worker.end()
-            ticket.timeouts += 1
-            cause = f"It took over the timeout of {self._timeout:g} s"
-            self._retry(
-                number,
-                ticket.timeouts,
-                _TIMEOUTS,
-                TimeoutError,
-                cause,
-                "Check its storage, or raise timeout.",
-            )
+        elif self._timeout is not None and now - worker.since > self._timeout + (
+            0 if worker.has_imported else IMPORT_TIME
+        ):
+            self._time_out(number)
         elif now - worker.since > LONG_WAIT * (worker.waits_logged + 1):
             worker.waits_logged += 1
             logger.warning(
@@ -196,6 +202,19 @@ class Pool:
                 self._handler.name(ticket.request) if worker.ready else "starting",
             )
         return None
+
+    def _time_out(self, number: int) -> None:
+        worker = self._workers[number]
+        worker.end()
+        if not worker.ready:
+            worker.false_starts += 1
+            if worker.false_starts >= _TIMEOUTS:
+                raise slow_start(self._timeout)
+            logger.warning("Worker %d did not start within the timeout. Trying again in a new one.", number)
+            return self._replace(number)
+        worker.tickets[0].timeouts += 1
+        cause, fix = f"It took over the timeout of {self._timeout:g} s", "Check its storage, or raise timeout."
+        self._retry(number, worker.tickets[0].timeouts, _TIMEOUTS, TimeoutError, cause, fix)
 
     def _bury(self, number: int) -> None:
         worker = self._workers[number]
@@ -234,8 +253,7 @@ class Pool:
         new.false_starts = old.false_starts
         new.tickets.extend(ticket for ticket in old.tickets if not ticket.done)
         self.loads[number] = sum(ticket.weight for ticket in new.tickets)
-        if pickled := self._pickled():
-            new.send(pickled)
+        send_first(new.connection, self._pickled(), self._timeout)
         for ticket in new.tickets:
             new.send(pickle.dumps((ticket.number, ticket.request)))
 
@@ -245,7 +263,7 @@ class Pool:
         process = self._context.Process(target=work, args=arguments, name=f"patchq-{number}", daemon=True)
         with theirs:
             process.start()
-        return _Worker(process, ours)
+        return _Worker(process, ours, has_imported=self._forks)
 
     def _pickled(self) -> bytes:
         return pickled_for(self._context, self._duties, self._handler.user_objects)

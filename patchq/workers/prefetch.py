@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import multiprocessing
 import os
 import pickle
 import select
+import time
 import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
+from patchq.errors import WorkerError
 from patchq.workers.blocks import BlockBorrower
 from patchq.workers.producing import FAILED, FOLLOW, ITEM, LOG, START, TAKEN, Producer, produce
-from patchq.workers.starting import can_tie, context_of, pickled_for
+from patchq.workers.starting import IMPORT_TIME, can_tie, context_of, pickled_for, send_first, slow_start
 
 _TIME_TO_END = 2.0
 
@@ -33,12 +36,14 @@ class ProducerDied(Exception):
 class Prefetcher:
     """The caller's end: it gives a producer's process its tasks, and receives their items in order."""
 
-    def __init__(self, producer: Producer, ahead: int, start_method: Any) -> None:
+    def __init__(self, producer: Producer, ahead: int, start_method: Any, timeout: float | None) -> None:
         context = context_of(start_method)
         pickled = pickled_for(context, producer, producer.user_objects)
         self._producer, self._blocks = producer, BlockBorrower()
         self._starts = 0
         self._has_spoken = False
+        self._timeout = timeout
+        self._must_speak_by = time.monotonic() + (timeout or math.inf) + IMPORT_TIME
         self._connection, theirs = multiprocessing.Pipe()
         arguments = (theirs, None if pickled else producer, ahead, os.getpid(), can_tie())
         self._process = context.Process(target=produce, args=arguments, name="patchq-batches", daemon=True)
@@ -47,8 +52,11 @@ class Prefetcher:
         self.close = weakref.finalize(self, _shut_down, os.getpid(), self._process, self._connection)
         self._pipe = select.poll()
         self._pipe.register(self._connection, select.POLLIN)
-        if pickled:
-            self._send(pickled)
+        try:
+            send_first(self._connection, pickled, timeout)
+        except BaseException:
+            self.close()
+            raise
 
     def start(self, task: Any) -> None:
         """Turn to `task`, dropping the items and tasks that are still to come."""
@@ -67,6 +75,8 @@ class Prefetcher:
                 if kind == ITEM:
                     starts, pickled, label = body
                     buffers = [] if label is None else self._blocks.buffers(label, self._connection)
+            except WorkerError:  # One that is a TimeoutError is an OSError too.
+                raise
             except (EOFError, OSError):
                 self._process.join(1)
                 code = self._process.exitcode or 0
@@ -87,6 +97,8 @@ class Prefetcher:
         while not self._pipe.poll(200):
             if not self._process.is_alive() and not self._pipe.poll(0):  # A child of its own can hold the pipe open.
                 raise EOFError
+            if not self._has_spoken and time.monotonic() > self._must_speak_by:
+                raise slow_start(self._timeout)
         return pickle.loads(self._connection.recv_bytes())
 
     def _send(self, message: bytes) -> None:

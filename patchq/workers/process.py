@@ -12,8 +12,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from patchq.workers.child import lead_a_group, leave_the_parent, listen, reuse_freed_memory
 from patchq.workers.slots import Slots
-from patchq.workers.starting import leave_the_parent, listen, reuse_freed_memory
 
 
 class Handler(Protocol):
@@ -30,14 +33,27 @@ class Handler(Protocol):
 
 
 class Duties(NamedTuple):
-    """What a worker is given: its handler, and what to call with its number first."""
+    """What a worker is given: its handler, what to call with its number first, and what it says of itself."""
 
     handler: Handler
     init: Callable[[int], None] | None
+    workers: int
+    seed: int
+    dataset: Any
+    default_dtype: torch.dtype
+
+
+_own_info: object = None
+
+
+def in_a_loaders_worker() -> bool:
+    """Whether this process is a `DataLoader`'s worker. A pool's workers only look like one."""
+    info = torch_worker.get_worker_info()
+    return info is not None and info is not _own_info
 
 
 class Message(NamedTuple):
-    """From a worker: "ready", "failed" with a traceback, or "answer"."""
+    """From a worker: "loaded", "ready", "failed" with a traceback, or "answer"."""
 
     kind: str
     body: Any
@@ -47,6 +63,7 @@ class Message(NamedTuple):
 def work(number: int, connection: Connection, duties: Duties | None, slots: Slots, owner: int, tied: bool) -> None:
     """Answer requests in order until the pool's owner goes. Unless forked, it is sent its duties first."""
     leave_the_parent(tied)
+    lead_a_group()
     reuse_freed_memory(up_to=32 << 20)  # Or every page of every patch would be faulted in anew.
     requests: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     cancelled: set[int] = set()
@@ -65,13 +82,14 @@ def work(number: int, connection: Connection, duties: Duties | None, slots: Slot
             os._exit(0)
 
     try:
-        handler, init = duties or pickle.loads(connection.recv_bytes())
+        duties = duties or pickle.loads(connection.recv_bytes())
+        say("loaded")
         listen(connection, owner, hear)
-        if init is not None:
-            init(number)
+        _take_up(duties, number)
     except Exception:
         return say("failed", traceback.format_exc())
     say("ready")
+    handler = duties.handler
     while True:
         ticket, request = requests.get()
         answer = None if ticket in cancelled else handler.run(request, slots, lambda t=ticket: t in cancelled)  # type: ignore[misc]
@@ -79,3 +97,14 @@ def work(number: int, connection: Connection, duties: Duties | None, slots: Slot
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()  # Workers end by a signal, which would lose what a transform printed.
         say("answer", answer)
+
+
+def _take_up(duties: Duties, number: int) -> None:
+    """Become what users' code expects of a `DataLoader`'s worker."""
+    global _own_info
+    torch.set_default_dtype(duties.default_dtype)  # Only a fork inherits it.
+    _own_info = torch_worker._worker_info = torch_worker.WorkerInfo(
+        id=number, num_workers=duties.workers, seed=duties.seed + number, dataset=duties.dataset
+    )
+    if duties.init is not None:
+        duties.init(number)

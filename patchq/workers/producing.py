@@ -16,7 +16,8 @@ from typing import Any, NoReturn, Protocol
 
 from patchq.errors import WorkerError, error_like
 from patchq.workers.blocks import BlockLender, Bytes
-from patchq.workers.starting import failed_start, leave_the_parent, listen, reuse_freed_memory
+from patchq.workers.child import leave_the_parent, listen, reuse_freed_memory
+from patchq.workers.starting import failed_start
 
 START, FOLLOW, TAKEN = "start", "follow", "taken"
 """What the caller sends."""
