@@ -6,28 +6,16 @@ voxel's source coordinates, `resolve` turns those into addresses, and `linear` a
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 
+from patchq.transforms.compiling import compiled
 from patchq.voxels import Array
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Added to a whole float64, this leaves the number in its low bits. AVX2 has no instruction for that conversion.
 _WHOLE = 2.0**52
 _WHOLE_BITS = np.float64(_WHOLE).view(np.uint64)
-
-
-def compiled(function: F) -> F:
-    # No other fast-math flag: `resolve` relies on comparisons with NaN being false.
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return cast(F, numba.njit(**options)(function))
 
 
 @compiled

@@ -1,0 +1,49 @@
+"""Compile a kernel with Numba, and keep the code in a cache that many processes can fill at once."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compiled(function: F) -> F:
+    """Compile `function` for each signature on first use."""
+    # No other fast-math flag: `resolve` relies on comparisons with NaN being false.
+    kernel = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"})(function)
+    with contextlib.suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
+        kernel._cache = _SharedCache(function)
+    return cast(F, kernel)
+
+
+class _SharedCache(FunctionCache):  # type: ignore[misc]
+    """Gives each signature files of its own, and treats any failure as a miss.
+
+    Numba numbers a function's files through one index that has no lock. Two processes that compile for different
+    dtypes can take the same number, and one dtype then runs the other's code.
+    """
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            self._turn_to(signature, context.codegen())
+            return super().load_overload(signature, context)
+        except Exception:
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(Exception):
+            self._turn_to(signature, result.codegen)
+            self._cache_file.flush()  # Saving reads the index first, and it may be the damaged file.
+            super().save_overload(signature, result)
+
+    def _turn_to(self, signature: Any, codegen: Any) -> None:
+        stamp = self._impl.locator.get_source_stamp()
+        digest = hashlib.sha256(repr((self._index_key(signature, codegen), stamp, numba.__version__)).encode())
+        name = f"{self._impl.filename_base}.{digest.hexdigest()[:24]}"
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, stamp)
