@@ -46,7 +46,8 @@ def test_a_failed_save_only_costs_compiling_again(new_kernel, monkeypatch):
 @pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
 def test_damaged_files_are_replaced(new_kernel, tmp_path, pattern):
     results(new_kernel())
-    assert len(files := list(tmp_path.rglob(pattern))) == 2
+    files = list(tmp_path.rglob(pattern))
+    assert len(files) == 2
     for file in files:
         file.write_bytes(file.read_bytes()[:40])
     assert results(new_kernel()) == results(kernel := new_kernel()) == [7, 7]

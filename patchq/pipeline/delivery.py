@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from patchq.pipeline.chain import Batch, Request
-from patchq.pipeline.notices import Notices
+from patchq.pipeline.notices import ON_A_THREAD, Notices
 from patchq.pipeline.setup import Setup
 from patchq.plan.clock import Clock
 from patchq.stats import Stats, Tally
@@ -57,6 +58,8 @@ class Delivery:
                 progress.notices.warn(self._tally.metrics.warnings.pop(0))
             for subject, warning in batch.metrics.skipped.items():
                 progress.notices.warn(warning, ("skipped", subject))
+        if not self._setup.workers and threading.current_thread() is not threading.main_thread():
+            progress.notices.warn(ON_A_THREAD)
         if batch.error is not None:
             raise batch.error
         progress.clock.commit(self._pass, batch.position)

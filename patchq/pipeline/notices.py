@@ -10,6 +10,12 @@ from patchq.adapter.steps import steps_of
 from patchq.cache.head import Head
 from patchq.pipeline.setup import Setup
 
+ON_A_THREAD = (
+    "A queue without workers is being read on a thread other than the main one. Its transforms share the process's "
+    "random generators, so any draw on another thread changes the patches, and is itself repeated. Set num_workers to "
+    "1 or more, which also prefetches."
+)
+
 _RANKS_SHOWN = 64
 
 

@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from patchq.errors import ArgumentError, error_like
+from patchq.isolation.scope import isolated
 from patchq.plan.epoch_hook import watch
-from patchq.plan.seeds import Use, isolated
+from patchq.plan.seeds import Use
 from patchq.plan.shards import ShardSampler, owned_by, share_of
 from patchq.plan.shuffle import Ints
 from patchq.plan.world import World

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from patchq.adapter import Subject
+from patchq.adapter import Image, Subject
 from patchq.adapter.convert import crops_of, subject_of, whole_subject, with_item
 from patchq.adapter.copying import patch_of
 from patchq.adapter.samplers import needs_one_space
@@ -16,8 +16,10 @@ from patchq.adapter.subjects import require_subject, shallow_copy
 from patchq.cache.readahead import read_ahead
 from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.errors import SubjectError, error_like
+from patchq.isolation.generators import GeneratorFinder, OwnGenerator
+from patchq.isolation.scope import isolated
 from patchq.plan.schedule import Visit
-from patchq.plan.seeds import Use, isolated, sequence
+from patchq.plan.seeds import Use, sequence
 from patchq.records import Patch, Volume
 from patchq.sampling.placing import Placer, rule_for
 from patchq.sampling.space import common_shape
@@ -36,6 +38,10 @@ class PatchMaker:
         self.source, self.sampler, self.patch_transform, self.rank = source, sampler, patch_transform, rank
         self.rule = rule_for(sampler)
         """None for a sampler of unknown class, which is run as it is."""
+        self._finders = [
+            None if root is None else GeneratorFinder(name, root, opaque=(Subject, Image))
+            for name, root in (("sampler", None if self.rule else sampler), ("patch_transform", patch_transform))
+        ]
 
     def open(self, visit: Visit, metrics: Metrics) -> OpenVisit:
         with self.blaming(visit):
@@ -57,6 +63,10 @@ class PatchMaker:
         """Give every subject `num_samples` if any has it, so that any loader can collate them."""
         catalogue = self.source.catalogue
         return with_item(volume, NUM_SAMPLES, int(catalogue.counts[visit.subject])) if catalogue.has_counts else volume
+
+    def generators(self, metrics: Metrics) -> list[list[OwnGenerator]]:
+        """Those of the sampler, and those of the patch transform."""
+        return [[] if finder is None else finder.find(metrics.warnings) for finder in self._finders]
 
     def user_objects(self) -> list[tuple[str, Any]]:
         """Every step of every transform, and the sampler, each with its name."""
@@ -89,6 +99,7 @@ class OpenVisit:
         self._sampled: Iterator[Subject] = iter(())
         self._next_number = 0
         with metrics.timing("sample"):
+            self._sampler_generators, self._transform_generators = maker.generators(metrics)
             if maker.rule is not None:
                 self._placer = Placer(maker.rule, visit, self.volume, maker.source.cache, loaded.entry, metrics)
             elif needs_one_space(maker.sampler):
@@ -133,7 +144,7 @@ class OpenVisit:
         if number < self._next_number:
             self._next_number = 0
         while True:
-            with isolated(sequence(self.visit, Use.PLACE, self._next_number)):
+            with isolated(sequence(self.visit, Use.PLACE, self._next_number), self._sampler_generators):
                 patch = next(self._sampled, None) if self._next_number else None
                 if patch is None and (not self._next_number or self._next_number >= self.visit.quota):
                     self._sampled = iter(self._maker.sampler(self.subject))
@@ -155,7 +166,7 @@ class OpenVisit:
         if self._surroundings is None:
             self._surroundings = Surroundings(self.subject)
         is_plain_crop = self._maker.rule is not None or self._surroundings.holds(patch)
-        with isolated(sequence(self.visit, Use.PATCH_TRANSFORM, number)):
+        with isolated(sequence(self.visit, Use.PATCH_TRANSFORM, number), self._transform_generators):
             result = augment(self._maker.patch_transform, patch, self._surroundings if is_plain_crop else None)
         return _require_patch(result, "patch_transform")
 

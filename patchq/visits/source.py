@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import errno
 import time
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from patchq.adapter import Subject, subjects
+from patchq.adapter import Image, Subject, subjects
 from patchq.adapter.convert import volume_of, whole_subject, with_values_of
 from patchq.adapter.datasets import Origin
 from patchq.adapter.reader_hook import checked_reads
@@ -22,8 +23,10 @@ from patchq.cache.fingerprint import Uncertain
 from patchq.cache.folder import Cache, CacheEntry
 from patchq.cache.head import Head
 from patchq.datasets.catalogue import Catalogue
+from patchq.isolation.generators import GeneratorFinder
+from patchq.isolation.scope import isolated, reseed
 from patchq.plan.schedule import Visit
-from patchq.plan.seeds import Use, isolated, reseed, sequence
+from patchq.plan.seeds import Use, sequence
 from patchq.records import Volume
 from patchq.stats import Metrics
 from patchq.voxels import copied
@@ -48,9 +51,10 @@ class VolumeSource:
         self.catalogue = catalogue
         self.cache = None if cache_dir is None else Cache(cache_dir)
         self._heads: dict[int, tuple[int, Head]] = {}
+        self._finders: dict[int, GeneratorFinder] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_heads": {}}
+        return {**vars(self), "_heads": {}, "_finders": {}}
 
     def load(self, visit: Visit, metrics: Metrics, *, private: bool = False, thorough: bool = False) -> Loaded:
         """The visit's volume. A `thorough` load bypasses the cache and verifies every byte of the files."""
@@ -114,6 +118,17 @@ class VolumeSource:
         origin, _ = self.catalogue.locate(visit.subject)
         return self.catalogue.subjects[visit.subject] if origin.stock else None
 
+    @contextlib.contextmanager
+    def _loading(self, visit: Visit, metrics: Metrics, thorough: bool) -> Iterator[None]:
+        """The block that a dataset and its transform run in."""
+        origin, _ = self.catalogue.locate(visit.subject)
+        if id(origin) not in self._finders:
+            root = ("transform", origin.transform) if origin.stock else ("dataset", origin.dataset)
+            self._finders[id(origin)] = GeneratorFinder(*root, opaque=(Subject, Image))
+        generators = self._finders[id(origin)].find(metrics.warnings)
+        with isolated(sequence(visit, Use.LOAD), generators), checked_reads(metrics, thorough):
+            yield
+
     def _load(self, visit: Visit, metrics: Metrics, private: bool, thorough: bool) -> Loaded:
         origin, index = self.catalogue.locate(visit.subject)
         steps = steps_of(origin.transform)
@@ -125,10 +140,10 @@ class VolumeSource:
                     return loaded
                 subject = whole_subject(loaded.volume)
                 subject = subject if writable else subjects.deep_copy(subject, copied)
-                with isolated(sequence(visit, Use.LOAD)), checked_reads(metrics):
+                with self._loading(visit, metrics, thorough=False):
                     return Loaded(volume_of(_transformed(subject, steps, visit, metrics, first=done)))
         metrics.visits["uncached"] += 1
-        with isolated(sequence(visit, Use.LOAD)), checked_reads(metrics, thorough):
+        with self._loading(visit, metrics, thorough):
             if (source := self._stock_subject(visit)) is not None:
                 subject = _read(source, origin, metrics, private=private or bool(steps))
                 return Loaded(volume_of(_transformed(subject, steps, visit, metrics)))
@@ -148,7 +163,7 @@ class VolumeSource:
         steps = [
             step if isinstance(step, Vouched) or head.sees_attributes else copy.deepcopy(step) for step in head.steps
         ]
-        with isolated(sequence(visit, Use.LOAD)), checked_reads(metrics, thorough=self.cache.writable):
+        with self._loading(visit, metrics, thorough=self.cache.writable):
             subject = _transformed(_read(source, origin, metrics, private=True), steps, visit, metrics)
         subjects.make_contiguous(subject)
         with metrics.timing("read"):

@@ -1,0 +1,1 @@
+"""Keeps the trainer's state and a patch's apart while users' code runs. It knows nothing of TorchIO."""

@@ -1,0 +1,111 @@
+"""Random generators that users' objects hold, as MONAI's transforms do.
+
+Left alone, each worker would have a copy of them, and all would make the same draws.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from patchq.isolation.reach import reachable
+
+_KINDS = (np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
+_GLOBAL = (np.random.mtrand._rand, random.seed.__self__, torch.default_generator)  # type: ignore[attr-defined]
+
+
+class Controls(NamedTuple):
+    """One way to handle a generator, whichever library it is from."""
+
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], Any]
+    seed: Callable[[np.random.SeedSequence], Any]
+
+
+class OwnGenerator(NamedTuple):
+    """A generator, and what sets its draws apart from the others'."""
+
+    controls: Controls
+    key: int
+
+
+def generators_in(name: str, root: Any, opaque: tuple[type, ...] = ()) -> dict[str, Any]:
+    """The generators that `root` can draw from, but for the global ones, each by the way that leads to it."""
+    found = reachable(name, root, _KINDS, opaque)
+    return {way: generator for way, generator in found if not any(generator is other for other in _GLOBAL)}
+
+
+class GeneratorFinder:
+    """Finds one object's generators anew for each visit, since its user may replace them."""
+
+    def __init__(self, name: str, root: Any, opaque: tuple[type, ...] = ()) -> None:
+        self._name, self._root, self._opaque = name, root, opaque
+        self._first_found: set[str] | None = None
+
+    def find(self, warnings: list[str]) -> list[OwnGenerator]:
+        """Those that can be seeded. A warning names any whose draws have not followed the seed."""
+        found = generators_in(self._name, self._root, self._opaque)
+        if self._first_found is None:
+            self._first_found = set(found)
+        own, unruly = [], []
+        keys: dict[bytes, int] = {}
+        for way, generator in found.items():
+            if (controls := _controls_of(generator)) is None or way not in self._first_found:
+                unruly.append(way)
+            if controls is not None:
+                # Two that are in one state stay so: that is how an image's draws are tied to its label's.
+                key = int.from_bytes(hashlib.sha256(way.encode(errors="replace")).digest()[:4], "little")
+                own.append(OwnGenerator(controls, keys.setdefault(_frozen(controls.get_state()), key)))
+        if unruly:
+            warnings.append(
+                f"The draws of {', '.join(unruly)} do not follow the queue's seed, and may repeat across workers and "
+                "ranks. Make a CPU generator in the constructor, or draw from that of torch, NumPy or random."
+            )
+        return own
+
+
+@contextlib.contextmanager
+def seeded(generators: Sequence[OwnGenerator], seeds: np.random.SeedSequence) -> Iterator[None]:
+    """Seed each generator for the block, and then leave it as it was."""
+    states = [generator.controls.get_state() for generator in generators]
+    try:
+        for controls, key in generators:
+            controls.seed(np.random.SeedSequence(seeds.entropy, spawn_key=(*seeds.spawn_key, key)))
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.controls.set_state(state)
+
+
+def _controls_of(generator: Any) -> Controls | None:
+    """None for one that has no seed, or lies on a device that the trainer uses."""
+    if isinstance(generator, np.random.BitGenerator):
+        put = functools.partial(setattr, generator, "state")
+        return Controls(lambda: generator.state, put, lambda seeds: put(type(generator)(seeds).state))
+    if isinstance(generator, np.random.RandomState):
+        if generator.get_state(legacy=False)["bit_generator"] != "MT19937":
+            return None
+        return Controls(generator.get_state, generator.set_state, lambda seeds: generator.seed(seeds.generate_state(4)))
+    if isinstance(generator, torch.Generator):
+        if generator.device.type != "cpu":
+            return None
+        return Controls(generator.get_state, generator.set_state, lambda seeds: generator.manual_seed(_number(seeds)))
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return Controls(generator.getstate, generator.setstate, lambda seeds: generator.seed(_number(seeds)))
+
+
+def _number(seeds: np.random.SeedSequence) -> int:
+    return int(seeds.generate_state(1, np.uint64)[0])
+
+
+def _frozen(state: Any) -> bytes:
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)

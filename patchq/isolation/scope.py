@@ -1,0 +1,110 @@
+"""The block that users' code runs in: seeded, on one thread, and untouched by the trainer's settings."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+
+from patchq.isolation.generators import OwnGenerator, seeded
+
+_turn = threading.RLock()
+"""Seeding is process-wide, so threads take turns."""
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def isolated(seeds: np.random.SeedSequence, own: Sequence[OwnGenerator] = ()) -> Iterator[None]:
+    """Run users' code as a new worker would, with the global generators and its `own` seeded. Then put all back."""
+    with _turn, _one_thread(), _plain_arithmetic(), _seeding_only_the_cpu(), seeded(own, seeds):
+        states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        try:
+            reseed(seeds)
+            yield
+        finally:
+            torch.set_rng_state(states[0])
+            np.random.set_state(states[1])
+            random.setstate(states[2])
+
+
+def reseed(seeds: np.random.SeedSequence) -> None:
+    """Seed the global generators of torch's CPU, NumPy and `random`. CUDA's are the trainer's."""
+    words = seeds.generate_state(8)
+    torch.default_generator.manual_seed(int(words[0]) | int(words[1]) << 32)
+    np.random.seed(words[2:5])
+    random.seed(words[5:].tobytes())
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """It matters as much as the seed: a parallel sum rounds differently for each thread count."""
+    threads = torch.get_num_threads()
+    try:
+        if threads > 1:
+            torch.set_num_threads(1)
+        with _blas().limit(limits=1):
+            yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+
+
+@functools.cache
+def _blas() -> Any:
+    """The BLAS libraries of this process. Finding them is slow, so it is done once."""
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextlib.contextmanager
+def _plain_arithmetic() -> Iterator[None]:
+    """Undo autocast, a lowered float32 precision and a default device. A forked worker inherits them too."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.overrides.has_torch_function((None,)):  # A default device is such a mode. Each slows every call.
+            stack.enter_context(torch.device("cpu"))
+        if hasattr(torch.backends, "fp32_precision"):
+            for operation in (getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv")):
+                if (precision := operation.fp32_precision) not in ("none", "ieee"):
+                    stack.callback(_restore_precision, operation, precision)
+                    operation.fp32_precision = "ieee"
+        elif (precision := torch.get_float32_matmul_precision()) != "highest":
+            stack.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+        yield
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    """One that was inherited from a wider setting goes on following it."""
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
+
+
+@contextlib.contextmanager
+def _seeding_only_the_cpu() -> Iterator[None]:
+    """`tio.RandomNoise` calls `torch.manual_seed`, which would reseed the trainer's accelerators at every call."""
+    original, was_isolated = torch.manual_seed, getattr(_thread, "is_isolated", False)
+
+    def manual_seed(seed: Any) -> torch.Generator:
+        is_isolated = getattr(_thread, "is_isolated", False)
+        return torch.default_generator.manual_seed(int(seed)) if is_isolated else original(seed)
+
+    in_module = torch.random.manual_seed
+    torch.manual_seed = torch.random.manual_seed = manual_seed
+    _thread.is_isolated = True
+    try:
+        yield
+    finally:
+        torch.manual_seed, torch.random.manual_seed, _thread.is_isolated = original, in_module, was_isolated
+
+
+# Another thread may have the turn at the moment of a fork.
+os.register_at_fork(after_in_child=lambda: globals().update(_turn=threading.RLock()))
