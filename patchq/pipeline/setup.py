@@ -108,7 +108,7 @@ class Setup:
         order = self.planner.order
         if order is None or not order.constant or position.at_start:
             return self.catalogue.identity
-        indices = order.draw(position.epoch, 0, len(self.catalogue.counts)).astype("<i8")
+        indices = order.draw(position.epoch, 0, 0, len(self.catalogue.counts)).astype("<i8")
         return {**self.catalogue.identity, "indices (hash)": hashlib.sha256(indices.data).hexdigest()[:16]}
 
 

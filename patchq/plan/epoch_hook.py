@@ -1,45 +1,77 @@
-"""The wrapper around a subject sampler's `set_epoch`, by which the queue learns of a call on the sampler alone."""
+"""The hook on a subject sampler's `set_epoch`, by which the queue learns of a call on the sampler alone.
+
+`sampler.epoch` does not show a call with the value that it has. The hook is on the class, and acts only for the
+very objects that a queue watches. So a sampler holds nothing of ours, and its copies and pickles are its own.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
+import weakref
 from typing import Any
 
 import numpy as np
 
+_watches: weakref.WeakValueDictionary[int, EpochWatch] = weakref.WeakValueDictionary()
+"""By the id of their samplers, which they keep alive."""
+
 
 class EpochWatch:
-    """Stands in for a sampler's `set_epoch`, because `sampler.epoch` does not show a call with its value."""
+    """Counts the calls of one sampler's `set_epoch`, for as long as a queue holds it."""
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
         self.calls = 0
         self.epoch = 0
         self._attribute: object = 0
+        self._begin()
 
-    def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> None:
-        self.set_quietly(epoch, *args, **kwargs)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._begin()
+
+    def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        result = self.set_quietly(epoch, *args, **kwargs)
         self.epoch, self.calls = int(epoch), self.calls + 1
+        return result
 
-    def set_quietly(self, epoch: int, *args: Any, **kwargs: Any) -> None:
-        type(self.sampler).set_epoch(self.sampler, epoch, *args, **kwargs)
+    def set_quietly(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        result = type(self.sampler).set_epoch(self.sampler, epoch, *args, **kwargs)
         self._attribute = getattr(self.sampler, "epoch", None)
+        return result
 
     def poll(self) -> None:
         """Count an epoch that was assigned, or set before the watch began, as a call."""
+        if isinstance(getattr(self.sampler, "__dict__", {}).get("set_epoch"), EpochWatch):
+            del self.sampler.set_epoch  # The first release put its watch there, and its pickles have it.
         epoch = getattr(self.sampler, "epoch", None)
         if isinstance(epoch, int | np.integer) and epoch != self._attribute and epoch >= 0:
             self._attribute, self.epoch, self.calls = epoch, int(epoch), self.calls + 1
 
+    def _begin(self) -> None:
+        _watches[id(self.sampler)] = self
+        owner: Any = next(kind for kind in type(self.sampler).__mro__ if "set_epoch" in vars(kind))
+        if inspect.isfunction(method := vars(owner)["set_epoch"]):
+            with contextlib.suppress(TypeError):  # A class that cannot be changed can only be polled.
+                owner.set_epoch = _Hook(method)
+
+
+class _Hook:
+    """Stands for the method in its class. All but a watched sampler get the method itself."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, sampler: Any, kind: type | None = None) -> Any:
+        # A call through `super()` is part of the call that is being counted.
+        if (found := _watches.get(id(sampler))) is not None and type(sampler).set_epoch is self._method:
+            return found
+        return self._method.__get__(sampler, kind)
+
 
 def watch(sampler: Any) -> EpochWatch | None:
-    """Put a watch on `sampler`, or find the one that it has. None if it has no `set_epoch`."""
+    """Begin to watch `sampler`, or find the watch that it has. None if it has no `set_epoch`."""
     if not hasattr(type(sampler), "set_epoch"):
         return None
-    known = sampler.set_epoch
-    if isinstance(known, EpochWatch) and known.sampler is sampler:
-        return known
-    new = EpochWatch(sampler)
-    with contextlib.suppress(AttributeError):  # A class with __slots__ can only be polled.
-        sampler.set_epoch = new
-    return new
+    return _watches.get(id(sampler)) or EpochWatch(sampler)

@@ -8,17 +8,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler, SequentialSampler
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from patchq.errors import ArgumentError, error_like
+from patchq.isolation.generators import generators_in
 from patchq.isolation.scope import isolated
 from patchq.plan.epoch_hook import watch
 from patchq.plan.seeds import Use
 from patchq.plan.shards import ShardSampler, owned_by, share_of
-from patchq.plan.shuffle import Ints
+from patchq.plan.shuffle import Ints, key_of
 from patchq.plan.world import World
 
 _CONSTANT = (range, list, tuple, np.ndarray, torch.Tensor, SequentialSampler)
+_RANDOM = tuple(kind.__iter__ for kind in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler))
 
 
 class SubjectOrder:
@@ -46,6 +54,20 @@ class SubjectOrder:
             )
         return len(self.sampler)
 
+    @property
+    def draws_alone(self) -> bool:
+        """Whether it is known to be random and not to split, so that each rank needs a draw of its own."""
+        return getattr(type(self.sampler), "__iter__", None) in _RANDOM
+
+    def own_generators(self) -> list[str]:
+        """The names of the generators that it keeps, whose progress no state holds."""
+        if self.predictable:
+            return []
+        name = type(self.sampler).__name__
+        if self.draws_alone:
+            return [] if self.sampler.generator is None else [f"{name}.generator"]
+        return list(generators_in("subject_sampler", self.sampler))
+
     def world(self) -> World:
         if isinstance(self.sampler, DistributedSampler):
             return World(self.sampler.rank, self.sampler.num_replicas)
@@ -63,7 +85,7 @@ class SubjectOrder:
         if self._watch is not None:
             self._watch.set_quietly(epoch)
 
-    def draw(self, epoch: int, seed: int, size: int) -> Ints:
+    def draw(self, epoch: int, seed: int, rank: int, size: int) -> Ints:
         """This rank's indices for `epoch`, checked against a dataset of `size`."""
         len(self)  # This refuses a sampler that has no length.
         if isinstance(self.sampler, ShardSampler) and self.splits:
@@ -73,18 +95,16 @@ class SubjectOrder:
         else:
             if epoch not in self.drawn:
                 self.announce(epoch)
-                # No rank in the key: ranks that share a seed may count on sharing the draw, to split it.
-                with isolated(np.random.SeedSequence(seed, spawn_key=(int(Use.SUBJECTS), epoch))):
-                    self.drawn = {**dict(list(self.drawn.items())[-1:]), epoch: _integers(self.sampler)}
+                self.drawn = {**dict(list(self.drawn.items())[-1:]), epoch: self._draw_anew(epoch, seed, rank)}
             indices = self.drawn[epoch]
-        if len(outside := indices[(indices < 0) | (indices >= size)]):
+        if len(outside := indices[(indices < -size) | (indices >= size)]):
             raise error_like(
                 ArgumentError,
                 IndexError,
                 f"The subject sampler gave index {outside[0]}, out of range for a dataset of {size} subjects. "
                 "Build the sampler on the subjects dataset, not on the queue.",
             )
-        return indices
+        return indices % size
 
     def on_rank(self, rank: int) -> SubjectOrder:
         """The same order, as another rank has it."""
@@ -130,6 +150,16 @@ class SubjectOrder:
         values = {f"subject_sampler.{name}": getattr(self.sampler, name) for name in names}
         plain = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
         return {"subject_sampler": kind, **plain}
+
+    def _draw_anew(self, epoch: int, seed: int, rank: int) -> Ints:
+        # Ranks that share a seed may count on sharing the draw of a sampler of unknown class, to split it.
+        sampler, key = self.sampler, [int(Use.SUBJECTS), epoch]
+        with isolated(np.random.SeedSequence(seed, spawn_key=[*key, rank] if rank and self.draws_alone else key)):
+            if rank and self.draws_alone and sampler.generator is not None:  # Every rank may have seeded it alike.
+                shared = int(torch.randint(1 << 62, (), generator=sampler.generator, device=sampler.generator.device))
+                sampler = copy.copy(sampler)
+                sampler.generator = torch.Generator(self.sampler.generator.device).manual_seed(key_of(shared, rank))
+            return _integers(sampler)
 
     def _at(self, epoch: int) -> Any:
         sampler = copy.copy(self.sampler)

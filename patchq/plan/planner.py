@@ -54,7 +54,7 @@ class Planner:
             return self._sharded(position)
         epoch, rank = position.epoch, self.world.rank
         if self.order is not None:
-            subjects = self.order.draw(epoch, self.seed, len(self.counts))
+            subjects = self.order.draw(epoch, self.seed, rank, len(self.counts))
         else:
             subjects = self._shuffled(key_of("subjects", self.seed, epoch, rank))
         counts = self.counts[subjects]
