@@ -17,7 +17,7 @@ from patchq.pipeline import callers
 from patchq.pipeline.chain import Batch, Batching
 from patchq.pipeline.delivery import one_by_one
 from patchq.pipeline.device import Mover, one_ahead, pinned, pinning_device
-from patchq.queue import Queue, adopt_loader_options, begin_pass
+from patchq.queue import Queue, adopt_loader_options, begin_pass, hold_epoch
 
 
 class _EpochSampler:
@@ -32,6 +32,8 @@ class _EpochSampler:
     def set_epoch(self, epoch: int) -> None:
         if not callers.called_by_fabric():
             self._queue.set_epoch(epoch)
+        if callers.called_by_lightning():
+            hold_epoch(self._queue)
 
 
 class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
@@ -161,17 +163,20 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         own_collation = not is_stock_collation(self)
         stacked = self.batch_size is not None and not own_collation
         batching = Batching(self.batch_size or 1, self.drop_last, stacked, pinned_for if stacked else None)
-        batches, delivery = begin_pass(queue, batching)
-        if self.batch_size is None:
-            batches = one_by_one(batches)
-        if own_collation:
-            batches = _each(self.collate_fn, batches)
-        if pinned_for is not None:
-            batches = _each(functools.partial(pinned, device=pinned_for), batches)
-        if self.device is not None:
-            mover = Mover(self.device)
-            batches = _each(mover.receive, one_ahead(_each(mover.send, batches)))
-        yield from delivery.hand_over(batches)
+
+        def stages(batches: Iterator[Batch]) -> Iterator[Batch]:
+            if self.batch_size is None:
+                batches = one_by_one(batches)
+            if own_collation:
+                batches = _each(self.collate_fn, batches)
+            if pinned_for is not None:
+                batches = _each(functools.partial(pinned, device=pinned_for), batches)
+            if self.device is not None:
+                mover = Mover(self.device)
+                batches = _each(mover.receive, one_ahead(_each(mover.send, batches)))
+            return batches
+
+        yield from begin_pass(queue, batching).hand_over(stages)
 
     def _pinning_device(self) -> torch.device | None:
         if self.pin_memory and not torch.cuda.is_available():

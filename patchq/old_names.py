@@ -13,6 +13,7 @@ _MOVED = {
     "patchq.errors.also": "patchq.errors.error_like",
     "patchq.patches.foreground.ForegroundSampler": "patchq.sampling.foreground.ForegroundSampler",
     "patchq.plan.clock.Lap": "patchq.plan.clock.Pass",
+    "patchq.plan.clock.Position": "patchq.plan.position.Position",
     "patchq.plan.order._EpochWatch": "patchq.plan.epoch_hook.EpochWatch",
     "patchq.stats.Work": "patchq.stats.Metrics",
     "patchq.volumes.fingerprint.Cacheable": "patchq.cache.fingerprint.Cacheable",

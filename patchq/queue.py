@@ -17,9 +17,9 @@ from patchq.datasets.catalogue import parts_of
 from patchq.errors import ArgumentError, whole_number
 from patchq.machine import pretty_size
 from patchq.pipeline import callers, resume
-from patchq.pipeline.chain import Batch, Batching, Request
-from patchq.pipeline.delivery import Delivery, Progress, one_by_one
-from patchq.pipeline.server import Server
+from patchq.pipeline.chain import Batching
+from patchq.pipeline.delivery import Delivery, one_by_one
+from patchq.pipeline.passes import Passes
 from patchq.pipeline.setup import Arguments, Setup
 from patchq.plan.clock import Clock
 from patchq.plan.order import SubjectOrder
@@ -39,7 +39,7 @@ _SET_BY_LOADER = ("prefetch_factor", "worker_init_fn")
 _ARGUMENTS = [
     f"_{field.name}" if field.name in _SET_BY_LOADER else field.name for field in dataclasses.fields(Arguments)
 ]
-_NOT_COPIED = ("_progress", "_server", "_frozen", "_cursor")
+_NOT_COPIED = ("_passes", "_frozen", "_cursor")
 
 
 class Queue(IterableDataset[Subject]):
@@ -136,7 +136,7 @@ class Queue(IterableDataset[Subject]):
         self._prefetch_factor = 2
         self._worker_init_fn: Callable[[int], None] | None = None
         self._order: SubjectOrder | None = None
-        self._start_afresh(Clock())
+        self._start_afresh(Passes(Clock()))
         setup = self._setup()
         if self._order is not None and self._order.constant:
             setup.schedule(self._clock.current)  # Its indices can be checked now.
@@ -151,14 +151,15 @@ class Queue(IterableDataset[Subject]):
     def __getitem__(self, index: object) -> Subject:
         """The next patch of a cursor that rolls into the next epoch. As in TorchIO, `index` is ignored."""
         callers.refuse_outer_workers()
-        cursor, self._cursor = self._cursor, None
-        if cursor is None or not cursor[0].is_under_way(self._setup(), self._clock):
-            batches, delivery = begin_pass(self, Batching(), is_cursor=True)
-            if not delivery.is_under_way(self._setup(), self._clock):
-                raise ArgumentError(f"Epoch {self.epoch} has no patches on this rank, so there is no next one.")
-            cursor = delivery, delivery.hand_over(one_by_one(batches))
-        patch = next(cursor[1])
-        self._cursor = cursor
+        with self._passes.lock:
+            cursor, self._cursor = self._cursor, None
+            if cursor is None or not cursor[0].is_under_way(self._setup(), self._clock):
+                delivery = begin_pass(self, Batching(), is_cursor=True)
+                if not delivery.is_under_way(self._setup(), self._clock):
+                    raise ArgumentError(f"Epoch {self.epoch} has no patches on this rank, so there is no next one.")
+                cursor = delivery, delivery.hand_over(one_by_one)
+            patch = next(cursor[1])
+            self._cursor = cursor
         return patch
 
     def __repr__(self) -> str:
@@ -173,10 +174,12 @@ class Queue(IterableDataset[Subject]):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
-        return {**state, "_clock": copy.copy(self._progress.clock)}
+        clock = self._passes.clock
+        position = None if clock.reached.at_start else self._passes.state(self._setup())
+        return {**state, "_clock": copy.copy(clock), "_position": position}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start_afresh(state.pop("_clock"))
+        self._start_afresh(Passes(state.pop("_clock"), state.pop("_position", None)))
         vars(self).update(state)
 
     @property
@@ -202,7 +205,7 @@ class Queue(IterableDataset[Subject]):
     @property
     def num_patches(self) -> int:
         """The patches in the buffer now."""
-        return self._server.buffered
+        return self._passes.server.buffered
 
     @property
     def epoch(self) -> int:
@@ -212,7 +215,7 @@ class Queue(IterableDataset[Subject]):
     @property
     def stats(self) -> Stats:
         """Where the time of the epoch last begun has gone."""
-        return self._progress.stats
+        return self._passes.stats
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`, from its start or from a position that was just loaded.
@@ -233,7 +236,8 @@ class Queue(IterableDataset[Subject]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered patch, as JSON types."""
-        return resume.state_at(self._setup(), self._clock.reached).to_dict()
+        self._hear_the_sampler()
+        return self._passes.state(self._setup())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with that state's seed.
@@ -244,13 +248,13 @@ class Queue(IterableDataset[Subject]):
         Raises:
             StateError: If it is damaged, or was saved with another dataset or other settings.
         """
-        state, clock = State.from_dict(state_dict), self._clock
-        if warning := resume.admit(self._setup(), state):
-            self._progress.notices.warn(warning)
+        state = State.from_dict(state_dict)
+        self._hear_the_sampler()
+        resume.admit(self._setup(), state, self._passes.notices.warn)
         self.seed, self._frozen = state.seed, None
-        clock.load(state.position)
         if self._order is not None:
-            self._order.announce(state.position.epoch)
+            self._order.announce(state.position.keyed_epoch)
+        self._passes.load(self._setup(), state)
 
     def get_max_memory(self, subject: Subject | None = None) -> int:
         """The most bytes that patches take before they are handed over: in the buffer, in flight and in batches.
@@ -278,8 +282,8 @@ class Queue(IterableDataset[Subject]):
             ArgumentError: If there is no `cache_dir`.
             SubjectError: At the end, with every subject that failed, unless `on_error` is "skip".
         """
-        self._progress.notices.log_cache(self._setup())
-        prepare(self._setup(), self._progress.notices.warn)
+        self._passes.notices.log_cache(self._setup())
+        prepare(self._setup(), self._passes.notices.warn)
 
     def check(self, *, batch_size: int = 1) -> Report:
         """Read every subject, then print and return every problem and what each rank will serve.
@@ -313,19 +317,23 @@ class Queue(IterableDataset[Subject]):
 
     def close(self) -> None:
         """End the workers and empty the buffer. A later pass starts them again."""
-        self._server.close()
+        with self._passes.lock:
+            self._passes.server.close()
 
-    def _start_afresh(self, clock: Clock) -> None:
-        self._progress, self._server = Progress(clock), Server()
+    def _start_afresh(self, passes: Passes) -> None:
+        self._passes = passes
         self._frozen = self._cursor = None
 
     @property
     def _clock(self) -> Clock:
-        """The clock, told of any `set_epoch` on the subject sampler."""
+        self._hear_the_sampler()
+        return self._passes.clock
+
+    def _hear_the_sampler(self) -> None:
+        """Tell the clock of any `set_epoch` on the subject sampler."""
         order = self._subject_order()
         if order is not None and (epoch := order.requested_epoch()) is not None:
-            self._progress.clock.set_epoch(epoch)
-        return self._progress.clock
+            self._passes.clock.set_epoch(epoch)
 
     def _subject_order(self) -> SubjectOrder | None:
         if self.subject_sampler is None:
@@ -345,29 +353,31 @@ class Queue(IterableDataset[Subject]):
         return self._frozen[1]
 
     def _schedule(self) -> Schedule:
-        return self._setup().schedule(self._clock.current)
+        setup, current = self._setup(), self._clock.current
+        return setup.schedule(current) if current.at_start else self._passes.loaded_terms(setup, current).schedule
 
     def _patches(self) -> Iterator[Subject]:
-        batches, delivery = begin_pass(self, Batching(*callers.outer_batching(self)))
-        yield from delivery.hand_over(one_by_one(batches))
+        yield from begin_pass(self, Batching(*callers.outer_batching(self))).hand_over(one_by_one)
 
 
 # What the rest of the package needs of a queue. They are not methods, since a queue's methods are public for ever.
 
 
-def begin_pass(queue: Queue, batching: Batching, *, is_cursor: bool = False) -> tuple[Iterator[Batch], Delivery]:
-    """Begin the queue's next pass. Its batches count once they have gone through the delivery."""
-    setup = queue._setup()
-    planner = setup.planner
-    if planner.splits and planner.world.size > 1:
-        callers.refuse_second_split()
-    start = queue._clock.upcoming.on(planner.world.size)
-    if planner.order is not None:
-        planner.order.announce(start.epoch)
-    request = Request(setup.schedule(start), start, batching)
-    queue._batch_size = max(queue._batch_size, batching.size)
-    delivery = Delivery(queue._progress, setup, request, is_cursor=is_cursor, verbose=queue.verbose)
-    return queue._server.batches(setup, request), delivery
+def begin_pass(queue: Queue, batching: Batching, *, is_cursor: bool = False) -> Delivery:
+    """Begin the queue's next pass."""
+    with queue._passes.lock:
+        setup = queue._setup()
+        if setup.planner.splits and setup.planner.world.size > 1:
+            callers.refuse_second_split()
+        queue._batch_size, queue._cursor = max(queue._batch_size, batching.size), None
+        start = queue._clock.upcoming
+        return Delivery(queue._passes, setup, start, batching, is_cursor=is_cursor, verbose=queue.verbose)
+
+
+def hold_epoch(queue: Queue) -> None:
+    """Make every pass a round of the epoch just set, until another is set."""
+    if queue._clock.under_way is None:
+        queue._clock.hold_epoch()
 
 
 def adopt_loader_options(

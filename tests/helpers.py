@@ -117,7 +117,7 @@ def alive(pid):
 
 def worker_pids(queue):
     """The batch process, then the workers."""
-    batcher = psutil.Process(queue._server._runner._prefetcher._process.pid)
+    batcher = psutil.Process(queue._passes.server._shared._runner._prefetcher._process.pid)
     family = [process for process in batcher.children(recursive=True) if not process.children()]
     return [batcher.pid, *(process.pid for process in family if "resource_tracker" not in str(process.cmdline()))]
 

@@ -1,5 +1,7 @@
 import itertools
 import json
+import pickle
+import random
 from collections import Counter
 
 import pytest
@@ -115,7 +117,8 @@ def test_a_sampler_that_cannot_be_asked_again_is_resumed_from_the_state():
     patches = iter(queue := make(1))
     list(itertools.islice(patches, 4))
     resumed = make(2)
-    resumed.load_state_dict(saved(queue))
+    with pytest.warns(UserWarning, match="does not hold RandomSampler.generator"):
+        resumed.load_state_dict(saved(queue))
     assert stream(resumed) == stream(patches)
 
 
@@ -210,3 +213,109 @@ def test_a_version_1_state_still_resumes():
         queue = make_queue([1, 2, 3, 4, 5, 6, 7, 20], 6, shard=World(rank, 2))
         queue.load_state_dict(fixture["state"])
         assert [patch["index"] for patch in queue] == expected
+
+
+CHANGES = {
+    "max_length": 9,
+    "samples_per_volume": 4,
+    "shuffle_patches": False,
+    "shuffle_subjects": False,
+    "seed": 5,
+    "shard": True,
+    "subject_sampler": [0, 1, 2, 3, 4, 5],
+}
+
+
+def in_mid_epoch(**options):
+    """A queue, and the iterator over the rest of its epoch."""
+    patches = iter(queue := make_queue(**options))
+    list(itertools.islice(patches, 7))
+    return queue, patches
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_state_keeps_the_settings_that_its_position_was_reached_under(name, copied):
+    queue, patches = in_mid_epoch()
+    before = saved(queue)
+    setattr(queue, name, CHANGES[name])
+    assert saved(pickle.loads(pickle.dumps(queue)) if copied else queue) == before
+    (resumed := make_queue()).load_state_dict(before)
+    assert stream(resumed) == stream(patches)
+    make_queue(**{name: CHANGES[name]}).load_state_dict(saved(queue))  # At an epoch's end, the new ones count.
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_an_argument_changed_after_a_load_counts_from_the_next_epoch(name, workers):
+    queue, patches = in_mid_epoch()
+    (resumed := make_queue(num_workers=workers)).load_state_dict(state := saved(queue))
+    next(iter(resumed))
+    for one in (queue, resumed):
+        setattr(one, name, CHANGES[name])
+    resumed.set_epoch(0)
+    assert saved(resumed) == state and len(resumed) == 18
+    assert stream(resumed, 2) == stream(patches) + stream(queue)
+
+
+def test_a_change_after_a_load_that_keeps_the_order_counts_at_once():
+    queue, _ = in_mid_epoch(shard=True)
+    _, patches = in_mid_epoch(shard=True, seed=4, sampler=tio.UniformSampler(2))
+    queue.load_state_dict(saved(queue))
+    queue.seed, queue.sampler = 4, tio.UniformSampler(2)
+    assert stream(queue) == stream(patches)
+
+
+def test_a_state_may_be_loaded_before_the_world_is_known(monkeypatch):
+    queue, patches = in_mid_epoch(shard=World(1, 2))
+    (resumed := make_queue(shard=True)).load_state_dict(saved(queue))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert stream(resumed) == stream(patches)
+
+
+def test_a_list_that_changes_in_mid_epoch_does_not_change_the_state():
+    queue, _ = in_mid_epoch(subject_sampler=(indices := [0, 1, 2, 3]))
+    indices.reverse()
+    with pytest.raises(StateError, match="indices"):
+        make_queue(subject_sampler=indices).load_state_dict(saved(queue))
+
+
+def test_a_loaded_position_does_not_pass_to_another_dataset_or_a_changed_copy():
+    queue, _ = in_mid_epoch()
+    queue.load_state_dict(saved(queue))
+    (other := pickle.loads(pickle.dumps(queue))).max_length = 9
+    with pytest.raises(StateError, match="max_length"):
+        list(other)
+    queue.subjects_dataset = make_subjects(6)[::-1]
+    with pytest.warns(UserWarning, match="dataset was replaced"):
+        next(iter(queue))
+    queue.subjects_dataset = make_subjects(7)
+    with pytest.raises(StateError, match="changed its size"):
+        list(queue)
+    queue.set_epoch(1)
+    assert len(list(queue)) == 21
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_a_position_outside_its_epoch_is_refused(case):
+    list(itertools.islice(queue := make_queue(COUNTS, **case()), 1))
+    for damage in ({"delivered": 40}, {"earlier_worlds": [[1, 40]]}):
+        with pytest.raises(StateError, match="outside its epoch"):
+            queue.load_state_dict({**saved(queue), **damage})
+
+
+class Shuffling:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return iter(self.rng.sample(range(6), 6))
+
+    def __len__(self):
+        return 6
+
+
+def test_a_subject_sampler_with_a_generator_of_its_own_is_named_on_a_load():
+    list(queue := make_queue(subject_sampler=Shuffling()))
+    with pytest.warns(UserWarning, match=r"does not hold .*Shuffling\).rng"):
+        make_queue(subject_sampler=Shuffling()).load_state_dict(saved(queue))

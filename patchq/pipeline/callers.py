@@ -49,6 +49,20 @@ def called_by_fabric() -> bool:
     return any(frame.f_code.co_name == "__iter__" for frame in _frames("fabric.wrappers", depth=4))
 
 
+def called_by_lightning() -> bool:
+    """Its trainer sets each epoch once, and may then restart a loader that is shorter than its others."""
+    return any(frame.f_code.co_name == "_set_sampler_epoch" for frame in _frames("utilities.data", depth=4))
+
+
+def lightnings_training_step() -> int:
+    """The steps that Lightning's trainer has taken, if it is now asking a stock loader for a training batch."""
+    for frame in _frames("loops.training_epoch_loop", depth=20):
+        trainer = getattr(frame.f_locals.get("self"), "trainer", None)
+        if getattr(trainer, "training", False) and any(_frames("torch.utils.data._utils.fetch", depth=12)):
+            return int(getattr(trainer, "global_step", 0))
+    return 0
+
+
 def _frames(module: str, depth: int) -> Iterator[FrameType]:
     def stack(frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None:

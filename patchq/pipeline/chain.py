@@ -15,7 +15,7 @@ from patchq.pipeline.buffer import ShuffleBuffer
 from patchq.pipeline.feed import Feed
 from patchq.pipeline.memory import Budget
 from patchq.pipeline.skipping import Skipper
-from patchq.plan.clock import Position
+from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule
 from patchq.records import Patch
 from patchq.stats import Metrics

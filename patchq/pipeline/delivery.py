@@ -2,68 +2,101 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from patchq.pipeline.chain import Batch, Request
-from patchq.pipeline.notices import ON_A_THREAD, Notices
+from patchq.pipeline import notices
+from patchq.pipeline.chain import Batch, Batching, Request
+from patchq.pipeline.passes import Passes
+from patchq.pipeline.resume import Terms
 from patchq.pipeline.setup import Setup
 from patchq.plan.clock import Clock
+from patchq.plan.position import Position
 from patchq.stats import Stats, Tally
 
-
-class Progress:
-    """What outlasts a pass on the trainer's side: the clock, the latest figures, and the warnings already given."""
-
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
-        self.stats = Stats()
-        self.notices = Notices()
+Stages = Callable[[Iterator[Batch]], Iterator[Batch]]
+"""What a caller does to batches in the trainer's process before they are delivered."""
 
 
 class Delivery:
     """Hands over one pass's batches. Making one begins the pass."""
 
-    def __init__(self, progress: Progress, setup: Setup, request: Request, *, is_cursor: bool, verbose: bool) -> None:
-        self._progress, self._setup, self._verbose = progress, setup, verbose
-        start, clock = request.start, progress.clock
-        self._pass = clock.begin(start, request.length, None if is_cursor else request.batching.size)
+    def __init__(
+        self, passes: Passes, setup: Setup, start: Position, batching: Batching, *, is_cursor: bool, verbose: bool
+    ) -> None:
+        self._passes, self._setup, self._verbose = passes, setup, verbose
+        start = start.on(setup.planner.world.size)
+        if setup.planner.order is not None:
+            setup.planner.order.announce(start.keyed_epoch)
+        terms = Terms(setup, start) if start.at_start else passes.loaded_terms(setup, start)
+        self._request = Request(terms.schedule, start, batching)
+        passes.notices.before_pass(setup, start, terms.schedule.length)
+        self._pass = passes.clock.begin(start, self._request.length, None if is_cursor else batching.size)
+        self._pass.terms = terms
         self._tally = Tally(start.epoch, setup.workers, cached=setup.maker.source.cache is not None)
-        self._stats = progress.stats = Stats(self._tally)
-        progress.notices.before_pass(setup, start.epoch, request.schedule.length, clock.abandoned)
+        self._stats = passes.stats = Stats(self._tally)
+        passes.notices.about_clock(setup, passes.clock)
 
     def is_under_way(self, setup: Setup, clock: Clock) -> bool:
-        """Whether the pass is unfinished, and nothing has happened to the queue since its last patch."""
+        """Whether this cursor can go on."""
         return setup is self._setup and clock.continues(self._pass)
 
-    def hand_over(self, batches: Iterable[Batch]) -> Iterator[Any]:
+    def hand_over(self, stages: Stages) -> Iterator[Any]:
         """Yield each batch's content, or raise its error."""
+        passes, pass_ = self._passes, self._pass
+        batches = stages(passes.server.batches(self._setup, self._request))
         try:
-            asked_at = time.perf_counter()
-            for batch in batches:
-                self._commit(batch, asked_at)
-                yield batch.content
+            while True:
                 asked_at = time.perf_counter()
-            self._pass.exhausted = True
+                with passes.lock:
+                    if self._outgrows_a_peek() and not self.claim():
+                        batches = stages(passes.server.batches(self._setup, self._request))
+                    if (batch := next(batches, None)) is None:
+                        return self.finish()
+                    self._commit(batch, asked_at)
+                yield batch.content
         finally:
-            self._pass.closed = True
+            pass_.closed = True
+
+    def claim(self) -> bool:
+        """Make the pass more than a peek. False if that has moved it to another round."""
+        pass_, planner = self._pass, self._setup.planner
+        if pass_.follows_unfinished_pass and planner.needs_step:
+            self._passes.notices.warn(notices.out_of_step(planner.world.rank, pass_.start.epoch), "out of step")
+        if self._passes.clock.claim(pass_):
+            return True
+        pass_.terms = Terms(self._setup, pass_.start)
+        start = pass_.start.after(pass_.served)
+        self._request = dataclasses.replace(self._request, schedule=pass_.terms.schedule, start=start)
+        pass_.length = pass_.served + self._request.length
+        return False
+
+    def finish(self) -> None:
+        """Note that the caller has had all that it is due."""
+        self._pass.exhausted = True
+
+    def _outgrows_a_peek(self) -> bool:
+        pass_ = self._pass
+        is_due = pass_.batch_size is not None and pass_.served >= pass_.batch_size
+        return is_due and not (pass_.has_claim or pass_.complete)
 
     def _commit(self, batch: Batch, asked_at: float) -> None:
-        progress, served = self._progress, self._pass.served
+        passes, served = self._passes, self._pass.served
         if batch.metrics is not None:
             self._tally.metrics.add(batch.metrics)
             while self._tally.metrics.warnings:
-                progress.notices.warn(self._tally.metrics.warnings.pop(0))
+                passes.notices.warn(self._tally.metrics.warnings.pop(0))
             for subject, warning in batch.metrics.skipped.items():
-                progress.notices.warn(warning, ("skipped", subject))
+                passes.notices.warn(warning, ("skipped", subject))
         if not self._setup.workers and threading.current_thread() is not threading.main_thread():
-            progress.notices.warn(ON_A_THREAD)
+            passes.notices.warn(notices.ON_A_THREAD)
         if batch.error is not None:
             raise batch.error
-        progress.clock.commit(self._pass, batch.position)
-        progress.stats = self._stats
+        passes.clock.commit(self._pass, batch.position)
+        passes.stats = self._stats
         self._tally.record(self._pass.served - served, asked_at, min(1.0, batch.ready / self._setup.max_length))
         if self._verbose and self._pass.complete:  # Lightning stops at len(), so nothing after the last yield runs.
             print(self._stats)

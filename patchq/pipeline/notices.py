@@ -8,7 +8,10 @@ from collections.abc import Container, Iterator
 
 from patchq.adapter.steps import steps_of
 from patchq.cache.head import Head
+from patchq.pipeline import callers
 from patchq.pipeline.setup import Setup
+from patchq.plan.clock import Clock
+from patchq.plan.position import Position
 
 ON_A_THREAD = (
     "A queue without workers is being read on a thread other than the main one. Its transforms share the process's "
@@ -40,14 +43,41 @@ class Notices:
                 self._said.add(message)
                 logging.getLogger("patchq").log(level, "%s", message)
 
-    def before_pass(self, setup: Setup, epoch: int, length: int, abandoned: int) -> None:
+    def before_pass(self, setup: Setup, start: Position, length: int) -> None:
         """Say what the user should know before a pass's first patch."""
         if self._setup is not setup:
             self._setup, self._lengths = setup, set()
             self.log_cache(setup)
         self._lengths.add(length)
-        for topic, message in _about_epoch(setup, epoch, self._lengths, abandoned, self._said):
+        for topic, message in _about_epoch(setup, start.keyed_epoch, self._lengths, self._said):
             self.warn(message, topic)
+        if start.at_start and not start.keyed_epoch and (step := callers.lightnings_training_step()):
+            self.warn(
+                f"Lightning is at step {step}, and this queue is at the start of epoch 0, so training will repeat its "
+                "first epochs. A stock loader passes on neither the epoch nor the position: use patchq.SubjectsLoader.",
+                "Lightning",
+            )
+
+    def about_clock(self, setup: Setup, clock: Clock) -> None:
+        """Say what the passes so far have done to the order of epochs."""
+        if clock.abandoned >= 2 and not setup.planner.shuffles:
+            self.warn(
+                "Passes keep ending early and the subjects are not shuffled, so the later ones are never served. "
+                "Shuffle the subjects, or finish each pass."
+            )
+        if (epoch := clock.repeated_epoch) is not None:
+            self.warn(
+                f"Epoch {epoch} is being served again: after set_epoch({epoch - 1}), a second pass had gone on to it. "
+                "Call set_epoch with a new number before every pass, or not at all.",
+                "repeated",
+            )
+
+
+def out_of_step(rank: int, epoch: int) -> str:
+    return (
+        f"Rank {rank} has gone on to epoch {epoch} after a pass that it did not finish. If the other ranks made no "
+        "such pass, they are in another epoch, and subjects are repeated and missed. Call set_epoch before each epoch."
+    )
 
 
 def _about_cache(setup: Setup) -> Iterator[tuple[int, str]]:
@@ -66,9 +96,7 @@ def _about_cache(setup: Setup) -> Iterator[tuple[int, str]]:
             )
 
 
-def _about_epoch(
-    setup: Setup, epoch: int, lengths: set[int], abandoned: int, said: Container[object]
-) -> Iterator[tuple[str, str]]:
+def _about_epoch(setup: Setup, epoch: int, lengths: set[int], said: Container[object]) -> Iterator[tuple[str, str]]:
     """Topics and warnings. `lengths` are those of this rank's epochs so far."""
     planner, total = setup.planner, int(setup.catalogue.counts.sum())
     if planner.order is None and setup.arguments.shard is None and planner.world.size > 1:
@@ -96,11 +124,5 @@ def _about_epoch(
                 "first epoch's, so it cuts longer epochs and skips validation after shorter ones."
                 + (f" {fix}" if planner.splits else ""),
             )
-    if abandoned >= 2 and not planner.shuffles:
-        yield (
-            "abandoned",
-            "Passes keep ending early and the subjects are not shuffled, so the later ones are never served. "
-            "Shuffle the subjects, or finish each pass.",
-        )
     if setup.options.timeout is not None and not setup.workers:
         yield "timeout", "timeout has no effect without workers. Set num_workers to 1 or more."

@@ -2,43 +2,119 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from patchq.errors import StateError
 from patchq.pipeline.setup import Setup
-from patchq.plan.clock import Position
+from patchq.plan.position import Position
 from patchq.plan.state import State, require_same
 
+Warn = Callable[[str], None]
 
-def state_at(setup: Setup, position: Position) -> State:
-    planner, subjects = setup.planner, None
-    if position.at_start:
-        position = position.on(planner.world.size)
-    elif not planner.predictable:
-        subjects = setup.schedule(position).plan().subjects
-    return State(position, planner.seed, planner.world.rank, setup.dataset(position), setup.settings(), subjects)
+_AFRESH = "Load the state after making that change, or call set_epoch() with another epoch to start afresh."
 
 
-def admit(setup: Setup, state: State) -> str | None:
-    """Raise unless the queue can go on from `state`. Returns a warning if it can only come close."""
-    planner, position = setup.planner, state.position
+class Terms:
+    """The settings and the schedule that a position in mid-epoch counts in. They outlast a change of argument."""
+
+    def __init__(self, setup: Setup, position: Position) -> None:
+        self.planner, self.schedule = setup.planner, setup.schedule(position)
+        self._catalogue, self._settings = setup.catalogue, setup.settings()
+        self._setup = setup
+        """The latest that they have been held against."""
+
+    def state_at(self, position: Position) -> State:
+        planner = self.planner
+        subjects = None if planner.predictable else self.schedule.plan().subjects
+        return State(position, planner.seed, planner.world.rank, self.dataset(), self._settings, subjects)
+
+    def dataset(self) -> dict[str, Any]:
+        """What a state must agree on about the dataset. A fixed list of indices is part of it."""
+        if self.planner.order is None or not self.planner.order.constant:
+            return self._catalogue.identity
+        indices = np.array(self.schedule.plan().subjects, "<i8")
+        return {**self._catalogue.identity, "indices (hash)": hashlib.sha256(indices.data).hexdigest()[:16]}
+
+    def under(self, setup: Setup, position: Position, warn: Warn) -> Terms:
+        """Those to go on by under new arguments. Any that would reorder the epoch wait for the next one."""
+        if setup is self._setup:
+            return self
+        before, now = self._catalogue.identity, setup.catalogue.identity
+        if before["dataset size"] != now["dataset size"]:
+            raise StateError(f"The dataset has changed its size since a state in mid-epoch was loaded. {_AFRESH}")
+        if before["dataset files (hash)"] != now["dataset files (hash)"]:
+            warn(f"The dataset was replaced after a state was loaded, so this epoch may repeat subjects. {_AFRESH}")
+        kept, world = copy.copy(self), setup.planner.world
+        kept._setup = setup
+        if world != self.planner.world:
+            if not self.planner.shard:
+                raise StateError(f"The rank or the world size has changed since a state was loaded. {_AFRESH}")
+            kept.planner = dataclasses.replace(self.planner, world=world)
+            kept.schedule = kept.planner.schedule(position.on(world.size))
+        new = Terms(setup, position)
+        return new if new.schedule.has_order_of(kept.schedule) else kept
+
+
+def state_at_start(setup: Setup, position: Position, rounds_before: int) -> State:
+    """Nothing of the epoch has been served, so the state is that of the arguments as they are now."""
+    planner, dataset = setup.planner, setup.catalogue.identity
+    position = position.on(planner.world.size)
+    return State(position, planner.seed, planner.world.rank, dataset, setup.settings(), None, rounds_before)
+
+
+def admit(setup: Setup, state: State, warn: Warn) -> None:
+    """Raise unless the queue can go on from `state`, and warn if it can only come close."""
+    planner, position, order = setup.planner, state.position, setup.planner.order
     own = planner.splits or state.rank == planner.world.rank
     saved, here = dict(state.settings), setup.settings()
     if own:  # Ranks that were split by hand have datasets of their own.
-        saved, here = {**state.dataset, **saved}, {**setup.dataset(position), **here}
+        has_indices = order is not None and order.constant and not position.at_start
+        dataset = Terms(setup, position).dataset() if has_indices else setup.catalogue.identity
+        saved, here = {**state.dataset, **saved}, {**dataset, **here}
     if not (planner.shard or position.at_start):
         saved["world size (only shard=True resumes on another)"] = position.world_size
         here["world size (only shard=True resumes on another)"] = planner.world.size
     require_same(saved, here)
-    if planner.shard and position.delivered > -(-int(planner.counts.sum()) // position.world_size):
-        raise StateError(f"The state is damaged: its {position.delivered} patches are more than the epoch has.")
-    if planner.order is not None:
+    if own:
+        _require_within_epoch(setup, state)
+    if order is not None:
         recorded = own and state.subjects is not None
-        planner.order.drawn = {position.epoch: np.array(state.subjects, np.int64)} if recorded else {}
+        order.drawn = {position.keyed_epoch: np.array(state.subjects, np.int64)} if recorded else {}
+        if (position.epoch or not position.at_start) and (generators := order.own_generators()):
+            warn(
+                f"A state does not hold {', '.join(generators)}, so the epochs that begin from here will not be the "
+                "unbroken run's, and may repeat its first ones. Leave the subject sampler without a generator of its "
+                "own, or save and restore that too."
+            )
     # Lists, and orders that come from one seed for all, are the same as when the state was saved.
-    if own or position.at_start or (planner.predictable and (planner.order is not None or state.seed == planner.seed)):
-        return None
-    return (
-        f"Rank {planner.world.rank} loaded the state of rank {state.rank}, which does not hold this rank's order, so "
-        "the rest of this epoch may repeat some subjects and miss others. Use shard=True, or save each rank's state."
-    )
+    if not (own or position.at_start or (planner.predictable and (order is not None or state.seed == planner.seed))):
+        warn(
+            f"Rank {planner.world.rank} loaded the state of rank {state.rank}, which does not hold this rank's order, "
+            "so the rest of this epoch may repeat some subjects and miss others. Use shard=True, or save each rank's "
+            "state."
+        )
+
+
+def _require_within_epoch(setup: Setup, state: State) -> None:
+    planner, position, counts = setup.planner, state.position, setup.planner.counts
+    if position.at_start:
+        return
+    if planner.shard:
+        worlds = [*position.earlier, (position.world_size, position.delivered)]
+        is_within = all(delivered <= -(-int(counts.sum()) // size) for size, delivered in worlds)
+    elif position.earlier:
+        is_within = False
+    elif planner.predictable:
+        lengths = planner.rank_lengths(position.keyed_epoch) or [setup.schedule(position).length]
+        is_within = position.delivered <= max(lengths)
+    else:
+        subjects = state.subjects or []
+        is_within = all(0 <= index < len(counts) for index in subjects) and position.delivered <= counts[subjects].sum()
+    if not is_within:
+        raise StateError("The state is damaged: its position lies outside its epoch. Load an earlier checkpoint.")

@@ -12,7 +12,7 @@ from patchq.pipeline.batcher import Batcher
 from patchq.pipeline.chain import Batch, Chain, Request
 from patchq.pipeline.feed import LocalFeed
 from patchq.pipeline.setup import Setup
-from patchq.plan.clock import Position
+from patchq.plan.position import Position
 
 
 class Runner(Protocol):
@@ -39,55 +39,90 @@ class LocalRunner:
         self._feed.close()
 
 
-class Server:
-    """Owns a queue's one runner, which outlasts the passes that share it.
-
-    The stream is a function of the position, so a pass that loses the runner, to a peek or to `close()`, takes
-    it back where it was.
-    """
+class _Line:
+    """A runner, and the pass that it is turned to."""
 
     def __init__(self) -> None:
-        self.buffered = 0
-        """Patches in the shuffle buffer when the latest batch was made."""
+        self.reader: object = None
         self._runner: Runner | None = None
         self._made_for: tuple[Setup, int] | None = None
         self._batches: Iterator[Batch] = iter(())
-        self._reader: object = None
-        """Stands for the pass that `_batches` belongs to."""
 
-    def batches(self, setup: Setup, request: Request) -> Iterator[Batch]:
-        """One pass's batches. An error comes as the last of them, once the workers have been ended."""
-        reader = object()
-        while request.length:
-            try:
-                if self._reader is not reader or self._made_for != (setup, os.getpid()):
-                    self._batches = iter(())  # Frees the other pass's buffer first.
-                    self._batches = self._runner_for(setup).batches(request, _following(setup, request))
-                    self._reader = reader
-                batch = next(self._batches)
-            except BaseException:
-                self.close()  # It may have been interrupted anywhere.
-                raise
-            if batch.error is not None:
-                self.close()
-                yield batch
-                return
-            self.buffered, request = batch.buffered, request.after(batch)
-            yield batch
-
-    def close(self) -> None:
-        if self._runner is not None:
-            self._runner.close()
-        self._runner = self._made_for = self._reader = None
-        self._batches, self.buffered = iter(()), 0
-
-    def _runner_for(self, setup: Setup) -> Runner:
+    def next_batch(self, reader: object, setup: Setup, request: Request) -> Batch:
         # A fork of the trainer inherits the pipes, but the workers are not its own.
         if self._runner is None or self._made_for != (setup, os.getpid()):
             self.close()
             self._runner = BackgroundRunner(setup) if setup.workers else LocalRunner(setup)
             self._made_for = setup, os.getpid()
-        return self._runner
+        if self.reader is not reader:
+            self._batches = iter(())  # Frees the other pass's buffer first.
+            self._batches, self.reader = self._runner.batches(request, _following(setup, request)), reader
+        return next(self._batches)
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._runner.close()
+        self._runner = self._made_for = self.reader = None
+        self._batches = iter(())
+
+
+class Server:
+    """Owns a queue's runner, which outlasts the passes that share it.
+
+    The stream is a function of the position, so a pass that loses the runner, to a peek or to `close()`, takes it
+    back where it was. It then keeps it to its end, and any other pass meanwhile has a second one.
+    """
+
+    def __init__(self) -> None:
+        self.buffered = 0
+        """Patches in the shuffle buffer when the latest batch was made."""
+        self._shared = _Line()
+        self._kept: dict[object, _Line] = {}
+        self._readers: set[object] = set()
+        """One for each pass that has had a batch, and has more to come."""
+
+    def batches(self, setup: Setup, request: Request) -> Iterator[Batch]:
+        """One pass's batches. An error comes as the last of them, once the workers have been ended."""
+        reader = object()
+        try:
+            while request.length:
+                line = self._line_for(reader)
+                try:
+                    batch = line.next_batch(reader, setup, request)
+                except BaseException:
+                    self._close(line)  # It may have been interrupted anywhere.
+                    raise
+                if batch.error is not None:
+                    self._close(line)
+                    yield batch
+                    return
+                self.buffered, request = batch.buffered, request.after(batch)
+                if not request.length:  # Lightning stops at len(), so nothing after the last yield runs.
+                    self._let_go(reader)
+                yield batch
+        finally:
+            self._let_go(reader)
+
+    def close(self) -> None:
+        for line in (self._shared, *self._kept.values()):
+            self._close(line)
+
+    def _close(self, line: _Line) -> None:
+        line.close()
+        self.buffered = 0
+
+    def _line_for(self, reader: object) -> _Line:
+        if reader in self._readers and reader not in self._kept and self._shared.reader not in (reader, None):
+            self._kept[reader], self._shared = self._shared, _Line()
+        self._readers.add(reader)
+        return self._kept.get(reader, self._shared)
+
+    def _let_go(self, reader: object) -> None:
+        self._readers.discard(reader)
+        if (line := self._kept.pop(reader, None)) is not None:
+            if self._shared.reader not in self._readers:  # The kept one has read into the next epoch.
+                line, self._shared = self._shared, line
+            line.close()
 
 
 def _following(setup: Setup, request: Request) -> Request | None:

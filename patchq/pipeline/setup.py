@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import multiprocessing
 import os
@@ -16,9 +15,9 @@ import numpy as np
 from patchq.datasets.catalogue import Catalogue
 from patchq.errors import ArgumentError, error_like, one_of, whole_number
 from patchq.pipeline.memory import Budget
-from patchq.plan.clock import Position
 from patchq.plan.order import SubjectOrder
 from patchq.plan.planner import Planner
+from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule
 from patchq.plan.shuffle import key_of
 from patchq.plan.world import World
@@ -83,7 +82,7 @@ class Setup:
     def schedule(self, position: Position) -> Schedule:
         """Remembered, so that asking for the length again costs nothing."""
         position = position.on(self.planner.world.size)
-        key = position.epoch, position.earlier
+        key = position.keyed_epoch, position.earlier
         if self._latest is None or self._latest[0] != key:
             self._latest = key, self.planner.schedule(position)
         return self._latest[1]
@@ -102,14 +101,6 @@ class Setup:
             "patch_size": np.asarray(getattr(sampler, "patch_size", None)).tolist(),
             **self.planner.describe(),
         }
-
-    def dataset(self, position: Position) -> dict[str, Any]:
-        """Likewise for the dataset. In mid-epoch, a fixed list of indices is part of it."""
-        order = self.planner.order
-        if order is None or not order.constant or position.at_start:
-            return self.catalogue.identity
-        indices = order.draw(position.epoch, 0, 0, len(self.catalogue.counts)).astype("<i8")
-        return {**self.catalogue.identity, "indices (hash)": hashlib.sha256(indices.data).hexdigest()[:16]}
 
 
 def _validate(given: Arguments, order: SubjectOrder | None) -> None:

@@ -3,33 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+from patchq.plan.position import Position
 
-@dataclass(frozen=True)
-class Position:
-    """A point in the stream."""
-
-    epoch: int
-    delivered: int = 0
-    """Patches that each rank has delivered since the epoch began, or since the world last changed."""
-    world_size: int = 1
-    earlier: tuple[tuple[int, int], ...] = ()
-    """The size of each earlier world in this epoch, and what each of its ranks delivered."""
-
-    @property
-    def at_start(self) -> bool:
-        return not self.delivered and not self.earlier
-
-    def after(self, patches: int) -> Position:
-        return Position(self.epoch, self.delivered + patches, self.world_size, self.earlier)
-
-    def on(self, world_size: int) -> Position:
-        """The same point, seen from a world of `world_size` ranks."""
-        if world_size == self.world_size:
-            return self
-        if self.at_start:
-            return Position(self.epoch, 0, world_size)
-        return Position(self.epoch, 0, world_size, (*self.earlier, (self.world_size, self.delivered)))
+_NOTHING = (-1, 0)
 
 
 @dataclass(eq=False)
@@ -45,9 +23,17 @@ class Pass:
     """The one count of progress. The positions of delivered batches set it."""
     exhausted: bool = False
     closed: bool = False
+    has_claim: bool = False
+    """Whether it has been asked for more than its first batch, and so has its round to itself."""
     follows_short_pass: bool = False
+    follows_unfinished_pass: bool = False
+    """Whether its epoch came by itself, after a pass that used one up and did not finish."""
     interrupted: Pass | None = None
     """The pass that was still under way when this one began."""
+    settings_count: int = 0
+    """How often the clock had been set when it began."""
+    terms: Any = None
+    """What its positions count in. The clock only keeps it."""
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(_renamed(state))
@@ -59,7 +45,7 @@ class Pass:
     @property
     def is_short(self) -> bool:
         """Whether it has gone no further than its first batch."""
-        return self.batch_size is not None and self.served <= self.batch_size and not self.exhausted
+        return self.batch_size is not None and self.served <= self.batch_size and not (self.exhausted or self.has_claim)
 
     @property
     def is_peek(self) -> bool:
@@ -70,7 +56,18 @@ class Pass:
 
 
 class Clock:
-    """Epochs advance by themselves, unless one is asked for."""
+    """Epochs advance by themselves, unless one is asked for. No round of an epoch is served twice unasked."""
+
+    # These defaults also serve the pickles of the first release.
+    repeated_epoch: int | None = None
+    """An epoch that was set in its turn, after a pass had gone on to it by itself."""
+    _is_held = False
+    _last_set: int | None = None
+    _settings_count = 0
+    _furthest = _NOTHING
+    """The last epoch and round that any pass has claimed since the clock was set."""
+    _rounds_before = (-1, 0)
+    """The epoch before a loaded position, and how many rounds of it had been served."""
 
     def __init__(self) -> None:
         self._next: Position | None = Position(0)
@@ -80,7 +77,7 @@ class Clock:
 
     def __getstate__(self) -> dict[str, object]:
         # A copy has none of the original's iterators.
-        return {**vars(self), "_pass": replace(self._leading, closed=True, interrupted=None)}
+        return {**vars(self), "_pass": replace(self._leading, closed=True, interrupted=None, terms=None)}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(_renamed(state))
@@ -93,49 +90,109 @@ class Clock:
     @property
     def upcoming(self) -> Position:
         """Where the next pass starts from."""
-        if self._next is not None:
-            return self._next
-        return self._pass.start if self._pass.is_peek else Position(self._pass.start.epoch + 1)
+        if (waiting := self._waiting) is not None:
+            return waiting
+        return self.next_round if self._is_held else Position(self._last_used[0] + 1)
+
+    @property
+    def next_round(self) -> Position:
+        """The start of a round of the latest epoch that no pass has had."""
+        epoch, round_ = self._last_used
+        return Position(epoch, round=round_ + 1)
+
+    @property
+    def under_way(self) -> Pass | None:
+        """The pass that `reached` lies in, unless the clock has been set since."""
+        return self._leading if self._next is None else None
 
     @property
     def reached(self) -> Position:
         """The first patch not yet delivered. The end of an epoch is the start of the next."""
-        pass_ = self._leading
         if self._next is not None:
             return self._next
-        if pass_.complete:
-            return Position(pass_.start.epoch + 1)
+        if (pass_ := self._leading).complete or pass_.exhausted:
+            return Position(max(pass_.start.epoch, self._furthest[0]) + 1)
         return pass_.start.after(pass_.served)
 
-    def set_epoch(self, epoch: int) -> None:
-        # Only a loaded position starts a pass in mid-epoch, so only it survives.
-        upcoming = self.upcoming
-        self._next = upcoming if upcoming.epoch == epoch else Position(epoch)
+    @property
+    def rounds_before(self) -> int:
+        """If `reached` is the start of the epoch after one that is held: how many rounds that one has had."""
+        if self._next is not None:
+            return self._rounds_before[1] if self._next.epoch == self._rounds_before[0] + 1 else 0
+        return self.next_round.round if self._is_held and self.reached.epoch > self._last_used[0] else 0
 
-    def load(self, position: Position) -> None:
-        self._next = position
+    def set_epoch(self, epoch: int) -> None:
+        if self._last_set == epoch - 1 and self._furthest[0] >= epoch:
+            self.repeated_epoch = epoch
+        # Only a loaded position starts a pass in mid-epoch, so only it survives.
+        waiting = self._waiting
+        self._set(waiting if waiting is not None and waiting.epoch == epoch else Position(epoch))
+        self._last_set = epoch
+
+    def hold_epoch(self) -> None:
+        """Make the passes after the next one further rounds of the epoch just set, until another is set."""
+        assert self._next is not None
+        self._is_held = True
+        if self._next.epoch == self._rounds_before[0] and self._rounds_before[1]:
+            self._next = Position(self._next.epoch, round=self._rounds_before[1])
+
+    def load(self, position: Position, rounds_before: int = 0) -> None:
+        self._set(position)
+        self._last_set, self._rounds_before = None, (position.epoch - 1, rounds_before)
 
     def begin(self, start: Position, length: int, batch_size: int | None) -> Pass:
         last = self._pass
-        pass_ = Pass(start, length, batch_size)
+        pass_ = Pass(start, length, batch_size, settings_count=self._settings_count)
         if self._next is None:
             pass_.follows_short_pass = last.follows_short_pass if last.batch_size is None else last.is_short
+            was_unfinished = not last.exhausted and (last.is_short or not last.complete)
+            pass_.follows_unfinished_pass = last.follows_unfinished_pass if last.is_peek else was_unfinished
             under_way = self._leading
             if not (under_way.closed or under_way.complete or under_way.batch_size is None):
                 pass_.interrupted, under_way.interrupted = under_way, None
         if last.batch_size is not None:
-            self.abandoned = 0 if last.complete else self.abandoned + 1
-        self._next, self._pass = None, pass_
+            self.abandoned = 0 if last.complete or last.exhausted else self.abandoned + 1
+        self._next, self._pass, self._rounds_before = None, pass_, (-1, 0)
         return pass_
+
+    def claim(self, pass_: Pass) -> bool:
+        """Give a pass its round. False if it looked like a peek, another took the round, and it has been moved."""
+        pass_.has_claim = True
+        if pass_.settings_count != self._settings_count:
+            return True
+        if is_free := _round_of(pass_.start) > self._furthest:
+            self._furthest = _round_of(pass_.start)
+        else:
+            self._furthest = self._furthest[0], self._furthest[1] + 1
+            pass_.start = replace(pass_.start, epoch=self._furthest[0], round=self._furthest[1])
+        return is_free
 
     def commit(self, pass_: Pass, position: Position) -> None:
         """Note that a pass has delivered up to `position`. If another had cut in, it is the present one again."""
         pass_.served = position.delivered - pass_.start.delivered
+        if pass_.batch_size is None and (under_way := self._leading) is not pass_ and not under_way.closed:
+            pass_.interrupted = under_way
         self._pass = pass_
 
-    def continues(self, pass_: Pass) -> bool:
-        """Whether `pass_` is unfinished, and nothing has happened since its last patch."""
-        return pass_ is self._pass and self._next is None and not pass_.complete
+    def continues(self, cursor: Pass) -> bool:
+        """Whether a cursor is unfinished, and neither a setting of the clock nor a pass has overtaken it."""
+        is_current = cursor.settings_count == self._settings_count
+        return is_current and not cursor.complete and _round_of(cursor.start) > self._furthest
+
+    def _set(self, position: Position) -> None:
+        self._next, self._furthest, self._is_held = position, _NOTHING, False
+        self._settings_count += 1
+
+    @property
+    def _waiting(self) -> Position | None:
+        """The position that was set or loaded, or that a peek has left unused."""
+        if self._next is None and self._pass.is_peek and _round_of(self._pass.start) > self._furthest:
+            return self._pass.start
+        return self._next
+
+    @property
+    def _last_used(self) -> tuple[int, int]:
+        return max(_round_of(self._pass.start), self._furthest)
 
     @property
     def _leading(self) -> Pass:
@@ -145,6 +202,10 @@ class Clock:
         if over and pass_.is_peek and pass_.interrupted is not None and not pass_.interrupted.closed:
             return pass_.interrupted
         return pass_
+
+
+def _round_of(position: Position) -> tuple[int, int]:
+    return position.epoch, position.round
 
 
 def _renamed(state: dict[str, object]) -> dict[str, object]:

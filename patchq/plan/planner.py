@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from patchq.errors import ArgumentError
-from patchq.plan.clock import Position
 from patchq.plan.line import cut_again, cut_epoch
 from patchq.plan.order import SubjectOrder
+from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule, Visit
 from patchq.plan.shuffle import Ints, key_of, permutation
 from patchq.plan.world import World
@@ -43,6 +43,12 @@ class Planner:
         return self.shard or (self.order is not None and self.order.splits)
 
     @property
+    def needs_step(self) -> bool:
+        """Whether the ranks' shares fit together only while all are in one epoch."""
+        may_split = self.order is not None and not (self.order.constant or self.order.draws_alone)
+        return self.world.size > 1 and (self.shard or may_split)
+
+    @property
     def shuffles(self) -> bool:
         if self.order is None:
             return self.shuffle_subjects
@@ -52,7 +58,7 @@ class Planner:
         """The schedule that `position.delivered` counts in."""
         if self.shard:
             return self._sharded(position)
-        epoch, rank = position.epoch, self.world.rank
+        epoch, rank = position.keyed_epoch, self.world.rank
         if self.order is not None:
             subjects = self.order.draw(epoch, self.seed, rank, len(self.counts))
         else:
@@ -119,7 +125,7 @@ class Planner:
         return subjects, np.diff((np.cumsum(counts) * self._even_length + offset) // total, prepend=0)
 
     def _sharded(self, position: Position) -> Schedule:
-        epoch = position.epoch
+        epoch = position.keyed_epoch
         order = self._shuffled(key_of("subjects", self.order_seed, epoch))
         left: list[Visit] | None = None
 

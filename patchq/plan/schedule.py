@@ -63,6 +63,15 @@ class Schedule:
     def plan(self) -> Plan:
         return Plan([visit.subject for visit in self.visits], [len(visit.numbers) for visit in self.visits])
 
+    def has_order_of(self, other: Schedule) -> bool:
+        """Whether a count of delivered patches means the same patches of the same subjects in both."""
+
+        def order(one: Schedule) -> tuple[object, ...]:
+            window = min(one.window, one.length)
+            return [(visit.subject, visit.numbers) for visit in one.visits], window, window > 1 and one.mixing_key
+
+        return order(self) == order(other)
+
     def after(self, delivered: int) -> Remainder:
         """Leave out the first `delivered` patches, and the visits that then have none."""
         departures = mixed(self.length, self.window, self.mixing_key)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from patchq.errors import StateError, whole_number
-from patchq.plan.clock import Position
+from patchq.plan.position import Position
 
 VERSION = 1
 
@@ -23,8 +23,11 @@ class State:
     settings: dict[str, Any]
     subjects: list[int] | None
     """The epoch's draw, kept only for a subject sampler that cannot be asked for it again."""
+    rounds_before: int = 0
+    """At an epoch's start, the rounds that the one before has had, if a framework may ask for more of them."""
 
     def to_dict(self) -> dict[str, Any]:
+        rounds = {"round": self.position.round, "rounds_before": self.rounds_before}
         return {
             "version": VERSION,
             "epoch": self.position.epoch,
@@ -36,6 +39,7 @@ class State:
             "dataset": dict(self.dataset),
             "settings": dict(self.settings),
             "subjects": self.subjects,
+            **{name: count for name, count in rounds.items() if count},
         }
 
     @classmethod
@@ -54,9 +58,10 @@ class State:
                 (whole_number("world_size", size, 1), whole_number("delivered", count))
                 for size, count in saved["earlier_worlds"]
             )
-            position = Position(epoch, delivered, whole_number("world_size", saved["world_size"], 1), earlier)
+            round_, rounds_before = (whole_number(name, saved.get(name, 0)) for name in ("round", "rounds_before"))
+            position = Position(epoch, delivered, whole_number("world_size", saved["world_size"], 1), earlier, round_)
             subjects = None if saved["subjects"] is None else [int(index) for index in saved["subjects"]]
-            return cls(position, seed, rank, dict(saved["dataset"]), dict(saved["settings"]), subjects)
+            return cls(position, seed, rank, dict(saved["dataset"]), dict(saved["settings"]), subjects, rounds_before)
         except (KeyError, TypeError, ValueError) as error:
             raise StateError(f"The state is damaged ({error!r}). Load an earlier checkpoint.") from error
 

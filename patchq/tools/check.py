@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from patchq.machine import pretty_size
 from patchq.pipeline.setup import Setup
-from patchq.plan.clock import Position
+from patchq.plan.position import Position
 from patchq.plan.schedule import Plan, Visit
 from patchq.plan.world import World
 from patchq.tools.examine import Examiner, Findings
