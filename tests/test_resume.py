@@ -319,3 +319,23 @@ def test_a_subject_sampler_with_a_generator_of_its_own_is_named_on_a_load():
     list(queue := make_queue(subject_sampler=Shuffling()))
     with pytest.warns(UserWarning, match=r"does not hold .*Shuffling\).rng"):
         make_queue(subject_sampler=Shuffling()).load_state_dict(saved(queue))
+
+
+def picky(patch):
+    if patch["location"].sum() % 22 == 0:
+        raise ValueError("bad patch")
+    return patch
+
+
+@pytest.mark.filterwarnings("ignore:Skipping a subject")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_resume_after_skips_in_mid_visit_is_the_unbroken_run(seed, workers):
+    def make(**options):
+        return make_queue(16, 10, 3, seed=seed, patch_transform=picky, on_error="skip", **options)
+
+    queue, resumed = make(), make(num_workers=workers)
+    patches, states = zip(*((frozen(patch), saved(queue)) for patch in queue), strict=True)
+    assert queue.stats.to_dict()["skipped_subjects"] > 0
+    for step in range(1, len(patches), 3):
+        resumed.load_state_dict(states[step - 1])
+        assert stream(resumed) == list(patches[step:]), step

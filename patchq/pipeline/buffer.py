@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from patchq.plan.schedule import Remainder
+from patchq.plan.schedule import DELIVERED, Remainder
 from patchq.records import Patch
 
 
 class ShuffleBuffer:
     """Takes no more patches than the next to leave needs, so that it never waits to be full."""
 
-    def __init__(self, patches: Iterator[Patch], remainder: Remainder) -> None:
+    def __init__(self, patches: Iterator[Patch], remainder: Remainder, release: Callable[[], None]) -> None:
         self._patches, self._arrivals, self._departures = patches, remainder.arrivals, remainder.departures
         self._held: dict[int, Patch] = {}
+        self._release = release
+        """Called for each patch that leaves."""
 
     def __len__(self) -> int:
         return len(self._held)
@@ -22,4 +24,7 @@ class ShuffleBuffer:
         place = next(self._departures)
         while place not in self._held:
             self._held[next(self._arrivals)] = next(self._patches)
+            if self._held.pop(DELIVERED, None) is not None:
+                self._release()
+        self._release()
         return self._held.pop(place)

@@ -85,11 +85,12 @@ class Chain:
 
     def batches(self, request: Request, allocate: Allocate) -> Iterator[Batch]:
         """Turn to `request` now. Only the latest iterator may be used."""
-        remainder, metrics = request.schedule.after(request.start.delivered), Metrics()
+        # A stand-in takes over from the first patch that fails, which may be one whose place has been delivered.
+        remainder, metrics = request.schedule.after(request.start.delivered, whole_visits=self._skips), Metrics()
         self._feed.start(remainder.visits)
         skipper = Skipper(request.schedule, request.skipped) if self._skips else None
         patches = _patches(self._feed, skipper, self._budget, request, metrics)
-        return self._batches(request, ShuffleBuffer(patches, remainder), allocate, metrics)
+        return self._batches(request, ShuffleBuffer(patches, remainder, self._feed.release), allocate, metrics)
 
     def _batches(
         self, request: Request, buffer: ShuffleBuffer, allocate: Allocate, metrics: Metrics
@@ -98,7 +99,7 @@ class Chain:
         position, end = request.start, request.start.delivered + request.length
         while size := min(request.batching.size, end - position.delivered):
             try:
-                patches = [self._next_patch(buffer) for _ in range(size)]
+                patches = [buffer.pop() for _ in range(size)]
                 content, subjects = put_together(patches, allocate), tuple({patch.subject for patch in patches})
             except Exception as error:
                 yield Batch(None, position, (), metrics.take(), buffered=0, ready=0, error=error)
@@ -106,11 +107,6 @@ class Chain:
             del patches  # This frees their memory.
             position = position.after(size)
             yield Batch(content, position, subjects, metrics.take(), len(buffer), self._feed.ready)
-
-    def _next_patch(self, buffer: ShuffleBuffer) -> Patch:
-        patch = buffer.pop()
-        self._feed.release()
-        return patch
 
 
 def _patches(

@@ -11,7 +11,10 @@ from patchq.stats import Metrics
 
 
 class Skipper:
-    """Finds a stand-in for each visit that fails in one epoch."""
+    """Finds a stand-in for each visit that fails in one epoch.
+
+    The choice depends on that visit alone, since a run that has resumed knows of no earlier failure.
+    """
 
     def __init__(self, schedule: Schedule, failed: Iterable[int]) -> None:
         self._planned = sorted({visit.subject for visit in schedule.visits if visit.numbers})
@@ -31,6 +34,6 @@ class Skipper:
         metrics.skipped[visit.subject] = f"Skipping a subject. Other subjects fill its places. {error}"
         if visit.key != self._last_key:  # Otherwise a stand-in has failed too, and the next one is due.
             self._candidates = stand_ins(visit, self._planned)
-        chosen = next(other for other in self._candidates if other.subject not in self._failed)
+        chosen = next(self._candidates)
         self._last_key = chosen.key
         return chosen._replace(numbers=visit.numbers)

@@ -13,6 +13,8 @@ import numpy as np
 from patchq.plan.shuffle import mixed
 from patchq.plan.world import World
 
+DELIVERED = -1
+
 
 class Visit(NamedTuple):
     """One subject's turn on one rank in one epoch. Its patches depend on nothing else."""
@@ -41,7 +43,7 @@ class Remainder(NamedTuple):
 
     visits: list[Visit]
     arrivals: Iterator[int]
-    """The place of each patch of `visits`, in the order that they are cut."""
+    """The place of each patch of `visits`, in the order that they are cut. `DELIVERED` stands for one to drop."""
     departures: Iterator[int]
     """The same places, in the order that they are served."""
 
@@ -72,18 +74,20 @@ class Schedule:
 
         return order(self) == order(other)
 
-    def after(self, delivered: int) -> Remainder:
-        """Leave out the first `delivered` patches, and the visits that then have none."""
+    def after(self, delivered: int, *, whole_visits: bool = False) -> Remainder:
+        """Leave out the first `delivered` patches. With `whole_visits`, a visit that has any left keeps all."""
         departures = mixed(self.length, self.window, self.mixing_key)
         if not delivered:
             return Remainder([v for v in self.visits if v.numbers], iter(range(self.length)), departures)
         left = np.ones(self.length, dtype=bool)
         left[list(islice(departures, delivered))] = False
-        visits, place = [], 0
+        visits, arrivals, place = [], [np.zeros(0, int)], 0
         for visit in self.visits:
-            own = left[place : place + len(visit.numbers)]
+            own, places = left[place : place + len(visit.numbers)], np.arange(place, place + len(visit.numbers))
             place += len(own)
             if own.any():
-                numbers = visit.numbers if own.all() else [visit.numbers[i] for i in np.flatnonzero(own).tolist()]
+                cut = np.ones_like(own) if whole_visits else own
+                numbers = visit.numbers if cut.all() else [visit.numbers[i] for i in np.flatnonzero(cut).tolist()]
                 visits.append(visit._replace(numbers=numbers))
-        return Remainder(visits, map(int, np.flatnonzero(left)), departures)
+                arrivals.append(np.where(own, places, DELIVERED)[cut])
+        return Remainder(visits, map(int, np.concatenate(arrivals)), departures)
