@@ -29,13 +29,16 @@ class Metrics:
     """For the trainer's process to give, once each, however many workers meet the cause."""
     skipped: dict[int, str] = field(default_factory=dict)
     """The subjects that were skipped, each with its warning."""
+    reads: dict[str, tuple[float, int | None]] = field(default_factory=dict)
+    """The files that workers have read, as `files.watching` notes them."""
 
     def take(self) -> Metrics | None:
         """Hand over what has been gathered, if anything has, and start again from nothing."""
         if not (self.visits or self.warnings or self.skipped or any(self.seconds.values())):
             return None
-        gathered = Metrics(self.seconds, self.visits, self.warnings, self.skipped)
+        gathered = Metrics(self.seconds, self.visits, self.warnings, self.skipped, self.reads)
         self.seconds, self.visits, self.warnings, self.skipped = dict.fromkeys(STAGES, 0.0), Counter(), [], {}
+        self.reads = {}
         return gathered
 
     @contextlib.contextmanager
@@ -54,6 +57,8 @@ class Metrics:
             self.visits[kind] += count
         self.warnings += other.warnings
         self.skipped |= other.skipped
+        for name, read in other.reads.items():  # The earlier of two is the one that may be stale.
+            self.reads[name] = min(read, self.reads.get(name, read), key=lambda one: one[0])
 
 
 @dataclass

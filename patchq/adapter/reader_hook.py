@@ -20,6 +20,7 @@ import torchio as tio
 
 from patchq.adapter.subjects import own_reader
 from patchq.errors import PatchqError, SubjectError, error_like
+from patchq.files import watching
 from patchq.files.integrity import verify
 from patchq.files.members import is_shadowed, members
 from patchq.stats import Metrics
@@ -75,6 +76,7 @@ def checked_reads(metrics: Metrics, thorough: bool = False) -> Iterator[None]:
 
 
 def _read(original: Reader, image: tio.Image, path: Path, metrics: Metrics, thorough: bool) -> Any:
+    watching.note(path)
     stock = own_reader(image) is None
     if stock or path.is_file():  # To a user's reader, a folder need not be DICOM, nor a path a file.
         metrics.warnings += verify(path, thorough)

@@ -9,12 +9,14 @@ from __future__ import annotations
 import functools
 import logging
 import pickle
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from patchq.errors import PatchqError, WorkerError
+from patchq.files.watching import have_changed
 from patchq.pipeline.allocation import in_bytes
 from patchq.pipeline.batcher import Batcher
 from patchq.pipeline.chain import Batch, Chain, Request
@@ -43,8 +45,8 @@ class BackgroundRunner:
         """The request that the process has gone on to by itself, if the last was taken to its end."""
 
     def batches(self, request: Request, following: Request | None) -> Iterator[Batch]:
+        began, deaths = time.monotonic(), 0
         self._turn_to(request, following)
-        deaths = 0
         while request.length:
             try:
                 batch: Batch = self._prefetcher.receive()
@@ -53,6 +55,11 @@ class BackgroundRunner:
                 self._replace(death, deaths)
                 self._turn_to(request, following)
                 continue
+            if batch.metrics is not None:
+                reads, batch.metrics.reads = batch.metrics.reads, {}
+                if have_changed(reads, before=began):  # It was read ahead, and its file has been rewritten since.
+                    self._turn_to(request, following)
+                    continue
             request, deaths = request.after(batch), 0
             if not request.length:
                 self._under_way = following

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from patchq.errors import SubjectError
+from patchq.files import watching
 from patchq.pipeline.pickling import Packer, Parcel, with_traceback
 from patchq.plan.schedule import Visit
 from patchq.records import Patch
@@ -25,6 +26,7 @@ class Job(NamedTuple):
     """With this job's patch numbers alone."""
     slots: list[int]
     """One for each patch."""
+    is_first: bool
     is_last: bool
     boxes_suffice: bool = True
 
@@ -73,7 +75,12 @@ class JobHandler(VisitHandler):
         return super().name(request.visit)
 
     def run(self, request: Job, slots: Slots, cancelled: Callable[[], bool]) -> Answer:
-        visit, metrics, error = request.visit, Metrics(), None
+        metrics = Metrics()
+        with watching.watching(metrics.reads):
+            return self._answer(request, slots, cancelled, metrics)
+
+    def _answer(self, request: Job, slots: Slots, cancelled: Callable[[], bool], metrics: Metrics) -> Answer:
+        visit, error = request.visit, None
         patches: list[Patch] = []
         try:
             opened = self._opened(request, metrics)
@@ -103,8 +110,10 @@ class JobHandler(VisitHandler):
 
     def _opened(self, job: Job, metrics: Metrics) -> OpenVisit:
         opened, self._open = self._open, None
-        if opened is None or opened.visit._replace(numbers=job.visit.numbers) != job.visit:
+        if opened is None or job.is_first or opened.visit._replace(numbers=job.visit.numbers) != job.visit:
             del opened  # One volume at a time.
+            for file in self.maker.source.catalogue.files(job.visit.subject):  # A cache entry may stand for them.
+                watching.note(file)
             opened = self.maker.open(job.visit, metrics)
         self._open = None if job.is_last else opened
         return opened

@@ -223,7 +223,7 @@ class WorkerFeed:
         visit, lane, end = assignment.visit, assignment.lane, self._job_end(assignment)
         numbers, is_last = visit.numbers[assignment.sent : end], end == len(visit.numbers)
         slots = [self._slots.take() for _ in numbers]
-        job = Job(visit._replace(numbers=numbers), [slot.number for slot in slots], is_last)
+        job = Job(visit._replace(numbers=numbers), [slot.number for slot in slots], not assignment.sent, is_last)
         assignment.jobs.append(self._submit(lane, job, slots))
         assignment.sent = end
         if lane.partly_sent is assignment:
