@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from patchq import adapter
 from patchq.adapter.batches import is_stock_collation
 from patchq.errors import ArgumentError
 from patchq.pipeline import callers
+from patchq.pipeline.batcher import collate
 from patchq.pipeline.chain import Batch, Batching
 from patchq.pipeline.delivery import one_by_one
 from patchq.pipeline.device import Mover, one_ahead, pinned, pinning_device
-from patchq.queue import Queue, adopt_loader_options, begin_pass, hold_epoch
+from patchq.queue import Queue, adopt_loader_options, begin_pass, hold_epoch, overrides_of
 
 
 class _EpochSampler:
@@ -122,7 +124,7 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.dataset, Queue):
-            return self._batches(self.dataset)
+            return (self._through_overrides if overrides_of(self.dataset).any else self._batches)(self.dataset)
         batches: Iterator[Any] = super().__iter__()
         if self.device is None:
             return batches
@@ -177,6 +179,24 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
             return batches
 
         yield from begin_pass(queue, batching).hand_over(stages)
+
+    def _through_overrides(self, queue: Queue) -> Iterator[Any]:
+        """A subclass sees each patch in the trainer's process. Nothing is ahead, so the position stays exact."""
+
+        def collated(items: Any) -> Any:
+            are_subjects = all(isinstance(item, adapter.Subject) for item in items)
+            return collate(items) if are_subjects and is_stock_collation(self) else self.collate_fn(items)
+
+        def alone(item: Any) -> Any:
+            return item if is_stock_collation(self) else self.collate_fn(item)
+
+        pinned_for, mover = self._pinning_device(), None if self.device is None else Mover(self.device)
+        collate_fn = alone if self.batch_size is None else collated
+        # With a generator of its own, a loader draws nothing from the trainer's.
+        options: dict[str, Any] = {"drop_last": self.drop_last, "generator": torch.Generator()}
+        for batch in DataLoader(queue, self.batch_size, collate_fn=collate_fn, **options):
+            batch = batch if pinned_for is None else pinned(batch, pinned_for)
+            yield batch if mover is None else mover.receive(mover.send(batch))
 
     def _pinning_device(self) -> torch.device | None:
         if self.pin_memory and not torch.cuda.is_available():

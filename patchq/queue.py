@@ -16,13 +16,15 @@ from patchq.adapter import Subject
 from patchq.datasets.catalogue import parts_of
 from patchq.errors import ArgumentError, whole_number
 from patchq.machine import pretty_size
-from patchq.pipeline import callers, resume
+from patchq.pipeline import callers, overrides, resume
 from patchq.pipeline.chain import Batching
 from patchq.pipeline.delivery import Delivery, one_by_one
+from patchq.pipeline.overrides import Overrides
 from patchq.pipeline.passes import Passes
 from patchq.pipeline.setup import Arguments, Setup
 from patchq.plan.clock import Clock
 from patchq.plan.order import SubjectOrder
+from patchq.plan.position import Position
 from patchq.plan.schedule import Plan, Schedule
 from patchq.plan.state import State
 from patchq.plan.world import World
@@ -151,6 +153,8 @@ class Queue(IterableDataset[Subject]):
     def __getitem__(self, index: object) -> Subject:
         """The next patch of a cursor that rolls into the next epoch. As in TorchIO, `index` is ignored."""
         callers.refuse_outer_workers()
+        if (supply := overrides.supply_for(self)) is not None:
+            return supply.take()
         with self._passes.lock:
             cursor, self._cursor = self._cursor, None
             if cursor is None or not cursor[0].is_under_way(self._setup(), self._clock):
@@ -357,21 +361,53 @@ class Queue(IterableDataset[Subject]):
         return setup.schedule(current) if current.at_start else self._passes.loaded_terms(setup, current).schedule
 
     def _patches(self) -> Iterator[Subject]:
-        yield from begin_pass(self, Batching(*callers.outer_batching(self))).hand_over(one_by_one)
+        batching, changed = Batching(*callers.outer_batching(self)), overrides_of(self)
+        if not changed.by_index:
+            yield from begin_pass(self, batching).hand_over(one_by_one)
+            return
+        for warning in changed.doubled():
+            self._passes.notices.warn(warning)
+        start = self._clock.upcoming
+        yield from overrides.by_index(
+            self, lambda: self._indices(start, batching), lambda again: begin_pass(self, batching, again=again)
+        )
+
+    def _indices(self, start: Position, batching: Batching) -> range:
+        """Those that a loader would ask for, less what a loaded position has delivered."""
+        length, setup, done = len(self), self._setup(), 0
+        if not start.at_start:
+            start = start.on(setup.planner.world.size)
+            terms = self._passes.loaded_terms(setup, start)
+            whole = terms.planner.full_length(terms.schedule)
+            done = whole - terms.schedule.length + start.delivered
+            if length > whole:
+                done = (done + start.round * whole) % length
+        if batching.drop_last:
+            length -= (length - done) % batching.size
+        return range(done, length)
 
 
 # What the rest of the package needs of a queue. They are not methods, since a queue's methods are public for ever.
 
 
-def begin_pass(queue: Queue, batching: Batching, *, is_cursor: bool = False) -> Delivery:
-    """Begin the queue's next pass."""
+def begin_pass(queue: Queue, batching: Batching, *, is_cursor: bool = False, again: bool = False) -> Delivery:
+    """Begin the queue's next pass, or `again` a further round of its latest epoch."""
     with queue._passes.lock:
         setup = queue._setup()
         if setup.planner.splits and setup.planner.world.size > 1:
             callers.refuse_second_split()
         queue._batch_size, queue._cursor = max(queue._batch_size, batching.size), None
-        start = queue._clock.upcoming
-        return Delivery(queue._passes, setup, start, batching, is_cursor=is_cursor, verbose=queue.verbose)
+        for warning in overrides_of(queue).never_called():
+            queue._passes.notices.warn(warning)
+        start = queue._clock.next_round if again else queue._clock.upcoming
+        delivery = Delivery(queue._passes, setup, start, batching, is_cursor=is_cursor, verbose=queue.verbose)
+        if again:
+            delivery.claim()
+        return delivery
+
+
+def overrides_of(queue: Queue) -> Overrides:
+    return Overrides(type(queue), Queue)
 
 
 def hold_epoch(queue: Queue) -> None:

@@ -131,7 +131,7 @@ def test_the_trainer_does_no_work_for_each_patch(tmp_path, options):
         calls_in_the_trainer(SubjectsLoader(make_queue(subjects, 4 * size, 3 * size, **options), size))
         for size in (1, 40)
     )
-    assert many < few + 60  # One call for each patch would add 195.
+    assert many < few + 120  # A few are for each file that was read ahead. One for each patch would add 195.
     loading = ("torchio", "filelock", "patchq.cache", "patchq.sampling", "patchq.pipeline.batcher")
     assert [name for name in modules if name.startswith(loading)] == []
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()

@@ -16,7 +16,7 @@ from patchq.records import Patch
 
 def is_stock_collation(loader: tio.SubjectsLoader) -> bool:
     """Whether `batch_of` gives what the loader's `collate_fn` would."""
-    return loader.collate_fn is loader._collate
+    return loader.collate_fn is tio.SubjectsLoader._collate
 
 
 def batch_of(patches: Sequence[Patch], stacked: Mapping[str, torch.Tensor]) -> dict[str, Any]:

@@ -25,10 +25,15 @@ class SamplerSettings(NamedTuple):
 def settings_of(sampler: Any) -> SamplerSettings | None:
     """None for any other class, a subclass included: it may have changed anything."""
     kind = next((name for name, stock in _KINDS.items() if type(sampler) is stock), None)
-    if kind is None:
+    if kind is None or has_replaced_methods(sampler):
         return None
     name, probabilities = (getattr(sampler, a, None) for a in ("probability_map_name", "label_probabilities_dict"))
     return SamplerSettings(kind, tuple(sampler.patch_size.tolist()), name, probabilities)
+
+
+def has_replaced_methods(sampler: Any) -> bool:
+    """Whether its user has assigned a function in place of one of its class's methods."""
+    return any(callable(getattr(type(sampler), name, None)) for name in vars(sampler))
 
 
 def stock_sampler(kind: str, size: Sequence[int]) -> Any:

@@ -11,9 +11,10 @@ import torch
 
 from patchq.adapter import Subject
 from patchq.adapter.batches import batch_of, origin_of
+from patchq.adapter.convert import volume_of
 from patchq.adapter.copying import own_subject
 from patchq.errors import SubjectError
-from patchq.pipeline.allocation import Allocate
+from patchq.pipeline.allocation import Allocate, in_bytes, private_bytes
 from patchq.records import Patch
 from patchq.voxels import Array, Layout, Triple, Voxels, dimensions, read_padded, tensor_of
 
@@ -71,6 +72,11 @@ class Batcher:
         finally:
             for helper in helpers:
                 helper.result()
+
+
+def collate(subjects: Sequence[Subject]) -> dict[str, Any]:
+    """Stack subjects that are made already, as `Batcher.stack` does patches."""
+    return Batcher().stack([Patch(0, *volume_of(subject)) for subject in subjects], in_bytes(private_bytes))
 
 
 def _run(copies: list[_Copy]) -> None:

@@ -20,7 +20,7 @@ def outer_batching(queue: object) -> tuple[int, bool]:
 
     Without them, its first batch could not be told from a pass that is well under way.
     """
-    for frame in _frames("torch.utils.data._utils.fetch", depth=4):
+    for frame in _frames("torch.utils.data._utils.fetch", depth=8):
         fetcher, indices = frame.f_locals.get("self"), frame.f_locals.get("possibly_batched_index")
         if fetcher is not None and isinstance(indices, list):
             return len(indices), bool(fetcher.drop_last) and fetcher.dataset is queue
@@ -36,7 +36,7 @@ def refuse_outer_workers() -> None:
 
 
 def refuse_second_split() -> None:
-    for frame in _frames("accelerate.data_loader", depth=10):
+    for frame in _frames("accelerate.data_loader", depth=20):
         if type(frame.f_locals.get("self")).__name__ in ("IterableDatasetShard", "DataLoaderDispatcher"):
             raise ArgumentError(
                 "Accelerate is splitting a queue that is already split over the ranks, which would lose most of the "
@@ -56,9 +56,9 @@ def called_by_lightning() -> bool:
 
 def lightnings_training_step() -> int:
     """The steps that Lightning's trainer has taken, if it is now asking a stock loader for a training batch."""
-    for frame in _frames("loops.training_epoch_loop", depth=20):
+    for frame in _frames("loops.training_epoch_loop", depth=30):
         trainer = getattr(frame.f_locals.get("self"), "trainer", None)
-        if getattr(trainer, "training", False) and any(_frames("torch.utils.data._utils.fetch", depth=12)):
+        if getattr(trainer, "training", False) and any(_frames("torch.utils.data._utils.fetch", depth=20)):
             return int(getattr(trainer, "global_step", 0))
     return 0
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from patchq.adapter.samplers import settings_of
+from patchq.adapter.samplers import has_replaced_methods, settings_of
 from patchq.cache import container
 from patchq.cache.folder import Cache, CacheEntry
 from patchq.errors import ArgumentError
@@ -26,7 +26,7 @@ from patchq.voxels import Triple, tensor_of, values_of
 
 def rule_for(sampler: Any) -> Uniform | None:
     """The rule that `sampler` places patches by. None for an unknown class, a subclass included."""
-    if type(sampler) is ForegroundSampler:
+    if type(sampler) is ForegroundSampler and not has_replaced_methods(sampler):
         return rule_of(sampler)
     if (stock := settings_of(sampler)) is None:
         return None
