@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import traceback
 from typing import Any, TypeVar
 
 E = TypeVar("E", bound="PatchqError")
@@ -102,12 +104,21 @@ def _blend(error: type[PatchqError], built_in: type[BaseException]) -> Any:
     return type(error.__name__, (error, built_in), {"__reduce__": reduce, "__module__": error.__module__})
 
 
-def whole_number(name: str, value: Any, minimum: int = 0) -> int:
+def described(error: BaseException) -> str:
+    """An exception's class and message. If it has no message, the function that raised it."""
+    if str(error) or not (frames := traceback.extract_tb(error.__traceback__)):
+        return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__} in {frames[-1].name} ({frames[-1].filename}, line {frames[-1].lineno})"
+
+
+def whole_number(name: str, value: Any, minimum: int = 0, maximum: float = math.inf) -> int:
     """Return `value` as an int, or raise an error that names it."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise error_like(ArgumentError, TypeError, f"{name} must be an integer, not {value!r}.")
     if value < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, not {value}.")
+    if int(value) > maximum:
+        raise ArgumentError(f"{name} must be at most {maximum}, not {value}.")
     return int(value)
 
 

@@ -69,6 +69,8 @@ class Patch(NamedTuple):
     """Where a plain crop lies in its volume. None for what a user's sampler or transform made."""
     is_cut: bool = True
     """False while `voxels` are still the whole volume's."""
+    reshaped: tuple[str, ...] = ()
+    """The images that the patch transform has added, removed or given another shape."""
 
     @property
     def corner(self) -> Triple:
@@ -79,7 +81,7 @@ class Patch(NamedTuple):
         """The same patch with voxels of its own, which keep no volume in memory."""
         images = self.metadata.images.items()
         own: dict[str, Voxels] = {name: copy_box(self.voxels[name], self.corner, image.shape) for name, image in images}
-        return Patch(self.subject, self.metadata, own, self.start)
+        return Patch(self.subject, self.metadata, own, self.start, reshaped=self.reshaped)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Each image's voxels, to read and not to change."""

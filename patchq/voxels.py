@@ -17,7 +17,7 @@ Layout = tuple[tuple[int, ...], torch.dtype]
 
 ORIGIN = (0, 0, 0)
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LARGE = 1 << 16  # Voxels. From here up torch's copy, which costs more to start, is faster than NumPy's.
 
 
@@ -138,6 +138,14 @@ def contiguous(data: torch.Tensor) -> torch.Tensor:
 def copied(data: torch.Tensor) -> torch.Tensor:
     """A contiguous copy, outside any graph of gradients."""
     return data.detach().clone(memory_format=torch.contiguous_format)
+
+
+def flipped(data: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    """A copy, mirrored along these spatial axes."""
+    if not axes:
+        return copied(data)
+    as_signed = data.detach().view(_INTEGERS.get(data.dtype.itemsize, data.dtype))  # torch cannot flip uint16.
+    return as_signed.flip([1 + axis for axis in axes]).view(data.dtype)
 
 
 def padding_for(shape: Sequence[int], size: Sequence[int]) -> list[tuple[int, int]]:

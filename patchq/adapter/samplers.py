@@ -43,3 +43,17 @@ def stock_sampler(kind: str, size: Sequence[int]) -> Any:
 def needs_one_space(sampler: Any) -> bool:
     """Whether TorchIO will refuse a subject whose images lie in different spaces."""
     return type(sampler).__call__ is tio.data.PatchSampler.__call__
+
+
+def fault_of(sampler: Any) -> tuple[type[Exception], str] | None:
+    """Why a sampler can give no patch of any subject, and what TorchIO raises for that."""
+    name = type(sampler).__name__
+    if not needs_one_space(sampler) or has_replaced_methods(sampler):
+        return None
+    if type(sampler)._generate_patches is tio.data.PatchSampler._generate_patches:
+        fix = "Use tio.UniformSampler or another of its kind, or define _generate_patches in a subclass."
+        return NotImplementedError, f"The sampler, a {name}, is abstract and places no patches. {fix}"
+    if settings_of(sampler) is not None and len(sampler.patch_size) != 3:
+        fix = "For 2D slices, give a third size of 1."
+        return ValueError, f"The {name}'s patch_size must be three numbers, not {sampler.patch_size.tolist()}. {fix}"
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torchio as tio
@@ -64,3 +65,20 @@ def is_optional(step: Any) -> bool:
 def name_of(step: Any) -> str:
     step = step.transform if isinstance(step, Vouched) else step
     return str(getattr(step, "__qualname__", type(step).__name__))
+
+
+def faults_on_patches(transform: Any) -> Iterator[str]:
+    """What is wrong with any step that numbers the classes by those that it finds, as a patch may lack some."""
+    if isinstance(transform, tio.Compose | tio.OneOf):
+        for child in transform.transforms if isinstance(transform, tio.Compose) else transform.transforms_dict:
+            yield from faults_on_patches(child)
+    elif isinstance(transform, tio.OneHot) and transform.num_classes in (None, -1) and not transform.invert_transform:
+        yield (
+            "OneHot in patch_transform has no num_classes, so a patch that lacks the highest class gets fewer "
+            "channels. Pass num_classes."
+        )
+    elif isinstance(transform, tio.SequentialLabels):
+        yield (
+            "SequentialLabels in patch_transform gives a class another number in each patch that lacks a lower one. "
+            "Use tio.RemapLabels."
+        )

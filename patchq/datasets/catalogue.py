@@ -6,6 +6,7 @@ import bisect
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,21 +25,28 @@ NUM_SAMPLES = "num_samples"
 class Catalogue:
     """A snapshot of a dataset's subjects, unloaded. They are None where the dataset does not show them."""
 
-    def __init__(self, dataset: Any, samples_per_volume: int) -> None:
+    def __init__(self, dataset: Any, samples_per_volume: Any) -> None:
         self.dataset = dataset
         self.subjects = _unloaded(dataset)
         if not self.subjects:
             raise ArgumentError("The subjects dataset is empty. Give the queue at least one subject.")
         self.origins = {id(leaf): Origin.of(leaf) for leaf in _nodes(dataset) if not _passes_through(leaf)}
-        self.counts: Ints = np.full(len(self.subjects), samples_per_volume, dtype=np.int64)
-        self.has_counts = False
+        self.has_counts = any(subject is not None and NUM_SAMPLES in subject for subject in self.subjects)
         """Whether any subject has `num_samples` among its items, so that batches need it from all."""
-        for index, subject in enumerate(self.subjects):
-            if (count := _own_count(subject)) is not None:
-                self.has_counts |= NUM_SAMPLES in subject
-                valid = type(count) is int and count >= 0
-                name = "" if valid else f"{self.name(index)}: num_samples"
-                self.counts[index] = count if valid else whole_number(name, count)
+        counts = list(map(_own_count, self.subjects))
+        if any(count is None for count in counts):  # Otherwise it may be anything, as in TorchIO.
+            samples_per_volume = whole_number("samples_per_volume", samples_per_volume, 0, sys.maxsize)
+        for index, count in enumerate(counts):
+            if count is None:
+                counts[index] = samples_per_volume
+            elif type(count) is not int or not 0 <= count <= sys.maxsize:
+                counts[index] = whole_number(f"{self.name(index)}: num_samples", count, 0, sys.maxsize)
+        if (total := sum(counts)) > sys.maxsize:
+            raise ArgumentError(
+                f"The subjects ask for {total} patches, and an epoch can have at most {sys.maxsize}. "
+                "Lower samples_per_volume or num_samples."
+            )
+        self.counts: Ints = np.array(counts, np.int64)
         if not self.counts.any():
             raise ArgumentError("Every subject asks for 0 patches. Raise samples_per_volume or num_samples.")
 

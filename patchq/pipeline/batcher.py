@@ -76,7 +76,8 @@ class Batcher:
 
 def collate(subjects: Sequence[Subject]) -> dict[str, Any]:
     """Stack subjects that are made already, as `Batcher.stack` does patches."""
-    return Batcher().stack([Patch(0, *volume_of(subject)) for subject in subjects], in_bytes(private_bytes))
+    patches = [Patch(row, *volume_of(subject)) for row, subject in enumerate(subjects)]
+    return Batcher().stack(patches, in_bytes(private_bytes))
 
 
 def _run(copies: list[_Copy]) -> None:
@@ -90,11 +91,12 @@ def _stacked_layouts(patches: Sequence[Patch]) -> dict[str, Layout]:
     kinds = {patch.metadata: patch for patch in patches}  # The crops of one volume have one.
     for metadata, patch in kinds.items():
         if metadata.images.keys() != first.keys():
-            raise _mismatch(patches[0], patch, f"the images {list(first)} and {list(metadata.images)}")
+            names = first.keys() ^ metadata.images.keys()
+            raise _mismatch(patches[0], patch, names, f"the images {list(first)} and {list(metadata.images)}")
         for name, image in metadata.images.items():
             if image.shape != first[name].shape:
                 shapes = f"{dimensions(first[name].shape)} and {dimensions(image.shape)}"
-                raise _mismatch(patches[0], patch, f"the shapes {shapes} in {name!r}")
+                raise _mismatch(patches[0], patch, {name}, f"the shapes {shapes} in {name!r}")
     return {
         name: ((len(patches), *image.shape), _widest([metadata.images[name].dtype for metadata in kinds]))
         for name, image in first.items()
@@ -105,7 +107,17 @@ def _widest(dtypes: list[torch.dtype]) -> torch.dtype:
     return functools.reduce(torch.promote_types, dict.fromkeys(dtypes))
 
 
-def _mismatch(first: Patch, other: Patch, what: str) -> SubjectError:
+def _mismatch(first: Patch, other: Patch, names: set[str], what: str) -> SubjectError:
+    if names.intersection(first.reshaped + other.reshaped):
+        return SubjectError(
+            f"patch_transform has made patches that cannot share a batch: they have {what}. Give its steps fixed "
+            "sizes, as with tio.OneHot(num_classes), or pass a collate_fn."
+        )
+    if first.start is None and first.subject == other.subject:
+        return SubjectError(
+            f"Two patches of {origin_of(first)} cannot share a batch: they have {what}. "
+            "Make the sampler and the random transforms give one shape, or pass a collate_fn."
+        )
     return SubjectError(
         f"Patches of {origin_of(first)} and {origin_of(other)} cannot share a batch: they have {what}. "
         "Make the subjects alike, or pass a collate_fn. queue.check() lists all that differ."

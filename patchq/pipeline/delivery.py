@@ -28,6 +28,7 @@ class Delivery:
         self, passes: Passes, setup: Setup, start: Position, batching: Batching, *, is_cursor: bool, verbose: bool
     ) -> None:
         self._passes, self._setup, self._verbose = passes, setup, verbose
+        setup.require_working_sampler()
         start = start.on(setup.planner.world.size)
         if setup.planner.order is not None:
             setup.planner.order.announce(start.keyed_epoch)

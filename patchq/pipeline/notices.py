@@ -6,7 +6,7 @@ import logging
 import warnings
 from collections.abc import Container, Iterator
 
-from patchq.adapter.steps import steps_of
+from patchq.adapter.steps import faults_on_patches, steps_of
 from patchq.cache.head import Head
 from patchq.pipeline import callers
 from patchq.pipeline.setup import Setup
@@ -48,6 +48,8 @@ class Notices:
         if self._setup is not setup:
             self._setup, self._lengths = setup, set()
             self.log_cache(setup)
+            for fault in faults_on_patches(setup.arguments.patch_transform):
+                self.warn(fault)
         self._lengths.add(length)
         for topic, message in _about_epoch(setup, start.keyed_epoch, self._lengths, self._said):
             self.warn(message, topic)

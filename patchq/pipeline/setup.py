@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 import multiprocessing
+import numbers
 import os
+import sys
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from patchq.adapter.samplers import fault_of
 from patchq.datasets.catalogue import Catalogue
 from patchq.errors import ArgumentError, error_like, one_of, whole_number
 from patchq.pipeline.memory import Budget
@@ -24,6 +28,8 @@ from patchq.plan.world import World
 from patchq.visits.maker import PatchMaker
 from patchq.visits.source import VolumeSource
 from patchq.workers.pool import Options
+
+MOST_WORKERS = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +63,13 @@ class Setup:
     def __init__(self, arguments: Arguments, order: SubjectOrder | None, world: World) -> None:
         _validate(arguments, order)
         self.arguments = given = arguments
-        self.max_length, self.workers = int(given.max_length), int(given.num_workers)
+        self.max_length, self.workers = _buffer_length(given.max_length), int(given.num_workers)
         self.skips = given.on_error == "skip"
         worker_seed = key_of("workers", int(given.seed), world.rank) >> 2
         self.options = Options(
             given.multiprocessing_context, given.timeout, given.worker_init_fn, worker_seed, given.subjects_dataset
         )
-        self.catalogue = Catalogue(given.subjects_dataset, int(given.samples_per_volume))
+        self.catalogue = Catalogue(given.subjects_dataset, given.samples_per_volume)
         self.planner = Planner(
             self.catalogue.counts,
             world,
@@ -87,15 +93,20 @@ class Setup:
             self._latest = key, self.planner.schedule(position)
         return self._latest[1]
 
+    def require_working_sampler(self) -> None:
+        """Not a part of construction, since a queue with any sampler has its lengths."""
+        if (fault := fault_of(self.arguments.sampler)) is not None:
+            raise error_like(ArgumentError, *fault)
+
     def budget(self) -> Budget:
         return Budget(self.max_length, self.workers, self.arguments.prefetch_factor, int(self.catalogue.counts.max()))
 
     def settings(self) -> dict[str, Any]:
         """What a saved state must agree on."""
-        sampler = self.arguments.sampler
+        sampler, count = self.arguments.sampler, self.arguments.samples_per_volume
         return {
             "max_length": self.max_length,
-            "samples_per_volume": int(self.arguments.samples_per_volume),
+            "samples_per_volume": int(count) if isinstance(count, numbers.Integral | torch.Tensor) else None,
             "shuffle_patches": bool(self.arguments.shuffle_patches),
             "sampler": type(sampler).__name__,
             "patch_size": np.asarray(getattr(sampler, "patch_size", None)).tolist(),
@@ -104,8 +115,8 @@ class Setup:
 
 
 def _validate(given: Arguments, order: SubjectOrder | None) -> None:
-    whole_number("max_length", given.max_length, 1)
-    for name in ("samples_per_volume", "num_workers", "seed", "order_seed"):
+    whole_number("num_workers", given.num_workers, 0, MOST_WORKERS)
+    for name in ("seed", "order_seed"):
         whole_number(name, getattr(given, name))
     one_of("uneven", given.uneven, "keep", "pad", "drop")
     one_of("on_error", given.on_error, "raise", "skip")
@@ -134,6 +145,13 @@ def _validate(given: Arguments, order: SubjectOrder | None) -> None:
             f"uneven={given.uneven!r} needs every rank's share, which only a DistributedSampler or a ShardSampler "
             f"tells, not a {type(order.sampler).__name__}. Use one of those, or shard=True."
         )
+
+
+def _buffer_length(value: Any) -> int:
+    """TorchIO takes 1e3 and infinity too."""
+    if isinstance(value, float) and (value.is_integer() or value == math.inf):
+        value = int(min(value, sys.maxsize))
+    return whole_number("max_length", value, 1)
 
 
 def _is_iterable(value: Any) -> bool:

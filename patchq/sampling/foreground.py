@@ -78,7 +78,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         foreground: The share of patches centred on the foreground.
 
     Raises:
-        ArgumentError: If `foreground` is not from 0 to 1.
+        ArgumentError: If `patch_size` is not one or three positive integers, or `foreground` is not from 0 to 1.
 
     Example:
         >>> import torch, torchio as tio
@@ -92,7 +92,13 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
     def __init__(
         self, patch_size: int | Sequence[int], label_name: str | None = None, *, foreground: float = 0.33
     ) -> None:
-        super().__init__(patch_size)
+        sizes = np.ravel(np.array(patch_size, object)).tolist()
+        if len(sizes) not in (1, 3) or not all(hasattr(n, "__index__") and 0 < n < 1 << 16 for n in sizes):
+            raise ArgumentError(
+                f"patch_size must be one integer or three, from 1 to 65535, not {patch_size!r}. "
+                "For 2D slices, give a third size of 1."
+            )
+        super().__init__(sizes * (3 // len(sizes)))
         if not isinstance(foreground, int | float) or not 0 <= foreground <= 1:
             raise ArgumentError(f"foreground must be a share from 0 to 1, not {foreground!r}.")
         self.label_name = label_name

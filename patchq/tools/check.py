@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from patchq.adapter.steps import faults_on_patches
 from patchq.machine import pretty_size
 from patchq.pipeline.setup import Setup
 from patchq.plan.position import Position
@@ -17,6 +18,7 @@ from patchq.plan.schedule import Plan, Visit
 from patchq.plan.world import World
 from patchq.tools.examine import Examiner, Findings
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
+from patchq.voxels import dimensions
 from patchq.workers.chores import run_all, spare_cores
 
 
@@ -67,6 +69,7 @@ class Report:
 
 
 def check(setup: Setup, epoch: int, batch_size: int) -> Report:
+    setup.require_working_sampler()
     catalogue, planner = setup.catalogue, setup.planner
     counts = enumerate(catalogue.counts.tolist())
     visits = [Visit(index, (), count, planner.seed, (epoch, index)) for index, count in counts if count]
@@ -82,6 +85,8 @@ def check(setup: Setup, epoch: int, batch_size: int) -> Report:
         for index in sorted(found)
         for kind, message in found[index].problems
     ]
+    faults = list(faults_on_patches(setup.arguments.patch_transform)) or _varying_patches(found.values())
+    problems += [Problem("patch_transform", None, [], fault) for fault in faults]
     ranks = [rank_epoch(rank, plan, batch_size) for rank, plan in _plans(setup, epoch)]
     if len({rank.steps for rank in ranks}) > 1:
         fix = 'Use shard=True, or pass uneven="pad" or uneven="drop".'
@@ -102,6 +107,16 @@ def _plans(setup: Setup, epoch: int) -> Iterator[tuple[int, Plan]]:
         order = None if planner.order is None else planner.order.on_rank(rank)
         theirs = dataclasses.replace(planner, world=World(rank, planner.world.size), order=order)
         yield rank, theirs.schedule(Position(epoch)).plan()
+
+
+def _varying_patches(found: Collection[Findings]) -> list[str]:
+    faults = []
+    for name in sorted({name for one in found for name in one.reshaped}):
+        shapes = {dimensions(patch.get(name, ())) or "absent" for one in found for patch in one.patch_shapes}
+        if len(shapes) > 1:
+            shown = ", ".join(sorted(shapes)[:4])
+            faults.append(f"It makes {name!r} differ between patches ({shown}). Give its steps fixed sizes.")
+    return faults
 
 
 def _odd_channels(found: dict[int, Findings]) -> Iterator[tuple[int, tuple[str, str]]]:

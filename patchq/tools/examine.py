@@ -14,7 +14,7 @@ import torch
 
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.subjects import images_of, is_loaded, paths_of, read_file
-from patchq.errors import SubjectError
+from patchq.errors import SubjectError, described
 from patchq.files.members import extension
 from patchq.pipeline.memory import Footprint, widest_footprint
 from patchq.plan.schedule import Visit
@@ -26,6 +26,8 @@ from patchq.visits.maker import OpenVisit, VisitHandler
 from patchq.voxels import tensor_of
 from patchq.workers.slots import Slots
 
+_PATCHES_TRIED = 4
+
 
 @dataclass
 class Findings:
@@ -34,6 +36,9 @@ class Findings:
     problems: list[tuple[str, str]] = field(default_factory=list)
     """The kind and the message of each."""
     channels: dict[str, int] | None = None
+    patch_shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
+    reshaped: set[str] = field(default_factory=set)
+    """The images that the patch transform has reshaped in any patch."""
     volume_bytes: int = 0
     footprint: Footprint | None = None
 
@@ -45,7 +50,7 @@ class Findings:
             while isinstance(error.__cause__, SubjectError):  # Without the subject's name, which is shown apart.
                 error = error.__cause__
             named = isinstance(error, SubjectError)
-            self.problems.append((kind, str(error) if named else f"{type(error).__name__}: {error}"))
+            self.problems.append((kind, str(error) if named else described(error)))
 
 
 class Examiner(VisitHandler):
@@ -69,9 +74,12 @@ class Examiner(VisitHandler):
         found.volume_bytes = volume.metadata.nbytes
         if self._can_be_sampled(volume, found):
             with found.catching("sampling"):
-                numbers = range(1 if self.maker.rule is not None else request.quota)
+                tries = 1 if self.maker.patch_transform is None else min(request.quota, _PATCHES_TRIED)
+                numbers = range(tries if self.maker.rule is not None else request.quota)
                 for patch in OpenVisit(self.maker, request, loaded, metrics).patches(numbers, metrics):
                     found.footprint = widest_footprint(self.maker, patch)
+                    found.patch_shapes.append({name: image.shape for name, image in patch.metadata.images.items()})
+                    found.reshaped.update(patch.reshaped)
         for name, image in images.items():
             found.problems += _bad_values(name, tensor_of(volume.voxels[name]), image.is_label)
         if not any(kind == "NaN" for kind, _ in found.problems):

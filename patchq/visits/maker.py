@@ -12,10 +12,10 @@ from patchq.adapter.convert import crops_of, subject_of, whole_subject, with_ite
 from patchq.adapter.copying import patch_of
 from patchq.adapter.samplers import needs_one_space
 from patchq.adapter.steps import name_of, steps_of
-from patchq.adapter.subjects import require_subject, shallow_copy
+from patchq.adapter.subjects import images_of, require_subject, shallow_copy, voxels
 from patchq.cache.readahead import read_ahead
 from patchq.datasets.catalogue import NUM_SAMPLES
-from patchq.errors import SubjectError, error_like
+from patchq.errors import SubjectError, described, error_like
 from patchq.isolation.generators import GeneratorFinder, OwnGenerator
 from patchq.isolation.scope import isolated
 from patchq.plan.schedule import Visit
@@ -83,7 +83,7 @@ class PatchMaker:
         try:
             yield
         except Exception as error:
-            cause = str(error) if isinstance(error, SubjectError) else f"{type(error).__name__}: {error}"
+            cause = str(error) if isinstance(error, SubjectError) else described(error)
             raise error_like(SubjectError, type(error), f"{self.name(visit)}: {cause}") from error
 
 
@@ -133,11 +133,12 @@ class OpenVisit:
                     subject = subject_of(crops[turn].metadata, crops[turn].tensors(), crops[turn].start)
                 else:
                     subject = self._sample(number)
+                before = _shapes_of(subject)
                 if maker.patch_transform is not None:
                     with metrics.timing("patch_transform"):
                         subject = self._augment(subject, number)
                 patch = patch_of(self.visit.subject, subject, self.volume.metadata)
-            yield patch
+            yield patch._replace(reshaped=tuple({name for name, _ in before ^ _shapes_of(subject)}))
 
     def _sample(self, number: int) -> Subject:
         """Run a user's sampler. It may keep state, as a grid does, so earlier patches are drawn and dropped."""
@@ -169,6 +170,10 @@ class OpenVisit:
         with isolated(sequence(self.visit, Use.PATCH_TRANSFORM, number), self._transform_generators):
             result = augment(self._maker.patch_transform, patch, self._surroundings if is_plain_crop else None)
         return _require_patch(result, "patch_transform")
+
+
+def _shapes_of(subject: Subject) -> set[tuple[str, tuple[int, ...]]]:
+    return {(name, tuple(voxels(image).shape)) for name, image in images_of(subject).items()}
 
 
 def _require_patch(value: Any, maker: str) -> Subject:

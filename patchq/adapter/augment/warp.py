@@ -14,7 +14,7 @@ from patchq.adapter.augment.geometry import mapping_of
 from patchq.adapter.subjects import images_of, voxels
 from patchq.transforms.mapping import Mapping
 from patchq.transforms.resample import KERNELS, resample, resample_with_itk
-from patchq.voxels import Array, contiguous, copied, padding_for, values_of
+from patchq.voxels import Array, contiguous, flipped, padding_for, values_of
 
 
 class Recipe(NamedTuple):
@@ -68,9 +68,7 @@ def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -
         resampling = [step for step in steps if type(step) is not tio.Flip]
         kinds = [_interpolation(resampling, image) for image in images]
         if (axes := mapping.only_flips()) is not None and KERNELS.keys() >= set(kinds):
-            datas = [
-                voxels(image).flip([1 + axis for axis in axes]) if axes else copied(voxels(image)) for image in images
-            ]
+            datas = [flipped(voxels(image), axes) for image in images]
             made = [data.float() if resampling else data for data in datas]
         else:
             mapping.add_shift(patch[tio.LOCATION][:3].clamp(min=0).tolist())
