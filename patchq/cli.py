@@ -16,7 +16,7 @@ from patchq.datasets.folders import load_subjects
 from patchq.errors import PatchqError
 from patchq.machine import pretty_size
 from patchq.plan.world import World
-from patchq.queue import Queue, setup_of
+from patchq.queue import Queue, engine_of
 from patchq.sampling.foreground import ForegroundSampler
 from patchq.tools.check import check as run_check
 
@@ -66,7 +66,7 @@ def check(
             seed=0,
             shard=World(0, world_size),
         )
-        report = run_check(setup_of(queue), 0, batch_size)
+        report = run_check(engine_of(queue).setup(), 0, batch_size)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     raise typer.Exit(0 if report.ok else 1)
 

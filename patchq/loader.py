@@ -13,13 +13,13 @@ from torch.utils.data import DataLoader
 
 from patchq import adapter
 from patchq.adapter.batches import is_stock_collation
-from patchq.errors import ArgumentError
+from patchq.errors import ArgumentError, whole_number
 from patchq.pipeline import callers
 from patchq.pipeline.batcher import collate
 from patchq.pipeline.chain import Batch, Batching
 from patchq.pipeline.delivery import one_by_one
 from patchq.pipeline.device import Mover, one_ahead, pinned, pinning_device
-from patchq.queue import Queue, adopt_loader_options, begin_pass, hold_epoch, overrides_of
+from patchq.queue import Queue, engine_of
 
 
 class _EpochSampler:
@@ -35,7 +35,7 @@ class _EpochSampler:
         if not callers.called_by_fabric():
             self._queue.set_epoch(epoch)
         if callers.called_by_lightning():
-            hold_epoch(self._queue)
+            engine_of(self._queue).clock().hold_epoch()
 
 
 class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
@@ -117,14 +117,14 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
                 "Pass shard=True or subject_sampler to the Queue instead."
             )
         super().__init__(dataset, **kwargs)
-        adopt_loader_options(dataset, batch_size=batch_size or 1, **for_workers)
+        _pass_on(dataset, batch_size=batch_size or 1, **for_workers)
         self.__dict__.update(sampler=_EpochSampler(dataset), num_workers=dataset.num_workers)  # DataLoader forbids it.
         # Accelerate then leaves this loader whole, and saves its state with the rest.
         self._is_accelerate_prepared = self.use_stateful_dataloader = True
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.dataset, Queue):
-            return (self._through_overrides if overrides_of(self.dataset).any else self._batches)(self.dataset)
+            return (self._through_overrides if engine_of(self.dataset).overrides.any else self._batches)(self.dataset)
         batches: Iterator[Any] = super().__iter__()
         if self.device is None:
             return batches
@@ -178,7 +178,7 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
                 batches = _each(mover.receive, one_ahead(_each(mover.send, batches)))
             return batches
 
-        yield from begin_pass(queue, batching).hand_over(stages)
+        yield from engine_of(queue).begin_pass(batching).hand_over(stages)
 
     def _through_overrides(self, queue: Queue) -> Iterator[Any]:
         """A subclass sees each patch in the trainer's process. Nothing is ahead, so the position stays exact."""
@@ -203,6 +203,27 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
             warnings.warn("pin_memory is set, but there is no CUDA device to pin memory for.", stacklevel=3)
             return None
         return pinning_device(self.device) if self.pin_memory else None
+
+
+def _pass_on(
+    queue: Queue,
+    *,
+    batch_size: int,
+    num_workers: int,
+    timeout: float,
+    worker_init_fn: Callable[[int], None] | None,
+    multiprocessing_context: Any,
+    prefetch_factor: int | None,
+) -> None:
+    """Give a queue the loader's options for its workers, where it has none of its own."""
+    engine = engine_of(queue)
+    queue.num_workers = queue.num_workers or whole_number("num_workers", num_workers)
+    queue.timeout = queue.timeout or timeout or None
+    queue.multiprocessing_context = queue.multiprocessing_context or multiprocessing_context
+    engine.worker_init_fn = engine.worker_init_fn or worker_init_fn
+    engine.batch_size = max(engine.batch_size, batch_size)
+    if prefetch_factor is not None:
+        engine.prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
 
 
 def _each(convert: Callable[[Any], Any], batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.context import BaseContext
@@ -13,19 +11,12 @@ import torch
 from torch.utils.data import IterableDataset
 
 from patchq.adapter import Subject
-from patchq.datasets.catalogue import parts_of
-from patchq.errors import ArgumentError, whole_number
+from patchq.errors import whole_number
 from patchq.machine import pretty_size
-from patchq.pipeline import callers, overrides, resume
-from patchq.pipeline.chain import Batching
-from patchq.pipeline.delivery import Delivery, one_by_one
-from patchq.pipeline.overrides import Overrides
-from patchq.pipeline.passes import Passes
-from patchq.pipeline.setup import Arguments, Setup
-from patchq.plan.clock import Clock
-from patchq.plan.order import SubjectOrder
-from patchq.plan.position import Position
-from patchq.plan.schedule import Plan, Schedule
+from patchq.pipeline import callers
+from patchq.pipeline.engine import Engine
+from patchq.pipeline.overrides import Overrides, supply_for
+from patchq.plan.schedule import Plan
 from patchq.plan.state import State
 from patchq.plan.world import World
 from patchq.stats import Stats
@@ -36,12 +27,7 @@ from patchq.tools.prepare import prepare
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-
-_SET_BY_LOADER = ("prefetch_factor", "worker_init_fn")
-_ARGUMENTS = [
-    f"_{field.name}" if field.name in _SET_BY_LOADER else field.name for field in dataclasses.fields(Arguments)
-]
-_NOT_COPIED = ("_passes", "_frozen", "_cursor")
+_FIRST_RELEASES_FIELDS = ("_clock", "_order", "_prefetch_factor", "_worker_init_fn")
 
 
 class Queue(IterableDataset[Subject]):
@@ -88,11 +74,6 @@ class Queue(IterableDataset[Subject]):
         {(1, 4, 4, 4)}
     """
 
-    _frozen: tuple[list[Any], Setup] | None
-    _cursor: tuple[Delivery, Iterator[Subject]] | None
-    _batch_size = 1
-    """The largest that it has been asked for, for `get_max_memory`."""
-
     def __init__(
         self,
         subjects_dataset: Any,
@@ -135,36 +116,22 @@ class Queue(IterableDataset[Subject]):
         self.on_error = on_error
         self.timeout = timeout
         self.multiprocessing_context = multiprocessing_context
-        self._prefetch_factor = 2
-        self._worker_init_fn: Callable[[int], None] | None = None
-        self._order: SubjectOrder | None = None
-        self._start_afresh(Passes(Clock()))
-        setup = self._setup()
-        if self._order is not None and self._order.constant:
-            setup.schedule(self._clock.current)  # Its indices can be checked now.
+        self._patchq = Engine(self, Overrides(type(self), Queue))
+        if (order := self._patchq.setup().planner.order) is not None and order.constant:
+            self._patchq.schedule()  # Its indices can be checked now.
 
     def __len__(self) -> int:
         return self.iterations_per_epoch
 
     def __iter__(self) -> Iterator[Subject]:
         callers.refuse_outer_workers()
-        return self._patches()
+        return self._patchq.patches(self)
 
     def __getitem__(self, index: object) -> Subject:
         """The next patch of a cursor that rolls into the next epoch. As in TorchIO, `index` is ignored."""
         callers.refuse_outer_workers()
-        if (supply := overrides.supply_for(self)) is not None:
-            return supply.take()
-        with self._passes.lock:
-            cursor, self._cursor = self._cursor, None
-            if cursor is None or not cursor[0].is_under_way(self._setup(), self._clock):
-                delivery = begin_pass(self, Batching(), is_cursor=True)
-                if not delivery.is_under_way(self._setup(), self._clock):
-                    raise ArgumentError(f"Epoch {self.epoch} has no patches on this rank, so there is no next one.")
-                cursor = delivery, delivery.hand_over(one_by_one)
-            patch = next(cursor[1])
-            self._cursor = cursor
-        return patch
+        supply = supply_for(self)
+        return self._patchq.next_patch() if supply is None else supply.take()
 
     def __repr__(self) -> str:
         names = ("max_length", "num_subjects", "num_patches", "samples_per_volume", "iterations_per_epoch")
@@ -177,14 +144,11 @@ class Queue(IterableDataset[Subject]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in _NOT_COPIED}
-        clock = self._passes.clock
-        position = None if clock.reached.at_start else self._passes.state(self._setup())
-        return {**state, "_clock": copy.copy(clock), "_position": position}
+        return {**vars(self), "_patchq": self._patchq.for_a_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start_afresh(Passes(state.pop("_clock"), state.pop("_position", None)))
-        vars(self).update(state)
+        saved = state.pop("_patchq", None) or {name[1:]: state.pop(name) for name in _FIRST_RELEASES_FIELDS}
+        vars(self).update(state, _patchq=Engine(self, Overrides(type(self), Queue), saved))
 
     @property
     def shuffle_subjects(self) -> bool:
@@ -198,28 +162,28 @@ class Queue(IterableDataset[Subject]):
     @property
     def iterations_per_epoch(self) -> int:
         """This rank's patches in the epoch last set or begun."""
-        return self._setup().planner.full_length(self._schedule())
+        return self._patchq.setup().planner.full_length(self._patchq.schedule())
 
     @property
     def num_subjects(self) -> int:
         """This rank's subjects in that epoch."""
-        order = self._setup().planner.order
-        return len(self._schedule().visits) if order is None else len(order)
+        order = self._patchq.setup().planner.order
+        return len(self._patchq.schedule().visits) if order is None else len(order)
 
     @property
     def num_patches(self) -> int:
         """The patches in the buffer now."""
-        return self._passes.server.buffered
+        return self._patchq.passes.server.buffered
 
     @property
     def epoch(self) -> int:
         """The epoch last set or begun."""
-        return self._clock.current.epoch
+        return self._patchq.clock().current.epoch
 
     @property
     def stats(self) -> Stats:
         """Where the time of the epoch last begun has gone."""
-        return self._passes.stats
+        return self._patchq.passes.stats
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`, from its start or from a position that was just loaded.
@@ -230,18 +194,15 @@ class Queue(IterableDataset[Subject]):
         Raises:
             ArgumentError: If `epoch` is negative or not an integer.
         """
-        self._clock.set_epoch(epoch := whole_number("epoch", epoch))
-        if self._order is not None:
-            self._order.announce(epoch)
+        self._patchq.set_epoch(whole_number("epoch", epoch))
 
     def plan(self) -> Plan:
         """This rank's dataset indices and patch counts for the epoch last set or begun."""
-        return self._schedule().plan()
+        return self._patchq.schedule().plan()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered patch, as JSON types."""
-        self._hear_the_sampler()
-        return self._passes.state(self._setup())
+        return self._patchq.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved position, with that state's seed.
@@ -252,13 +213,7 @@ class Queue(IterableDataset[Subject]):
         Raises:
             StateError: If it is damaged, or was saved with another dataset or other settings.
         """
-        state = State.from_dict(state_dict)
-        self._hear_the_sampler()
-        resume.admit(self._setup(), state, self._passes.notices.warn)
-        self.seed, self._frozen = state.seed, None
-        if self._order is not None:
-            self._order.announce(state.position.keyed_epoch)
-        self._passes.load(self._setup(), state)
+        self._patchq.load(State.from_dict(state_dict))
 
     def get_max_memory(self, subject: Subject | None = None) -> int:
         """The most bytes that patches take before they are handed over: in the buffer, in flight and in batches.
@@ -269,7 +224,7 @@ class Queue(IterableDataset[Subject]):
         Raises:
             SubjectError: If it cannot be read, transformed or sampled.
         """
-        return max_memory(self._setup(), self._schedule(), self._batch_size, subject)
+        return max_memory(self._patchq.setup(), self._patchq.schedule(), self._patchq.batch_size, subject)
 
     def get_max_memory_pretty(self, subject: Subject | None = None) -> str:
         """`get_max_memory` as text, such as "1.2 GiB".
@@ -286,8 +241,8 @@ class Queue(IterableDataset[Subject]):
             ArgumentError: If there is no `cache_dir`.
             SubjectError: At the end, with every subject that failed, unless `on_error` is "skip".
         """
-        self._passes.notices.log_cache(self._setup())
-        prepare(self._setup(), self._passes.notices.warn)
+        self._patchq.passes.notices.log_cache(self._patchq.setup())
+        prepare(self._patchq.setup(), self._patchq.passes.notices.warn)
 
     def check(self, *, batch_size: int = 1) -> Report:
         """Read every subject, then print and return every problem and what each rank will serve.
@@ -295,7 +250,7 @@ class Queue(IterableDataset[Subject]):
         Args:
             batch_size: For the steps and the memory in the report.
         """
-        report = check(self._setup(), self.epoch, whole_number("batch_size", batch_size, 1))
+        report = check(self._patchq.setup(), self.epoch, whole_number("batch_size", batch_size, 1))
         print(report)
         return report
 
@@ -310,143 +265,19 @@ class Queue(IterableDataset[Subject]):
         """
         from patchq.tools.plot import plot
 
-        return plot(self._setup(), self._schedule(), whole_number("num_patches", num_patches, 1))
+        return plot(self._patchq.setup(), self._patchq.schedule(), whole_number("num_patches", num_patches, 1))
 
     def refresh(self) -> None:
         """Take in changes made in place to the dataset, its subjects, a transform or a sampler."""
         self.close()
-        self._frozen = None
-        if self._order is not None:
-            self._order.drawn = {}
+        self._patchq.forget()
 
     def close(self) -> None:
         """End the workers and empty the buffer. A later pass starts them again."""
-        with self._passes.lock:
-            self._passes.server.close()
-
-    def _start_afresh(self, passes: Passes) -> None:
-        self._passes = passes
-        self._frozen = self._cursor = None
-
-    @property
-    def _clock(self) -> Clock:
-        self._hear_the_sampler()
-        return self._passes.clock
-
-    def _hear_the_sampler(self) -> None:
-        """Tell the clock of any `set_epoch` on the subject sampler."""
-        order = self._subject_order()
-        if order is not None and (epoch := order.requested_epoch()) is not None:
-            self._passes.clock.set_epoch(epoch)
-
-    def _subject_order(self) -> SubjectOrder | None:
-        if self.subject_sampler is None:
-            self._order = None
-        elif self._order is None or self._order.sampler is not self.subject_sampler:
-            self._order = SubjectOrder(self.subject_sampler)
-        return self._order
-
-    def _setup(self) -> Setup:
-        """The arguments as they are now. The world is looked up each time, as the group may come later."""
-        order = self._subject_order()
-        world = self.shard if isinstance(self.shard, World) else World.detect() if order is None else order.world()
-        values = [getattr(self, name) for name in _ARGUMENTS]
-        parts = [*values, world, *parts_of(self.subjects_dataset)]
-        if self._frozen is None or not _same(parts, self._frozen[0]):
-            self._frozen = parts, Setup(Arguments(*values), order, world)
-        return self._frozen[1]
-
-    def _schedule(self) -> Schedule:
-        setup, current = self._setup(), self._clock.current
-        return setup.schedule(current) if current.at_start else self._passes.loaded_terms(setup, current).schedule
-
-    def _patches(self) -> Iterator[Subject]:
-        batching, changed = Batching(*callers.outer_batching(self)), overrides_of(self)
-        if not changed.by_index:
-            yield from begin_pass(self, batching).hand_over(one_by_one)
-            return
-        for warning in changed.doubled():
-            self._passes.notices.warn(warning)
-        start = self._clock.upcoming
-        yield from overrides.by_index(
-            self, lambda: self._indices(start, batching), lambda again: begin_pass(self, batching, again=again)
-        )
-
-    def _indices(self, start: Position, batching: Batching) -> range:
-        """Those that a loader would ask for, less what a loaded position has delivered."""
-        length, setup, done = len(self), self._setup(), 0
-        if not start.at_start:
-            start = start.on(setup.planner.world.size)
-            terms = self._passes.loaded_terms(setup, start)
-            whole = terms.planner.full_length(terms.schedule)
-            done = whole - terms.schedule.length + start.delivered
-            if length > whole:
-                done = (done + start.round * whole) % length
-        if batching.drop_last:
-            length -= (length - done) % batching.size
-        return range(done, length)
+        with self._patchq.passes.lock:
+            self._patchq.passes.server.close()
 
 
-# What the rest of the package needs of a queue. They are not methods, since a queue's methods are public for ever.
-
-
-def begin_pass(queue: Queue, batching: Batching, *, is_cursor: bool = False, again: bool = False) -> Delivery:
-    """Begin the queue's next pass, or `again` a further round of its latest epoch."""
-    with queue._passes.lock:
-        setup = queue._setup()
-        if setup.planner.splits and setup.planner.world.size > 1:
-            callers.refuse_second_split()
-        queue._batch_size, queue._cursor = max(queue._batch_size, batching.size), None
-        for warning in overrides_of(queue).never_called():
-            queue._passes.notices.warn(warning)
-        start = queue._clock.next_round if again else queue._clock.upcoming
-        delivery = Delivery(queue._passes, setup, start, batching, is_cursor=is_cursor, verbose=queue.verbose)
-        if again:
-            delivery.claim()
-        return delivery
-
-
-def overrides_of(queue: Queue) -> Overrides:
-    return Overrides(type(queue), Queue)
-
-
-def hold_epoch(queue: Queue) -> None:
-    """Make every pass a round of the epoch just set, until another is set."""
-    if queue._clock.under_way is None:
-        queue._clock.hold_epoch()
-
-
-def adopt_loader_options(
-    queue: Queue,
-    *,
-    batch_size: int,
-    num_workers: int,
-    timeout: float,
-    worker_init_fn: Callable[[int], None] | None,
-    multiprocessing_context: str | BaseContext | None,
-    prefetch_factor: int | None,
-) -> None:
-    """Take a loader's options for its workers, where the queue has none of its own."""
-    queue.num_workers = queue.num_workers or whole_number("num_workers", num_workers)
-    queue.timeout = queue.timeout or timeout or None
-    queue.multiprocessing_context = queue.multiprocessing_context or multiprocessing_context
-    queue._worker_init_fn = queue._worker_init_fn or worker_init_fn
-    queue._batch_size = max(queue._batch_size, batch_size)
-    if prefetch_factor is not None:
-        queue._prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
-
-
-def setup_of(queue: Queue) -> Setup:
-    return queue._setup()
-
-
-def schedule_of(queue: Queue) -> Schedule:
-    """The schedule of the epoch last set or begun."""
-    return queue._schedule()
-
-
-def _same(now: list[Any], before: list[Any]) -> bool:
-    return len(now) == len(before) and all(
-        a is b or (type(a) is type(b) and isinstance(a, int | float | str | World) and a == b)
-        for a, b in zip(now, before, strict=True)
-    )
+def engine_of(queue: Queue) -> Engine:
+    """The way in for the rest of the package. It is no method, since a queue's methods are public for ever."""
+    return queue._patchq

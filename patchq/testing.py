@@ -8,7 +8,7 @@ from typing import Any
 
 from patchq.errors import ArgumentError, whole_number
 from patchq.plan.world import World, assume
-from patchq.queue import Queue, schedule_of, setup_of
+from patchq.queue import Queue, engine_of
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
 
 __all__ = ["assert_even_epoch", "simulate_epoch"]
@@ -62,12 +62,12 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
     """
     __tracebackhide__ = True
     ranks = _simulate(make_queue, world_size, epoch)
-    one_dataset = len({repr(setup_of(queue).catalogue.identity) for _, queue in ranks}) == 1
+    one_dataset = len({repr(engine_of(queue).setup().catalogue.identity) for _, queue in ranks}) == 1
     wanted: dict[Hashable, tuple[str, int]] = {}
     served: dict[Hashable, Counter[int]] = defaultdict(Counter)
     for summary, queue in ranks:
         with assume(World(summary.rank, world_size)):
-            catalogue, visits = setup_of(queue).catalogue, schedule_of(queue).visits
+            catalogue, visits = engine_of(queue).setup().catalogue, engine_of(queue).schedule().visits
         indices = range(len(catalogue.counts))
         # Ranks that were given different datasets number their subjects differently.
         keys: list[Any] = list(indices) if one_dataset else [catalogue.mark(index) for index in indices]

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -114,7 +115,13 @@ def calls_in_the_trainer(loader):
     batches, modules = iter(loader), collections.Counter()
     for _ in range(5):
         next(batches)
-    sys.setprofile(lambda frame, event, _: event == "call" and modules.update([frame.f_globals["__name__"]]))
+
+    def count(frame, event, _):
+        # Files that were read ahead are checked once each, and how many there are depends on timing.
+        if event == "call" and all(one.f_code.co_name != "have_changed" for one, _ in traceback.walk_stack(frame)):
+            modules[frame.f_globals["__name__"]] += 1
+
+    sys.setprofile(count)
     try:
         for _ in range(5):
             next(batches)
@@ -131,7 +138,7 @@ def test_the_trainer_does_no_work_for_each_patch(tmp_path, options):
         calls_in_the_trainer(SubjectsLoader(make_queue(subjects, 4 * size, 3 * size, **options), size))
         for size in (1, 40)
     )
-    assert many < few + 120  # A few are for each file that was read ahead. One for each patch would add 195.
+    assert many < few + 60  # One call for each patch would add 195.
     loading = ("torchio", "filelock", "patchq.cache", "patchq.sampling", "patchq.pipeline.batcher")
     assert [name for name in modules if name.startswith(loading)] == []
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from patchq import ShardSampler, StateError, SubjectsLoader, World
-from patchq.queue import schedule_of
+from patchq.queue import engine_of
 
 COUNTS = [1, 2, 0, 4, 5, 3]
 
@@ -149,7 +149,7 @@ def test_other_numbers_of_ranks_serve_exactly_what_was_left(counts, worlds):
 
     def real_patches(queue):
         """In plan order, the padding is last."""
-        padding = sum(n >= visit.quota for visit in schedule_of(queue).visits for n in visit.numbers)
+        padding = sum(n >= visit.quota for visit in engine_of(queue).schedule().visits for n in visit.numbers)
         queue.shuffle_patches = False
         return list(map(identity, queue))[: len(queue) - padding]
 

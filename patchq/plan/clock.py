@@ -131,7 +131,8 @@ class Clock:
 
     def hold_epoch(self) -> None:
         """Make the passes after the next one further rounds of the epoch just set, until another is set."""
-        assert self._next is not None
+        if self._next is None:  # A subclass's `set_epoch` has kept the call to itself.
+            return
         self._is_held = True
         if self._next.epoch == self._rounds_before[0] and self._rounds_before[1]:
             self._next = Position(self._next.epoch, round=self._rounds_before[1])

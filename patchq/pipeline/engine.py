@@ -1,0 +1,170 @@
+"""The private side of a queue: from its attributes as they are now to its passes."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from patchq.adapter import Subject
+from patchq.datasets.catalogue import parts_of
+from patchq.errors import ArgumentError
+from patchq.pipeline import callers, overrides, resume
+from patchq.pipeline.chain import Batching
+from patchq.pipeline.delivery import Delivery, one_by_one
+from patchq.pipeline.overrides import Overrides
+from patchq.pipeline.passes import Passes
+from patchq.pipeline.setup import Arguments, Setup
+from patchq.plan.clock import Clock
+from patchq.plan.order import SubjectOrder
+from patchq.plan.position import Position
+from patchq.plan.schedule import Schedule
+from patchq.plan.state import State
+from patchq.plan.world import World
+
+_ARGUMENTS = [field.name for field in dataclasses.fields(Arguments)]
+_SET_BY_LOADER = ("prefetch_factor", "worker_init_fn")
+
+
+class Engine:
+    """Reads a queue's public attributes, and keeps all else. A subclass's own names then clash with none of ours."""
+
+    def __init__(self, queue: Any, changed: Overrides, saved: dict[str, Any] | None = None) -> None:
+        """`saved` is what another engine's `for_a_copy` gave."""
+        saved = saved or {}
+        self._queue: Any = weakref.proxy(queue)  # With no cycle, the workers end as soon as the queue is dropped.
+        self.overrides = changed
+        self.passes = Passes(saved.get("clock") or Clock(), saved.get("state"))
+        self.prefetch_factor: int = saved.get("prefetch_factor", 2)
+        self.worker_init_fn: Callable[[int], None] | None = saved.get("worker_init_fn")
+        self.batch_size: int = saved.get("batch_size", 1)
+        """The largest that it has been asked for, for `get_max_memory`."""
+        self._order: SubjectOrder | None = saved.get("order")
+        self._frozen: tuple[list[Any], Setup] | None = None
+        self._cursor: tuple[Delivery, Iterator[Subject]] | None = None
+
+    def for_a_copy(self) -> dict[str, Any]:
+        """All that a copy or a pickle of the queue keeps."""
+        clock = self.passes.clock
+        state = None if clock.reached.at_start else self.passes.state(self.setup())
+        plain = {name: getattr(self, name) for name in (*_SET_BY_LOADER, "batch_size")}
+        return {**plain, "order": self._order, "clock": copy.copy(clock), "state": state}
+
+    def setup(self) -> Setup:
+        """The arguments as they are now. The world is looked up each time, as the group may come later."""
+        order, shard = self._subject_order(), self._queue.shard
+        world = shard if isinstance(shard, World) else World.detect() if order is None else order.world()
+        values = [getattr(self if name in _SET_BY_LOADER else self._queue, name) for name in _ARGUMENTS]
+        parts = [*values, world, *parts_of(self._queue.subjects_dataset)]
+        if self._frozen is None or not _same(parts, self._frozen[0]):
+            self._frozen = parts, Setup(Arguments(*values), order, world)
+        return self._frozen[1]
+
+    def clock(self) -> Clock:
+        """The clock, told of any `set_epoch` on the subject sampler."""
+        order = self._subject_order()
+        if order is not None and (epoch := order.requested_epoch()) is not None:
+            self.passes.clock.set_epoch(epoch)
+        return self.passes.clock
+
+    def schedule(self) -> Schedule:
+        """That of the epoch last set or begun."""
+        setup, current = self.setup(), self.clock().current
+        return setup.schedule(current) if current.at_start else self.passes.loaded_terms(setup, current).schedule
+
+    def set_epoch(self, epoch: int) -> None:
+        self.clock().set_epoch(epoch)
+        if self._order is not None:
+            self._order.announce(epoch)
+
+    def state(self) -> dict[str, Any]:
+        self.clock()
+        return self.passes.state(self.setup())
+
+    def load(self, state: State) -> None:
+        self.clock()
+        resume.admit(self.setup(), state, self.passes.notices.warn)
+        self._queue.seed, self._frozen = state.seed, None
+        if self._order is not None:
+            self._order.announce(state.position.keyed_epoch)
+        self.passes.load(self.setup(), state)
+
+    def forget(self) -> None:
+        """Drop all that was worked out from the arguments."""
+        self._frozen = None
+        if self._order is not None:
+            self._order.drawn = {}
+
+    def begin_pass(self, batching: Batching, *, is_cursor: bool = False, again: bool = False) -> Delivery:
+        """Begin the next pass, or `again` a further round of the latest epoch."""
+        with self.passes.lock:
+            setup = self.setup()
+            if setup.planner.splits and setup.planner.world.size > 1:
+                callers.refuse_second_split()
+            for warning in self.overrides.never_called():
+                self.passes.notices.warn(warning)
+            self.batch_size, self._cursor = max(self.batch_size, batching.size), None
+            start = self.clock().next_round if again else self.clock().upcoming
+            delivery = Delivery(self.passes, setup, start, batching, is_cursor=is_cursor, verbose=self._queue.verbose)
+            if again:
+                delivery.claim()
+            return delivery
+
+    def patches(self, queue: Any) -> Iterator[Subject]:
+        """One pass, a patch at a time. It keeps the `queue` alive."""
+        batching = Batching(*callers.outer_batching(queue))
+        if not self.overrides.by_index:
+            yield from self.begin_pass(batching).hand_over(one_by_one)
+            return
+        for warning in self.overrides.doubled():
+            self.passes.notices.warn(warning)
+        start = self.clock().upcoming
+        yield from overrides.by_index(
+            queue,
+            lambda: self._indices(len(queue), start, batching),
+            lambda again: self.begin_pass(batching, again=again),
+        )
+
+    def next_patch(self) -> Subject:
+        """The next of the cursor behind `queue[i]`."""
+        with self.passes.lock:
+            cursor, self._cursor = self._cursor, None
+            if cursor is None or not cursor[0].is_under_way(self.setup(), self.clock()):
+                delivery = self.begin_pass(Batching(), is_cursor=True)
+                if not delivery.is_under_way(self.setup(), self.clock()):
+                    epoch = self.clock().current.epoch
+                    raise ArgumentError(f"Epoch {epoch} has no patches on this rank, so there is no next one.")
+                cursor = delivery, delivery.hand_over(one_by_one)
+            patch = next(cursor[1])
+            self._cursor = cursor
+        return patch
+
+    def _indices(self, length: int, start: Position, batching: Batching) -> range:
+        """Those that a loader would ask a queue of this `length` for, less what a loaded position has delivered."""
+        setup, done = self.setup(), 0
+        if not start.at_start:
+            start = start.on(setup.planner.world.size)
+            terms = self.passes.loaded_terms(setup, start)
+            whole = terms.planner.full_length(terms.schedule)
+            done = whole - terms.schedule.length + start.delivered
+            if length > whole:
+                done = (done + start.round * whole) % length
+        if batching.drop_last:
+            length -= (length - done) % batching.size
+        return range(done, length)
+
+    def _subject_order(self) -> SubjectOrder | None:
+        if (sampler := self._queue.subject_sampler) is None:
+            self._order = None
+        elif self._order is None or self._order.sampler is not sampler:
+            self._order = SubjectOrder(sampler)
+        return self._order
+
+
+def _same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(
+        a is b or (type(a) is type(b) and isinstance(a, int | float | str | World) and a == b)
+        for a, b in zip(now, before, strict=True)
+    )
