@@ -89,6 +89,14 @@ def test_a_peek_in_mid_pass_disturbs_neither_the_pass_nor_its_state(peek, worker
     assert stream(queue) == epoch_stream(1)
 
 
+def test_a_peek_before_a_break_does_not_move_the_state():
+    patches = iter(queue := make_queue())
+    list(itertools.islice(patches, 7))
+    next(iter(queue))
+    patches.close()
+    assert (queue.state_dict()["epoch"], queue.state_dict()["delivered"]) == (0, 7)
+
+
 def test_passes_abandoned_again_and_again_advance():
     queue = make_queue()
     assert [(next(iter(queue)), queue.epoch)[1] for _ in range(5)] == [0, 0, 1, 2, 3]

@@ -143,8 +143,8 @@ class Machine(RuleBasedStateMachine):
         self.saved = json.dumps(self.loader.state_dict()), replace(self.reached), arguments
 
     @precondition(lambda self: self.saved)
-    @rule(in_a_new_queue=st.booleans(), as_saved=st.booleans())
-    def load(self, in_a_new_queue, as_saved):
+    @rule(in_a_new_queue=st.booleans(), as_saved=st.booleans(), then_change=st.sampled_from([None, *ARGUMENTS]))
+    def load(self, in_a_new_queue, as_saved, then_change):
         state, place, arguments = self.saved
         if as_saved:
             self.arguments = dict(arguments)
@@ -160,6 +160,8 @@ class Machine(RuleBasedStateMachine):
             self.start_a_queue()
         self.loader.load_state_dict(json.loads(state))
         self.upcoming, self.reached, self.after_peek = replace(place), replace(place), False
+        if then_change:
+            self.change_an_argument(then_change)
 
     @rule()
     def close(self):

@@ -199,10 +199,11 @@ class Clock:
     def _leading(self) -> Pass:
         """The present pass, looking through a peek that was taken in the middle of another."""
         pass_ = self._pass
-        over = pass_.closed or pass_.batch_size is None
-        if over and pass_.is_peek and pass_.interrupted is not None and not pass_.interrupted.closed:
-            return pass_.interrupted
-        return pass_
+        if not pass_.is_peek or pass_.interrupted is None:
+            return pass_
+        # A cursor is never closed, and may be all that is left to train on.
+        is_aside = not pass_.interrupted.closed if pass_.batch_size is None else pass_.closed
+        return pass_.interrupted if is_aside else pass_
 
 
 def _round_of(position: Position) -> tuple[int, int]:
