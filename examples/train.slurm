@@ -11,6 +11,9 @@ set -euo pipefail
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
+# A new store for each restart. The shared one keeps dead ranks' addresses, and nodes may count restarts differently.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+
 # Each node fills a cache on its own disk. The checkpoint must be where every node can read it.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" torchrun --nnodes "$SLURM_NNODES" --nproc-per-node 4 --max-restarts 3 \
     --rdzv-backend c10d --rdzv-endpoint "$first_node:29500" --rdzv-id "$SLURM_JOB_ID" \

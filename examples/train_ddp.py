@@ -85,12 +85,20 @@ def save(parts: dict, path: Path | None) -> None:
         os.replace(f"{path}.part", path)
 
 
+def join_the_job(backend: str) -> None:
+    """torchrun's store outlives a restart and still holds the dead ranks' addresses, so each try has its own keys."""
+    store, rank, size = next(dist.rendezvous("env://"))
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = dist.PrefixStore(f"try {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+
+
 def main() -> None:
     args, gpus = parse_arguments(), torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if gpus else "gloo")
+    join_the_job("nccl" if gpus else "gloo")
     rank = dist.get_rank()
     torch.manual_seed(args.seed)
 

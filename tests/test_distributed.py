@@ -2,13 +2,18 @@
 
 import itertools
 import json
+import os
 import re
+import signal
 from collections import Counter, defaultdict
 
+import psutil
 import pytest
+import torch
 import torchio as tio
 from helpers import (
     ROOT,
+    eventually,
     finish,
     free_port,
     frozen,
@@ -86,13 +91,6 @@ def test_two_agents_train_together(folder):
     check_ddp_job(folder, 2)
 
 
-def test_a_killed_rank_restarts_to_the_same_weights(folder):
-    python(*torchrun_arguments(2), "--max-restarts", 1, JOBS / "restart.py", folder)
-    cases = records(folder, 2)
-    for (unbroken,), (broken,) in zip(cases["unbroken"], cases["broken"], strict=True):
-        assert broken["attempt"] == 1 and broken["weights"] == unbroken["weights"]
-
-
 @pytest.mark.parametrize(("job", "frameworks"), [("lightning", ["trainer", "fabric"]), ("accelerate", ["accelerate"])])
 def test_frameworks_shard_once_reshuffle_and_resume(folder, job, frameworks):
     python(*torchrun_arguments(2), JOBS / "frameworks.py", folder, job, env=CPU)
@@ -147,6 +145,26 @@ def test_the_example_learns_and_resumes(tmp_path):
     assert loaded == learnt > start + 0.3 and "epoch 0: 20 steps" not in second
     shares = [json.loads(share) for share in re.findall(r"epoch 1: 20 steps, subjects (\[.*\])", second)]
     assert sorted(itertools.chain(*shares)) == list(range(10))
+
+
+def test_the_example_ends_with_an_unbroken_runs_weights_after_a_rank_is_killed(tmp_path):
+    script = (ROOT / "examples/train_ddp.py", "--epochs", 2, "--patch-size", 16, "--save-every", 3, "--checkpoint")
+    exports = re.findall(r"^export (\w+)=(\w+)", (ROOT / "examples/train.slurm").read_text(), re.MULTILINE)
+    c10d = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--rdzv-conf", "is_host=1")
+
+    def killed_in_mid_epoch(checkpoint, launch, env):
+        arguments = (*torchrun_arguments(2), *launch, "--max-restarts", 1, *script, checkpoint)
+        with running(*arguments, cwd=tmp_path, env=env) as job:
+            eventually(lambda: checkpoint.exists() and torch.load(checkpoint)["loader"]["delivered"], 120)
+            (rank,) = [child for child in psutil.Process(job.pid).children() if child.environ().get("RANK") == "1"]
+            os.kill(rank.pid, signal.SIGKILL)
+            assert finish(job).count("start: Dice") == 2
+        return frozen(dict(torch.load(checkpoint)["model"]))
+
+    python(*torchrun_arguments(2), *script, "unbroken.pt", cwd=tmp_path, env=CPU)
+    unbroken = frozen(dict(torch.load(tmp_path / "unbroken.pt")["model"]))
+    assert killed_in_mid_epoch(tmp_path / "plain.pt", (), CPU) == unbroken
+    assert killed_in_mid_epoch(tmp_path / "as_on_slurm.pt", c10d, CPU | dict(exports)) == unbroken
 
 
 def test_the_lightning_example_runs_under_lightnings_own_launcher(tmp_path):
