@@ -56,7 +56,7 @@ class Queue(IterableDataset[Subject]):
         cache_dir: A folder for volumes after the transform's deterministic steps, from which patches are then read.
         patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
         on_error: Whether to "raise" when a subject fails, or to "skip" it and let others fill its places.
-        timeout: Seconds that one subject may take in a worker.
+        timeout: Seconds that a worker may take to start, or for one subject.
         multiprocessing_context: "fork", "forkserver", "spawn" or a context. By default Python's.
 
     Raises:
