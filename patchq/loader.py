@@ -32,8 +32,9 @@ class _EpochSampler:
         return itertools.repeat(None)
 
     def set_epoch(self, epoch: int) -> None:
-        if not callers.called_by_fabric():
-            self._queue.set_epoch(epoch)
+        if callers.called_by_fabric():
+            return
+        self._queue.set_epoch(epoch)
         if callers.called_by_lightning():
             engine_of(self._queue).clock().hold_epoch()
 
