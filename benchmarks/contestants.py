@@ -24,10 +24,14 @@ def torchio_parts(pairs: Pairs, work: Workload) -> tuple[list, list, list, tio.d
         "elastic": tio.RandomElasticDeformation(),
         "noise": tio.RandomNoise(),
         "gamma": tio.RandomGamma(),
+        "bias field": tio.RandomBiasField(),
     }
+    normalise = (
+        [tio.Resample(1.1), tio.ZNormalization(tio.ZNormalization.mean)] if work.heavy else [tio.ZNormalization()]
+    )
     return (
         subjects,
-        [tio.ToCanonical(), tio.ZNormalization()] if work.preprocess else [],
+        [tio.ToCanonical(), *normalise] if work.preprocess else [],
         [steps[name] for name in work.augment],
         tio.LabelSampler(work.patch) if work.label else tio.UniformSampler(work.patch),
     )
@@ -42,6 +46,8 @@ def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Ep
 
     subjects, preprocess, augment, sampler = torchio_parts(pairs, work)
     options = {"cache_dir": scratch if work.preprocess else None, "patch_transform": composed(augment)}
+    if work.only_the_import:
+        options, preprocess = {}, preprocess + augment
     dataset = tio.SubjectsDataset(subjects, composed(preprocess))
     loader = patchq.SubjectsLoader(
         patchq.Queue(dataset, work.max_length, work.per_volume, sampler, num_workers=workers, **options), work.batch

@@ -16,6 +16,10 @@ class Workload:
     label: bool = True
     preprocess: bool = False
     augment: tuple[str, ...] = ()
+    only_the_import: bool = False
+    """patchq gets TorchIO's own arguments: every transform in the dataset, and no cache."""
+    heavy: bool = False
+    """Preprocess with a resampling and a masked normalisation."""
     patch: tuple[int, int, int] = (96, 96, 96)
     batch: int = 2
     evict: bool = False
@@ -49,6 +53,15 @@ WORKLOADS = {
     "augment": Workload((*AUGMENTING, "nnU-Net", "MONAI CacheDataset"), subjects=8, preprocess=True, augment=USUAL),
     "elastic": Workload(
         AUGMENTING, subjects=2, preprocess=True, augment=("flip", "affine", "elastic", "noise", "gamma")
+    ),
+    "dropin": Workload(("patchq", "tio.Queue"), subjects=8, preprocess=True, augment=USUAL, only_the_import=True),
+    "dropin-heavy": Workload(
+        ("patchq", "tio.Queue"),
+        subjects=4,
+        preprocess=True,
+        heavy=True,
+        augment=("bias field", "noise", "flip", "affine", "elastic"),
+        only_the_import=True,
     ),
     "waits-files": Workload(("patchq", "tio.Queue"), step=0.1),
     "waits-cached": Workload(("patchq",), preprocess=True, patch=(128, 128, 128), step=0.05),
