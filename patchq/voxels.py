@@ -17,7 +17,7 @@ Layout = tuple[tuple[int, ...], torch.dtype]
 
 ORIGIN = (0, 0, 0)
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _LARGE = 1 << 16  # Voxels. From here up torch's copy, which costs more to start, is faster than NumPy's.
 
 
@@ -93,6 +93,11 @@ def from_bits(array: Array, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """`torch.empty`, in the huge pages that NumPy asks for. Faulting a volume in by small ones outlasts most steps."""
+    return from_bits(np.empty(shape, bits_dtype(dtype)), dtype)
+
+
 def values_of(tensor: torch.Tensor) -> Array:
     """A tensor's values as an array."""
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
@@ -129,7 +134,7 @@ def contiguous(data: torch.Tensor) -> torch.Tensor:
         return data
     if data.stride(1) != 1 or data.numel() < 1 << 20:
         return data.contiguous()
-    out = torch.empty(data.shape, dtype=data.dtype)
+    out = empty(data.shape, data.dtype)
     for j in range(0, data.shape[2], 4):  # A few planes at a time stay in the processor's cache.
         out[:, :, j : j + 4] = data[:, :, j : j + 4]
     return out
@@ -141,11 +146,10 @@ def copied(data: torch.Tensor) -> torch.Tensor:
 
 
 def flipped(data: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-    """A copy, mirrored along these spatial axes."""
+    """A copy, mirrored along these spatial axes. torch cannot flip every dtype."""
     if not axes:
         return copied(data)
-    as_signed = data.detach().view(_INTEGERS.get(data.dtype.itemsize, data.dtype))  # torch cannot flip uint16.
-    return as_signed.flip([1 + axis for axis in axes]).view(data.dtype)
+    return from_bits(np.flip(bits_of(data), tuple(1 + axis for axis in axes)).copy(), data.dtype)
 
 
 def padding_for(shape: Sequence[int], size: Sequence[int]) -> list[tuple[int, int]]:

@@ -9,20 +9,21 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from patchq.voxels import Array
+from patchq.voxels import Array, empty
 
 _PART = 1 << 16
 
 
 def noise(data: torch.Tensor, mean: float, std: float, seed: int) -> torch.Tensor:
     # torch's generator, so that the seed in a history gives this very noise again.
-    drawn = torch.empty(data.shape).normal_(mean, std, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    drawn = empty(data.shape, torch.get_default_dtype()).normal_(mean, std, generator=generator)
     return data + drawn if data.dtype == torch.float64 else drawn.add_(data)
 
 
 def gamma(data: torch.Tensor, exponents: Sequence[float]) -> torch.Tensor:
     """Raise each channel to its power, keeping the signs."""
-    result = torch.empty(data.shape, dtype=torch.float32)
+    result = empty(data.shape, torch.float32)
     for exponent, channel, out_channel in zip(exponents, data.float(), result, strict=True):
         # Twice as fast as pow, in parts that stay in the processor's cache.
         for part, out in zip(channel.reshape(-1).split(_PART), out_channel.view(-1).split(_PART), strict=True):

@@ -11,7 +11,7 @@ import torch
 
 from patchq.transforms import kernel
 from patchq.transforms.mapping import Mapping
-from patchq.voxels import Array
+from patchq.voxels import Array, empty
 
 KERNELS = {"nearest": kernel.nearest, "linear": kernel.linear}
 
@@ -26,7 +26,7 @@ def resample(mapping: Mapping, sources: Sequence[Array], kinds: Sequence[str]) -
     """
     shape, size = sources[0].shape[1:], mapping.size
     count, block = math.prod(size), max(1, _BLOCK // size[2]) * size[2]
-    outs = [torch.empty((len(source), *size), dtype=torch.float32) for source in sources]
+    outs = [empty((len(source), *size), torch.float32) for source in sources]
     channels = [
         (KERNELS[kind], channel.reshape(-1), out_channel.reshape(-1))
         for source, kind, out in zip(sources, kinds, outs, strict=True)

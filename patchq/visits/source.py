@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from patchq.adapter import Image, Subject, subjects
+from patchq.adapter.augment.volume import VolumeRun
 from patchq.adapter.convert import volume_of, whole_subject, with_values_of
 from patchq.adapter.datasets import Origin
 from patchq.adapter.reader_hook import checked_reads
-from patchq.adapter.steps import Vouched, is_fixed, name_of, steps_of
+from patchq.adapter.steps import Vouched, is_fixed, steps_of
 from patchq.cache.codec import Codec
 from patchq.cache.container import Container
 from patchq.cache.fingerprint import Uncertain
@@ -190,16 +191,17 @@ def _read(source: Subject, origin: Origin, metrics: Metrics, *, private: bool) -
 
 def _transformed(subject: Subject, steps: list[Any], visit: Visit, metrics: Metrics, first: int = 0) -> Subject:
     """Run the steps from `first` on. Each has its own seed and sees the same memory order, whatever was cached."""
+    run = VolumeRun(subject)
     with metrics.timing("transform"):
         for number in range(first, len(steps)):
             if all(map(is_fixed, steps[:number])):
-                subjects.make_contiguous(subject)
-            subjects.mirror_items(subject)
+                subjects.make_contiguous(run.subject)
+            subjects.mirror_items(run.subject)
             reseed(sequence(visit, Use.TRANSFORM, number))
-            subject = subjects.require_subject(steps[number](subject), f"The transform {name_of(steps[number])}")
-        subjects.mirror_items(subject)
-        subjects.load(subject)
-    return subject
+            run.apply(steps[number])
+        subjects.mirror_items(run.subject)
+        subjects.load(run.subject)
+    return run.subject
 
 
 def _not_cached(reason: Uncertain) -> str:

@@ -1,1 +1,1 @@
-"""`patch_transform`: TorchIO transforms on a patch, with the leading spatial ones fused into one pass."""
+"""Fast forms of TorchIO's transforms: step by step on a volume, and with the leading spatial ones fused on a patch."""

@@ -1,4 +1,4 @@
-"""Resample a patch once, from the volume around it."""
+"""Resample through TorchIO's spatial steps: a patch once, from the volume around it, or a volume for one step."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import SimpleITK as sitk
 import torch
 import torchio as tio
@@ -78,6 +79,31 @@ def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -
     return results
 
 
+def can_warp_whole(step: tio.Transform, images: Sequence[tio.Image]) -> bool:
+    """Whether the kernels give what ITK would. It spreads a NaN or an infinity in its own way."""
+    if type(step) is tio.ElasticDeformation and not any(step.max_displacement):
+        return False
+    arrays = (voxels(image).numpy() for image in images if voxels(image).is_floating_point())
+    is_finite = all(
+        abs(float(array.min())) + abs(float(array.max())) < np.finfo(np.float32).max.item() for array in arrays
+    )
+    return is_finite and all(_interpolation([step], image) in KERNELS for image in images)
+
+
+def warp_whole(step: tio.Transform, images: Sequence[tio.Image]) -> None:
+    """Replace the images' voxels. Those that lie on one grid share their coordinates."""
+    grids = defaultdict(list)
+    for image in images:
+        grids[voxels(image).shape[1:], image["affine"].tobytes()].append(image)
+    for group in grids.values():
+        sources = [contiguous(voxels(image)).numpy() for image in group]
+        kinds = [_interpolation([step], image) for image in group]
+        for image, data in zip(
+            group, _resample(mapping_of([step], group[0]), sources, kinds, group, step), strict=True
+        ):
+            image["data"] = data
+
+
 def _interpolation(steps: Sequence[tio.Transform], image: tio.Image) -> str:
     """One interpolation stands for all the steps': the most elaborate that any of them asks for."""
     kinds = [s.image_interpolation if image["type"] == tio.INTENSITY else s.label_interpolation for s in steps]
@@ -98,7 +124,7 @@ def _resample(
 
 
 def _pad_value(step: tio.Transform, image: tio.Image, channel: torch.Tensor) -> float:
-    """What TorchIO pads this channel of the patch with."""
+    """What TorchIO pads this channel with."""
     if type(step) is tio.Affine and image["type"] != tio.INTENSITY:
         return float(getattr(step, "default_pad_label", 0))
     method = step.default_pad_value if type(step) is tio.Affine else "minimum"
