@@ -32,6 +32,7 @@ def test_max_length_may_be_a_whole_float_or_endless(length, workers):
         ({"samples_per_volume": 1e20}, "samples_per_volume must be an integer"),
         ({"subjects": [1, 10**20]}, "Subject 1: num_samples must be at most"),
         ({"subjects": [1, np.uint64(2**63)]}, "Subject 1: num_samples must be at most"),
+        ({"subject_sampler": [0, 10**20]}, "out of range"),
         ({"num_workers": 10**20}, "num_workers must be at most"),
     ],
 )

@@ -118,6 +118,16 @@ def test_a_subclass_that_prefetches_on_a_thread_gives_each_epochs_patches_once()
     assert stream(SubjectsLoader(make(Prefetching, num_workers=1), 3), 3) == stream(SubjectsLoader(make(Queue), 3), 3)
 
 
+def test_an_override_may_take_its_patches_from_the_queues_iterator():
+    class Delegating(Queue):
+        def __getitem__(self, index):
+            self._cursor = getattr(self, "_cursor", None) or super().__iter__()
+            return next(self._cursor)
+
+    expected = stream(make(Queue))
+    assert stream(make(Delegating)) == expected and frozen(make(Delegating)[0]) == expected[0]
+
+
 def test_overrides_that_are_never_called_or_may_be_doubled_are_named():
     class Counting(Queue):
         def _get_subject_num_samples(self, subject):

@@ -44,6 +44,12 @@ def refuse_second_split() -> None:
             )
 
 
+def called_by_getitem(queue: object) -> bool:
+    """Whether a subclass's `__getitem__` is reading an iterator over its own queue, which must not call it back."""
+    frames = _frames("", depth=4)
+    return any(frame.f_code.co_name == "__getitem__" and frame.f_locals.get("self") is queue for frame in frames)
+
+
 def called_by_fabric() -> bool:
     """Fabric sets the epoch to its count of iterators, which a peek raises and a restart sets back to 0."""
     return any(frame.f_code.co_name == "__iter__" for frame in _frames("fabric.wrappers", depth=4))

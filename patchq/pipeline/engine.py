@@ -115,7 +115,7 @@ class Engine:
     def patches(self, queue: Any) -> Iterator[Subject]:
         """One pass, a patch at a time. It keeps the `queue` alive."""
         batching = Batching(*callers.outer_batching(queue))
-        if not self.overrides.by_index:
+        if not self.overrides.by_index or callers.called_by_getitem(queue):
             yield from self.begin_pass(batching).hand_over(one_by_one)
             return
         for warning in self.overrides.doubled():

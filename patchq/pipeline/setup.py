@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import multiprocessing
-import numbers
 import os
 import sys
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from patchq.adapter.samplers import fault_of
 from patchq.datasets.catalogue import Catalogue
@@ -106,7 +104,7 @@ class Setup:
         sampler, count = self.arguments.sampler, self.arguments.samples_per_volume
         return {
             "max_length": self.max_length,
-            "samples_per_volume": int(count) if isinstance(count, numbers.Integral | torch.Tensor) else None,
+            "samples_per_volume": int(count) if hasattr(count, "__index__") else None,
             "shuffle_patches": bool(self.arguments.shuffle_patches),
             "sampler": type(sampler).__name__,
             "patch_size": np.asarray(getattr(sampler, "patch_size", None)).tolist(),

@@ -171,6 +171,9 @@ def _integers(sampler: Any) -> Ints:
     indices = list(sampler)
     try:
         return np.array([index.__index__() for index in indices], dtype=np.int64)
+    except OverflowError:
+        message = f"The subject sampler gave index {max(indices, key=abs)}, out of range for any dataset."
+        raise error_like(ArgumentError, IndexError, message) from None
     except (AttributeError, TypeError):
         bad = next((index for index in indices if not isinstance(index, int | np.integer)), None)
         raise ArgumentError(f"The subject sampler must give integer indices, but gave {bad!r}.") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Literal, TypeVar
 
@@ -92,7 +93,7 @@ class ShardSampler(DistributedSampler[int]):
         # The parent's constructor wants a process group now. Frameworks only need the class.
         one_of("layout", layout, "strided", "contiguous")
         self.dataset = dataset  # type: ignore[assignment]
-        self._size = None if num_replicas is None else whole_number("num_replicas", num_replicas, 1)
+        self._size = None if num_replicas is None else whole_number("num_replicas", num_replicas, 1, sys.maxsize)
         self._rank = None if rank is None else whole_number("rank", rank)
         if self._rank is not None and self._size is not None:
             World(self._rank, self._size)
