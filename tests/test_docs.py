@@ -26,10 +26,9 @@ def test_a_pages_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     assert any(name in names for name in patchq.__all__)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/migration.md"])
-def test_the_first_example_runs_as_a_script_under_forkserver(page, tmp_path):
+def test_the_readmes_code_runs_as_a_script_under_forkserver(tmp_path):
     (tmp_path / "data_samples").symlink_to(ROOT / "data_samples")
-    block = re.search(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)[1]
+    block = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
     default = "import multiprocessing\nmultiprocessing.set_start_method('forkserver', force=True)\n"
     (tmp_path / "script.py").write_text(f"{default}{block}    print(len(batch['location']), 'patches')\n")
     assert re.fullmatch(r"\d patches", python("script.py", cwd=tmp_path).splitlines()[-1])

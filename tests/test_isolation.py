@@ -200,7 +200,7 @@ def test_the_trainers_settings_do_not_reach_a_patch(setting, workers):
 def test_accelerators_are_not_reseeded(monkeypatch):
     seeds, before = [], torch.manual_seed
     monkeypatch.setattr(torch.cuda, "manual_seed_all", seeds.append)
-    list(make_queue(transform=tio.RandomNoise(), patch_transform=tio.Noise(0, 1, 5)))
+    list(make_queue(transform=tio.RandomNoise(), patch_transform=tio.Noise(0.0, 1.0, 5)))
     assert seeds == [] and torch.manual_seed is before
     torch.manual_seed(7)
     assert seeds == [7]

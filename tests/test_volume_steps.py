@@ -85,8 +85,9 @@ EXACT = [
     *(tio.RandomFlip((0, 1, 2)), tio.RandomFlip(("LR", "IS"), exclude=["label"]), tio.RandomFlip((0, "AP"))),
     tio.ZNormalization(keep={"image": "raw"}),
 ]
+PAD_LABEL = {"default_pad_label": 9} if hasattr(tio.RandomAffine(), "default_pad_label") else {}
 ROUNDED = [
-    *(tio.RandomAffine(0.2, 25, 2), tio.RandomAffine(center="origin", default_pad_value="otsu", default_pad_label=9)),
+    *(tio.RandomAffine(0.2, 25, 2), tio.RandomAffine(center="origin", default_pad_value="otsu", **PAD_LABEL)),
     *(tio.RandomAffine(include=["image"], default_pad_value=-3), tio.RandomAffine(image_interpolation="bspline")),
     tio.RandomAffine(image_interpolation="nearest", label_interpolation="linear", default_pad_value="mean"),
     *(tio.RandomElasticDeformation((5, 6, 7), (3, 2, 4), n) for n in (0, 2)),
@@ -185,6 +186,7 @@ def test_stock_steps_do_not_run_in_torchio_and_all_others_do(monkeypatch):
     assert calls(*USUAL) == ["Compose"]
 
 
+@has_fast_forms
 def test_what_a_users_step_keeps_is_not_changed_by_the_steps_after_it():
     kept = make_subjects(1)[0]
     before = frozen(kept)

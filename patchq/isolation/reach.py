@@ -22,6 +22,8 @@ _PLAIN_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch
 """Their classes and modules hold nothing of a user's."""
 _LIBRARIES = _PLAIN_LIBRARIES | {"monai", "lightning", "pytorch_lightning", "nibabel", "pandas", "skimage"}
 
+_ONLY_FOR_CONSTRUCTION = ("__init__", "__annotations__", "__dataclass_fields__")
+
 # An object may lead to the whole program, through a trainer. The nearest parts come first.
 _MOST_OBJECTS, _MOST_ITEMS = 10_000, 1_000
 
@@ -86,11 +88,7 @@ def _in_class(kind: type) -> Parts:
     if _package_of(kind) not in _PLAIN_LIBRARIES:
         has_own_code = _package_of(kind) not in _LIBRARIES
         for name, value in list(vars(kind).items()):
-            if (has_own_code or not callable(value)) and name not in (
-                "__init__",
-                "__annotations__",
-                "__dataclass_fields__",
-            ):
+            if (has_own_code or not callable(value)) and name not in _ONLY_FOR_CONSTRUCTION:
                 yield f".{name}", value
         yield from (("", base) for base in kind.__bases__)
 
