@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torchio as tio
 
+from patchq.adapter.methods import has_replaced_methods
 from patchq.voxels import Triple
 
 _KINDS = {"uniform": tio.UniformSampler, "weighted": tio.WeightedSampler, "label": tio.LabelSampler}
@@ -29,11 +30,6 @@ def settings_of(sampler: Any) -> SamplerSettings | None:
         return None
     name, probabilities = (getattr(sampler, a, None) for a in ("probability_map_name", "label_probabilities_dict"))
     return SamplerSettings(kind, tuple(sampler.patch_size.tolist()), name, probabilities)
-
-
-def has_replaced_methods(sampler: Any) -> bool:
-    """Whether its user has assigned a function in place of one of its class's methods."""
-    return any(callable(getattr(type(sampler), name, None)) for name in vars(sampler))
 
 
 def stock_sampler(kind: str, size: Sequence[int]) -> Any:

@@ -29,6 +29,10 @@ def only_sequences(transform: Any) -> bool:
     return all(getattr(transform, name, None) is None for name in ("include", "exclude", "keep"))
 
 
+def children_of(transform: tio.Compose | tio.OneOf) -> list[Any]:
+    return list(transform.transforms if isinstance(transform, tio.Compose) else transform.transforms_dict)
+
+
 def steps_of(transform: Any) -> list[Any]:
     if transform is None:
         return []
@@ -70,7 +74,7 @@ def name_of(step: Any) -> str:
 def faults_on_patches(transform: Any) -> Iterator[str]:
     """What is wrong with any step that numbers the classes by those that it finds, as a patch may lack some."""
     if isinstance(transform, tio.Compose | tio.OneOf):
-        for child in transform.transforms if isinstance(transform, tio.Compose) else transform.transforms_dict:
+        for child in children_of(transform):
             yield from faults_on_patches(child)
     elif isinstance(transform, tio.OneHot) and transform.num_classes in (None, -1) and not transform.invert_transform:
         yield (

@@ -55,18 +55,18 @@ class GeneratorFinder:
         found = generators_in(self._name, self._root, self._opaque)
         if self._first_found is None:
             self._first_found = set(found)
-        own, unruly = [], []
+        own, unseeded = [], []
         keys: dict[bytes, int] = {}
         for way, generator in found.items():
             if (controls := _controls_of(generator)) is None or way not in self._first_found:
-                unruly.append(way)
+                unseeded.append(way)
             if controls is not None:
                 # Two that are in one state stay so: that is how an image's draws are tied to its label's.
                 key = int.from_bytes(hashlib.sha256(way.encode(errors="replace")).digest()[:4], "little")
                 own.append(OwnGenerator(controls, keys.setdefault(_frozen(controls.get_state()), key)))
-        if unruly:
+        if unseeded:
             warnings.append(
-                f"The draws of {', '.join(unruly)} do not follow the queue's seed, and may repeat across workers and "
+                f"The draws of {', '.join(unseeded)} do not follow the queue's seed, and may repeat across workers and "
                 "ranks. Make a CPU generator in the constructor, or draw from that of torch, NumPy or random."
             )
         return own

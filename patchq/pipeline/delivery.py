@@ -65,7 +65,7 @@ class Delivery:
     def claim(self) -> bool:
         """Make the pass more than a peek. False if that has moved it to another round."""
         pass_, planner = self._pass, self._setup.planner
-        if pass_.follows_unfinished_pass and planner.needs_step:
+        if pass_.follows_unfinished_pass and planner.ranks_need_one_epoch:
             self._passes.notices.warn(notices.out_of_step(planner.world.rank, pass_.start.epoch), "out of step")
         if self._passes.clock.claim(pass_):
             return True

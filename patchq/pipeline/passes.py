@@ -18,7 +18,7 @@ from patchq.plan.position import Position
 from patchq.plan.state import State
 from patchq.stats import Stats
 
-_everyone: weakref.WeakSet[Passes] = weakref.WeakSet()
+_all_passes: weakref.WeakSet[Passes] = weakref.WeakSet()
 
 
 class Passes:
@@ -32,7 +32,7 @@ class Passes:
         self._loaded: Terms | None = None
         self._copied_state = copied_state
         """In a copy of a queue, it stands for the terms of the position that was copied."""
-        _everyone.add(self)
+        _all_passes.add(self)
 
     def state(self, setup: Setup) -> dict[str, Any]:
         """The position that has been reached, under the settings that it was reached under."""
@@ -61,7 +61,7 @@ class Passes:
 
 def _renew_locks() -> None:
     """Another thread may hold one at the moment of a fork."""
-    for passes in _everyone:
+    for passes in _all_passes:
         passes.lock = threading.RLock()
 
 

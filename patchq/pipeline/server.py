@@ -39,7 +39,7 @@ class LocalRunner:
         self._feed.close()
 
 
-class _Line:
+class _HeldRunner:
     """A runner, and the pass that it is turned to."""
 
     def __init__(self) -> None:
@@ -76,8 +76,8 @@ class Server:
     def __init__(self) -> None:
         self.buffered = 0
         """Patches in the shuffle buffer when the latest batch was made."""
-        self._shared = _Line()
-        self._kept: dict[object, _Line] = {}
+        self._shared = _HeldRunner()
+        self._kept: dict[object, _HeldRunner] = {}
         self._readers: set[object] = set()
         """One for each pass that has had a batch, and has more to come."""
 
@@ -86,14 +86,14 @@ class Server:
         reader = object()
         try:
             while request.length:
-                line = self._line_for(reader)
+                runner = self._runner_for(reader)
                 try:
-                    batch = line.next_batch(reader, setup, request)
+                    batch = runner.next_batch(reader, setup, request)
                 except BaseException:
-                    self._close(line)  # It may have been interrupted anywhere.
+                    self._close(runner)  # It may have been interrupted anywhere.
                     raise
                 if batch.error is not None:
-                    self._close(line)
+                    self._close(runner)
                     yield batch
                     return
                 self.buffered, request = batch.buffered, request.after(batch)
@@ -104,25 +104,25 @@ class Server:
             self._let_go(reader)
 
     def close(self) -> None:
-        for line in (self._shared, *self._kept.values()):
-            self._close(line)
+        for runner in (self._shared, *self._kept.values()):
+            self._close(runner)
 
-    def _close(self, line: _Line) -> None:
-        line.close()
+    def _close(self, runner: _HeldRunner) -> None:
+        runner.close()
         self.buffered = 0
 
-    def _line_for(self, reader: object) -> _Line:
+    def _runner_for(self, reader: object) -> _HeldRunner:
         if reader in self._readers and reader not in self._kept and self._shared.reader not in (reader, None):
-            self._kept[reader], self._shared = self._shared, _Line()
+            self._kept[reader], self._shared = self._shared, _HeldRunner()
         self._readers.add(reader)
         return self._kept.get(reader, self._shared)
 
     def _let_go(self, reader: object) -> None:
         self._readers.discard(reader)
-        if (line := self._kept.pop(reader, None)) is not None:
+        if (runner := self._kept.pop(reader, None)) is not None:
             if self._shared.reader not in self._readers:  # The kept one has read into the next epoch.
-                line, self._shared = self._shared, line
-            line.close()
+                runner, self._shared = self._shared, runner
+            runner.close()
 
 
 def _following(setup: Setup, request: Request) -> Request | None:

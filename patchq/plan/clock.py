@@ -30,7 +30,7 @@ class Pass:
     """Whether its epoch came by itself, after a pass that used one up and did not finish."""
     interrupted: Pass | None = None
     """The pass that was still under way when this one began."""
-    settings_count: int = 0
+    times_set: int = 0
     """How often the clock had been set when it began."""
     terms: Any = None
     """What its positions count in. The clock only keeps it."""
@@ -63,7 +63,7 @@ class Clock:
     """An epoch that was set in its turn, after a pass had gone on to it by itself."""
     _is_held = False
     _last_set: int | None = None
-    _settings_count = 0
+    _times_set = 0
     _furthest = _NOTHING
     """The last epoch and round that any pass has claimed since the clock was set."""
     _rounds_before = (-1, 0)
@@ -143,7 +143,7 @@ class Clock:
 
     def begin(self, start: Position, length: int, batch_size: int | None) -> Pass:
         last = self._pass
-        pass_ = Pass(start, length, batch_size, settings_count=self._settings_count)
+        pass_ = Pass(start, length, batch_size, times_set=self._times_set)
         if self._next is None:
             pass_.follows_short_pass = last.follows_short_pass if last.batch_size is None else last.is_short
             was_unfinished = not last.exhausted and (last.is_short or not last.complete)
@@ -159,7 +159,7 @@ class Clock:
     def claim(self, pass_: Pass) -> bool:
         """Give a pass its round. False if it looked like a peek, another took the round, and it has been moved."""
         pass_.has_claim = True
-        if pass_.settings_count != self._settings_count:
+        if pass_.times_set != self._times_set:
             return True
         if is_free := _round_of(pass_.start) > self._furthest:
             self._furthest = _round_of(pass_.start)
@@ -177,12 +177,12 @@ class Clock:
 
     def continues(self, cursor: Pass) -> bool:
         """Whether a cursor is unfinished, and neither a setting of the clock nor a pass has overtaken it."""
-        is_current = cursor.settings_count == self._settings_count
+        is_current = cursor.times_set == self._times_set
         return is_current and not cursor.complete and _round_of(cursor.start) > self._furthest
 
     def _set(self, position: Position) -> None:
         self._next, self._furthest, self._is_held = position, _NOTHING, False
-        self._settings_count += 1
+        self._times_set += 1
 
     @property
     def _waiting(self) -> Position | None:

@@ -43,7 +43,7 @@ class Planner:
         return self.shard or (self.order is not None and self.order.splits)
 
     @property
-    def needs_step(self) -> bool:
+    def ranks_need_one_epoch(self) -> bool:
         """Whether the ranks' shares fit together only while all are in one epoch."""
         may_split = self.order is not None and not (self.order.constant or self.order.draws_alone)
         return self.world.size > 1 and (self.shard or may_split)

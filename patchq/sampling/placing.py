@@ -10,7 +10,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from patchq.adapter.samplers import has_replaced_methods, settings_of
+from patchq.adapter.methods import has_replaced_methods
+from patchq.adapter.samplers import settings_of
 from patchq.cache import container
 from patchq.cache.folder import Cache, CacheEntry
 from patchq.errors import ArgumentError

@@ -133,12 +133,14 @@ class OpenVisit:
                     subject = subject_of(crops[turn].metadata, crops[turn].tensors(), crops[turn].start)
                 else:
                     subject = self._sample(number)
-                before = _shapes_of(subject)
+                reshaped: set[str] = set()
                 if maker.patch_transform is not None:
+                    before = _shapes_of(subject)
                     with metrics.timing("patch_transform"):
                         subject = self._augment(subject, number)
+                    reshaped = {name for name, _ in before ^ _shapes_of(subject)}
                 patch = patch_of(self.visit.subject, subject, self.volume.metadata)
-            yield patch._replace(reshaped=tuple({name for name, _ in before ^ _shapes_of(subject)}))
+            yield patch._replace(reshaped=tuple(reshaped))
 
     def _sample(self, number: int) -> Subject:
         """Run a user's sampler. It may keep state, as a grid does, so earlier patches are drawn and dropped."""

@@ -17,7 +17,8 @@ import torchio as tio
 from patchq.adapter import subjects
 from patchq.adapter.augment.draw import happens, leaves, spatial_step
 from patchq.adapter.augment.intensity import FAST_FORMS
-from patchq.adapter.steps import name_of
+from patchq.adapter.methods import has_replaced_methods
+from patchq.adapter.steps import children_of, name_of
 from patchq.adapter.subjects import history_entry, images_of, voxels
 from patchq.transforms import exact
 from patchq.voxels import flipped
@@ -67,15 +68,12 @@ def _is_written_for() -> bool:
 def _parts_of(step: Any) -> list[Any]:
     if type(step) not in (tio.Compose, tio.OneOf):
         return [step]
-    children = step.transforms if type(step) is tio.Compose else step.transforms_dict
-    return [part for child in children for part in _parts_of(child)]
+    return [part for child in children_of(step) for part in _parts_of(child)]
 
 
 def _form_for(step: Any, subject: tio.Subject) -> Form | None:
     """None for a subclass, an option or a kind of image that the forms were not written for."""
-    if type(step) not in _FORMS or step.keep is not None or not step.parse_input:
-        return None
-    if any(callable(getattr(type(step), name, None)) for name in vars(step)):  # A method has been replaced.
+    if type(step) not in _FORMS or step.keep is not None or not step.parse_input or has_replaced_methods(step):
         return None
     images = images_of(subject).values()
     if len(set(map(id, images))) < len(images):  # TorchIO transforms such an image once for each of its names.
