@@ -14,8 +14,6 @@ from helpers import ROOT, make_queue, make_subjects, python, stream
 from released import CACHED, EXACT, FIXTURES, LIBRARIES, ROUNDED, STATES, digest
 
 RELEASE = "b21a78c"
-# Random steps on a volume agree with TorchIO's, which the release ran, only to rounding: see test_volume_steps.py.
-UNCHANGED = [name for name in ROUNDED if name != "on the volume"]
 FACTS = json.loads((FIXTURES / RELEASE / "facts.json").read_text())
 
 
@@ -40,9 +38,11 @@ def test_every_released_call_still_means_the_same():
 @pytest.mark.parametrize("cached", [False, True], ids=["read", "cached"])
 @pytest.mark.parametrize(
     "name",
-    [*(pytest.param(n, marks=same_torchio) for n in EXACT), *(pytest.param(n, marks=needs_same()) for n in UNCHANGED)],
+    [*(pytest.param(n, marks=same_torchio) for n in EXACT), *(pytest.param(n, marks=needs_same()) for n in ROUNDED)],
 )
-def test_streams_are_the_released_ones_bit_for_bit(tmp_path, name, cached, workers):
+def test_streams_are_the_released_ones_bit_for_bit(tmp_path, monkeypatch, name, cached, workers):
+    if name == "on the volume":  # The release ran these steps in TorchIO. test_volume_steps.py holds the fast forms.
+        monkeypatch.setattr("patchq.adapter.augment.volume._FORMS", {})
     options = {"num_workers": workers, "cache_dir": tmp_path if cached else None}
     assert released.stream_digests((EXACT | ROUNDED)[name], **options) == FACTS["streams"][name]
 
