@@ -5,15 +5,13 @@ import contextlib
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
-import psutil
-
-from benchmarks.memory import memory_of
+from benchmarks.race import Runner, race
 from benchmarks.workloads import WORKLOADS, volumes
 
 MIB = 1 << 20
@@ -32,36 +30,61 @@ COLUMNS = {
 }
 
 
-def trial(name: str, contestant: str, workers: int | str, data: Path, scratch: Path) -> dict:
-    """Memory is sampled from here: seldom while epochs are timed, then often, as short ones are run again."""
-    scratch.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", "benchmarks.trial", name, contestant, str(workers), data, scratch]
-    samples, result, over, pause = [], {}, threading.Event(), [0.5]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-
-        def sample() -> None:
-            while not over.wait(pause[0]):
-                with contextlib.suppress(psutil.Error, OSError):
-                    samples.append(memory_of(process.pid))
-
-        for line in process.stdout:
-            if line == "timing\n":
-                threading.Thread(target=sample).start()
-            elif line == "timed\n":
-                pause[0] = 0.01
-            elif line.startswith("{"):
-                result = json.loads(line)
-        over.set()
-    if process.returncode:
-        raise SystemExit(f"{contestant} failed on {name}.")
-    if not samples:
-        return result
-    return result | {"peak": max(s.total for s in samples), "private": max(s.private for s in samples)}
+def trial(name: str, contestant: str, workers: int | str, data: Path) -> list:
+    """The command that runs one contestant, with a folder made for its files."""
+    work = WORKLOADS[name]
+    scratch = data / "scratch" / f"{contestant} {workers}"
+    if contestant == "nnU-Net":
+        scratch = data / f"nnunet_{work.zoom}_{work.subjects}"
+    scratch.mkdir(parents=True, exist_ok=True)
+    os.sync()
+    return [sys.executable, "-m", "benchmarks.trial", name, contestant, str(workers), data, scratch]
 
 
-def row(contestant: str, workers: int, result: dict) -> str:
-    cells = [show(result[key]) for key, (_, show) in COLUMNS.items() if key in result]
-    return " | ".join([contestant, str(workers), *cells])
+def show(results: dict[tuple[str, int], dict]) -> None:
+    columns = {key: column for key, column in COLUMNS.items() if key in next(iter(results.values()))}
+    print(" | ".join(["contestant", "workers", *(heading for heading, _ in columns.values())]))
+    for (contestant, workers), result in results.items():
+        print(" | ".join([contestant, str(workers), *(form(result[key]) for key, (_, form) in columns.items())]))
+
+
+def one_by_one(name: str, contestants: list[str], data: Path) -> None:
+    """For the workloads that sleep or wait for the disk, which would go on while they were stopped."""
+    results = {}
+    for contestant in contestants:
+        for workers in WORKLOADS[name].worker_counts:
+            done = subprocess.run(trial(name, contestant, workers, data), check=True, stdout=subprocess.PIPE, text=True)
+            results[contestant, workers] = json.loads(done.stdout.splitlines()[-1])
+            shutil.rmtree(data / "scratch", ignore_errors=True)
+    show(results)
+
+
+def in_turns(name: str, contestants: list[str], data: Path) -> None:
+    """The first contestant races each of the others, since all at once would not fit in memory."""
+    work, (first, *peers) = WORKLOADS[name], contestants
+    results: dict[tuple[str, int], dict] = {}
+
+    def started(contestant: str, stack: contextlib.ExitStack) -> list[Runner]:
+        commands = [trial(name, contestant, workers, data) for workers in work.worker_counts]
+        return [stack.enter_context(Runner(one, data / "scratch" / f"{contestant} {one[5]}.laps")) for one in commands]
+
+    def record(contestant: str, runners: list[Runner], rates: list[float]) -> None:
+        for workers, runner, rate in zip(work.worker_counts, runners, rates, strict=True):
+            results[contestant, workers] = runner.figures | runner.memory() | {"rate": rate}
+
+    with contextlib.ExitStack() as whole:
+        ours, our_rates, ratios = started(first, whole), [], []
+        results |= {(first, workers): {} for workers in work.worker_counts}
+        for peer in peers:
+            with contextlib.ExitStack() as stack:
+                rates = race(ours + (theirs := started(peer, stack)), work)
+                our_rates.append(rates[: len(ours)])
+                record(peer, theirs, rates[len(ours) :])
+            ratios.append(f"{peer} {max(our_rates[-1]) / max(rates[len(ours) :]):.2f}×")
+        record(first, ours, list(map(statistics.mean, zip(*our_rates or [race(ours, work)], strict=True))))
+    show(results)
+    if ratios:
+        print(f"{first}'s best rate over: {', '.join(ratios)}")
 
 
 def unpack(commit: str, data: Path) -> None:
@@ -76,24 +99,15 @@ def run(name: str, data: Path, only: list[str], commits: list[str]) -> None:
     volumes(data, work)
     contestants = [contestant for contestant in work.contestants if not only or contestant in only]
     contestants[1:1] = [f"patchq at {commit}" for commit in commits]
-    best: dict[str, float] = {}
-    for contestant in contestants:
-        scratch = data / "scratch"
-        if contestant == "nnU-Net":  # Its preprocessing is a step of its own, and is not timed.
-            scratch = data / f"nnunet_{work.zoom}_{work.subjects}"
-            if not (scratch / f"case{work.subjects - 1}.pkl").exists():
-                trial(name, contestant, "preprocess", data, scratch)
-        for workers in work.worker_counts:
-            shutil.rmtree(data / "scratch", ignore_errors=True)
-            os.sync()
-            result = trial(name, contestant, workers, data, scratch)
-            if not best:
-                headings = [heading for key, (heading, _) in COLUMNS.items() if key in result]
-                print(f"\n{name}\ncontestant | workers | {' | '.join(headings)}")
-            best[contestant] = max(best.get(contestant, 0), result["rate"])
-            print(row(contestant, workers, result), flush=True)
-    if (ours := best.pop("patchq", None)) and not work.step:
-        print("patchq's best rate over: " + ", ".join(f"{other} {ours / rate:.2f}×" for other, rate in best.items()))
+    if "nnU-Net" in contestants:  # Its preprocessing is a step of its own, and is not timed.
+        command = trial(name, "nnU-Net", "preprocess", data)
+        if not (command[-1] / f"case{work.subjects - 1}.pkl").exists():
+            subprocess.run(command, check=True)
+    shutil.rmtree(data / "scratch", ignore_errors=True)
+    (data / "scratch").mkdir()
+    print(f"\n{name}", flush=True)
+    (one_by_one if work.step or work.evict else in_turns)(name, contestants, data)
+    sys.stdout.flush()
 
 
 def main() -> None:

@@ -11,9 +11,9 @@ import psutil
 
 class Memory(NamedTuple):
     total: int
-    """PSS, and shared memory that no process maps."""
+    """The private memory, and the mapped files of the process that maps most."""
     private: int
-    """The same, less files in the page cache, which the system can drop."""
+    """PSS without the files in the page cache, which the system can drop, and shared memory that no process maps."""
 
 
 def family(pid: int) -> list[psutil.Process]:
@@ -22,12 +22,16 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def memory_of(pid: int) -> Memory:
-    total = files = 0
+    private = files = 0
     slots: dict[int, int] = {}
     for process in family(pid):
-        with contextlib.suppress(OSError, KeyError):
+        with contextlib.suppress(OSError, LookupError):
             sizes = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()))
-            total, files = total + 1024 * int(sizes["Pss"]), files + 1024 * int(sizes["Pss_File"])
+            private += 1024 * (int(sizes["Pss"]) - int(sizes["Pss_File"]))
+            # Not their PSS, which would shrink with every other contestant that has the same libraries.
+            files = max(
+                files, 1024 * int(re.findall(r"RssFile:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0])
+            )
     # patchq reads and writes its slots without mapping them, so PSS alone would flatter it.
     for process in family(pid):
         with contextlib.suppress(OSError):
@@ -35,4 +39,5 @@ def memory_of(pid: int) -> Memory:
                 with contextlib.suppress(OSError):
                     if "patchq-slots" in os.readlink(link):
                         slots[link.stat().st_ino] = 512 * link.stat().st_blocks
-    return Memory(total + sum(slots.values()), total - files + sum(slots.values()))
+    private += sum(slots.values())
+    return Memory(private + files, private)

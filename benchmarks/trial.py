@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import psutil
 
@@ -19,7 +19,7 @@ from benchmarks.contestants import CONTESTANTS, Epoch, nnunet_preprocess
 from benchmarks.memory import family
 from benchmarks.workloads import WORKLOADS, Workload, volumes
 
-SECONDS = 4
+WAIT_SECONDS = 12
 LIBRARIES = {"patchq": "patchq", "MONAI": "monai", "nnU-Net": "nnunetv2.training.dataloading.data_loader"}
 
 
@@ -68,20 +68,36 @@ def evict(scratch: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def warm(make: Callable[[], Epoch], work: Workload) -> dict:
+def warmed_up(make: Callable[[], Epoch], work: Workload) -> tuple[Epoch, dict]:
     began = time.perf_counter()
     epoch = make()
     set_up = time.perf_counter() - began
     first = run_epoch(epoch, work)
-    print("timing", flush=True)
-    timed = [run_epoch(epoch, work)]
-    while sum(one.seconds for one in timed) < (3 * SECONDS if work.step else SECONDS):
+    return epoch, {"first batch": set_up + first.waits[0], "first epoch": set_up + first.seconds}
+
+
+def waits(make: Callable[[], Epoch], work: Workload) -> dict:
+    (epoch, figures), timed = warmed_up(make, work), []
+    while sum(one.seconds for one in timed) < WAIT_SECONDS:
         timed.append(run_epoch(epoch, work))
-    print("timed", flush=True)
-    began = time.perf_counter()
-    while time.perf_counter() - began < 2 and timed[0].seconds < SECONDS and not work.step:
-        run_epoch(epoch, work)
-    return summary(timed, work) | {"first batch": set_up + first.waits[0], "first epoch": set_up + first.seconds}
+    return summary(timed, work) | figures
+
+
+def run_laps(make: Callable[[], Epoch], work: Workload, scratch: Path, laps: str) -> NoReturn:
+    """Print the first epoch's figures, and then note the end of each further one until killed."""
+    epoch, figures = warmed_up(make, work)
+    # A first epoch that filled a cache says little of the next.
+    figures["epoch"] = run_epoch(epoch, work).seconds if disk_use(scratch) else figures["first epoch"]
+    os.sync()
+    with open(laps, "w", buffering=1) as file:
+        print(json.dumps(figures | {"disk": disk_use(scratch)}), flush=True)
+        while True:
+            run_epoch(epoch, work)
+            print(time.monotonic(), file=file)
+
+
+def disk_use(scratch: Path) -> int:
+    return sum(path.stat().st_size for path in scratch.iterdir())
 
 
 def cold(make: Callable[[], Epoch], work: Workload, scratch: Path) -> dict:
@@ -114,7 +130,7 @@ def cold(make: Callable[[], Epoch], work: Workload, scratch: Path) -> dict:
     return summary([one.after(filled, work) for one in timed], work) | figures
 
 
-def main(name: str, contestant: str, workers: str, data: str, folder: str) -> None:
+def main(name: str, contestant: str, workers: str, data: str, folder: str, laps: str = "") -> None:
     warnings.simplefilter("ignore")
     work, scratch = WORKLOADS[name], Path(folder)
     pairs = volumes(Path(data), work)
@@ -129,8 +145,10 @@ def main(name: str, contestant: str, workers: str, data: str, folder: str) -> No
     def make() -> Epoch:
         return CONTESTANTS[contestant](pairs, work, int(workers), scratch)
 
-    result = cold(make, work, scratch) if work.evict else warm(make, work)
-    print(json.dumps(result | {"disk": sum(path.stat().st_size for path in scratch.iterdir())}), flush=True)
+    if laps:
+        run_laps(make, work, scratch, laps)
+    result = cold(make, work, scratch) if work.evict else waits(make, work)
+    print(json.dumps(result | {"disk": disk_use(scratch)}), flush=True)
     leave()
 
 

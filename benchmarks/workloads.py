@@ -26,6 +26,8 @@ class Workload:
     """Drop the cache's files from the page cache before each epoch."""
     step: float = 0
     """Seconds that the trainer sleeps for each batch."""
+    epochs: int = 1
+    """The fewest that are timed."""
 
     @property
     def per_volume(self) -> int:
