@@ -2,7 +2,9 @@
 
 import itertools
 
+import numpy as np
 import pytest
+import torch
 import torchio as tio
 from helpers import Log, eventually, frozen, make_queue, make_subjects, served, stream
 from torch.utils.data import DataLoader, DistributedSampler
@@ -170,3 +172,12 @@ def test_workers_persist_and_fill_the_buffer_across_the_epoch_boundary(tmp_path,
     list(loader)
     eventually(lambda: len(log.indices()) >= 30)
     assert sorted(log.indices()) == sorted([*range(10)] * 3) and len(log.pids()) == 2
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_indices_changed_in_place_count_from_the_next_pass(kind, workers):
+    indices = kind([0, 1])
+    queue = make_queue(4, samples_per_volume=1, subject_sampler=indices, shuffle_patches=False, num_workers=workers)
+    for changed in ([3, 2], [1, 1]):
+        indices[:] = kind(changed)
+        assert [patch["index"] for patch in queue] == changed

@@ -85,8 +85,8 @@ class Setup:
 
     def schedule(self, position: Position) -> Schedule:
         """Remembered, so that asking for the length again costs nothing."""
-        position = position.on(self.planner.world.size)
-        key = position.keyed_epoch, position.earlier
+        position, order = position.on(self.planner.world.size), self.planner.order
+        key = position.keyed_epoch, position.earlier, None if order is None else order.snapshot()
         if self._latest is None or self._latest[0] != key:
             self._latest = key, self.planner.schedule(position)
         return self._latest[1]

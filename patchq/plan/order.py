@@ -59,6 +59,12 @@ class SubjectOrder:
         """Whether it is known to be random and not to split, so that each rank needs a draw of its own."""
         return getattr(type(self.sampler), "__iter__", None) in _RANDOM
 
+    def snapshot(self) -> Any:
+        """The present indices of a list or an array, which may be changed in place. None for other samplers."""
+        if isinstance(self.sampler, np.ndarray | torch.Tensor):
+            return self.sampler.tolist()
+        return self.sampler.copy() if type(self.sampler) is list else None
+
     def own_generators(self) -> list[str]:
         """The names of the generators that it keeps, whose progress no state holds."""
         if self.predictable:
