@@ -61,12 +61,20 @@ class ArrayVoxels:
         box = self.box(start, out.shape[1:])
         if out.size < _LARGE:
             out[...] = box
+        elif box.strides[1] < box.strides[2] < box.strides[3]:
+            _reorder(box, out)
         else:
             torch.from_numpy(out).copy_(torch.from_numpy(box))
 
     def box(self, start: Triple, size: Sequence[int]) -> Array:
         (i, j, k), (di, dj, dk) = start, size
         return self.array[:, i : i + di, j : j + dj, k : k + dk]
+
+
+def _reorder(source: Any, out: Any) -> None:
+    """Copy voxels that are still in their file's order. A few planes at a time stay in the processor's cache."""
+    for j in range(0, source.shape[2], 4):
+        out[:, :, j : j + 4] = source[:, :, j : j + 4]
 
 
 def _unpickled(raw: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> ArrayVoxels:
@@ -134,9 +142,7 @@ def contiguous(data: torch.Tensor) -> torch.Tensor:
         return data
     if data.stride(1) != 1 or data.numel() < 1 << 20:
         return data.contiguous()
-    out = empty(data.shape, data.dtype)
-    for j in range(0, data.shape[2], 4):  # A few planes at a time stay in the processor's cache.
-        out[:, :, j : j + 4] = data[:, :, j : j + 4]
+    _reorder(data, out := empty(data.shape, data.dtype))
     return out
 
 

@@ -81,6 +81,7 @@ def test_healthy_gzip_files_of_any_make_are_read(tmp_path, read):
     for name, data in {
         "members": b"".join(gzip.compress(plain[i : i + 5000]) for i in range(0, len(plain) + 5000, 5000)),
         "padded": gzip.compress(plain) + bytes(512),
+        "followed": gzip.compress(plain) + b"not gzip",
         "longer": gzip.compress(plain + b"trailing"),
     }.items():
         (path := tmp_path / f"{name}.nii.gz").write_bytes(data)
@@ -102,14 +103,14 @@ def test_a_file_over_4_gib_unpacked_is_judged_by_its_true_size(tmp_path, monkeyp
     monkeypatch.setattr(integrity, "memory_limit", lambda: 1 << 40)
     plane = gzip.compress(bytes(4096 * 4096))
     (path := tmp_path / "big.nii.gz").write_bytes(gzip.compress(header((4096, 4096, 257))) + plane * 257)
-    assert integrity.verify(path, thorough=False) == []
+    assert integrity.verify(path) == []
     monkeypatch.setattr(integrity, "memory_limit", lambda: 1 << 32)
     with pytest.raises(MemoryError, match=r"big.nii.gz holds 4.0 GiB"):
-        integrity.verify(path, thorough=False)
+        integrity.verify(path)
     # The trailer holds the size modulo 4 GiB, which this file's one plane matches.
     path.write_bytes(gzip.compress(header((4096, 4096, 257)) + bytes(4096 * 4096)))
     with pytest.raises(SubjectError, match="truncated"):
-        integrity.verify(path, thorough=False)
+        integrity.verify(path)
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd", "a.mha"])
@@ -122,14 +123,15 @@ def test_a_header_that_claims_too_much_is_refused_before_allocation(tmp_path, re
         read(path)
 
 
-def test_a_flipped_bit_is_found_by_check_and_by_the_cache(tmp_path):
-    data = bytearray(gzip.compress(write(tmp_path / "a.nii").read_bytes(), compresslevel=0))
+@pytest.mark.parametrize("name", ["a.nii", "two.nii", "a.mgh", "a.gipl"])
+def test_a_flipped_bit_in_a_gzip_file_is_found_by_every_read_and_by_check(tmp_path, read, name):
+    data = bytearray(gzip.compress(write(tmp_path / name).read_bytes(), compresslevel=0))
     data[5000] ^= 1
-    (path := tmp_path / "b.nii.gz").write_bytes(data)
-    queue = make_queue([tio.Subject(image=tio.ScalarImage(path))], cache_dir=tmp_path / "cache")
+    (path := tmp_path / ("b.mgz" if name == "a.mgh" else f"b{name}.gz")).write_bytes(data)
+    queue = make_queue([tio.Subject(image=tio.ScalarImage(path))])
     assert [(problem.kind, problem.files) for problem in queue.check().problems] == [("damaged", [str(path)])]
-    with pytest.raises(SubjectError, match=r"b\.nii\.gz is damaged"):
-        queue[0]
+    with pytest.raises(SubjectError, match=rf"{path.name} is damaged"):
+        read(path)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,11 @@ def torchio_version() -> str:
     return str(tio.__version__)
 
 
+def torchio_release() -> tuple[int, ...]:
+    """Its major and minor numbers."""
+    return tuple(map(int, torchio_version().split(".")[:2]))
+
+
 def new_subject(items: Mapping[str, Any]) -> tio.Subject:
     return tio.Subject(items)
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import gzip
 import math
 import re
 import struct
 from io import BufferedIOBase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import nibabel
+import numpy as np
 import SimpleITK as sitk
+from nibabel.freesurfer.mghformat import MGHHeader
+from nibabel.wrapstruct import WrapStructError
 
+from patchq.files.gzipped import DEFLATE_AT_BEST, first_bytes
 from patchq.files.members import extension, text_header
 
-_DEFLATE_AT_BEST = 1032  # No deflate stream unpacks to more than this many times its size.
-_MGH_WIDTHS = {0: 1, 1: 4, 3: 4, 4: 2}
 _TIFF_TYPES = {3: "H", 4: "I", 16: "Q"}
 
 
@@ -27,18 +29,13 @@ class Promise(NamedTuple):
     """The least that the data files can hold, after undoing a gzip of the whole file."""
 
 
-def is_gzip(path: Path) -> bool:
-    with open(path, "rb") as file:
-        return path.name.lower().endswith((".gz", ".mgz")) and file.read(2) == b"\x1f\x8b"
-
-
 def promise(path: Path) -> Promise | None:
     """Read the header in `path`. None means that it is not of a format known here."""
     kind = extension(path)
     if kind in (".nii", ".hdr"):
-        return _nifti(_start(path, 540), attached=kind == ".nii")
+        return _nifti(path, attached=kind == ".nii")
     if kind in (".mgz", ".mgh"):
-        return _mgh(_start(path, 24))
+        return _mgh(path)
     if kind not in (".nrrd", ".nhdr", ".mha", ".mhd", ".gipl", ".mrc", ".vtk", ".tif", ".tiff"):
         return None
     if (size := _voxel_bytes(path)) is None:
@@ -46,11 +43,11 @@ def promise(path: Path) -> Promise | None:
     if kind == ".gipl":
         return Promise(size, 256 + size)
     if kind == ".mrc":
-        extra = _start(path, 96)[92:]  # The extended header's length, in either byte order.
+        extra = first_bytes(path, 96)[92:]  # The extended header's length, in either byte order.
         return Promise(size, 1024 + min(int.from_bytes(extra, "little"), int.from_bytes(extra, "big")) + size)
     if kind == ".vtk":
         last = rb"\nBINARY\b.*?\n(?:LOOKUP_TABLE|COLOR_SCALARS|VECTORS)[^\n]*\n"
-        end = re.search(last, _start(path, 2048), re.DOTALL)
+        end = re.search(last, first_bytes(path, 2048), re.DOTALL)
         return Promise(size, end.end() + size if end else 0)
     if kind in (".tif", ".tiff"):
         with open(path, "rb") as file:
@@ -59,35 +56,41 @@ def promise(path: Path) -> Promise | None:
     if re.search(rb"encoding: *(te?xt|ascii|bz)|binarydata *= *false", header):
         return Promise(size, 0)
     packed = re.search(rb"encoding: *gz|compresseddata *= *true", header)
-    return Promise(size, size // _DEFLATE_AT_BEST if packed or b".gz" in header else size)
+    return Promise(size, size // DEFLATE_AT_BEST if packed or b".gz" in header else size)
 
 
-def _start(path: Path, size: int) -> bytes:
-    with gzip.open(path) if is_gzip(path) else open(path, "rb") as file:
-        return file.read(size)
-
-
-def _nifti(head: bytes, attached: bool) -> Promise | None:
-    for order in "<>":
-        if head[:4] == struct.pack(order + "i", 348) and len(head) >= 348:
-            rank, *shape = struct.unpack_from(order + "8h", head, 40)
-            bits, offset = struct.unpack_from(order + "h34xf", head, 72)
-        elif head[:4] == struct.pack(order + "i", 540) and len(head) >= 540:
-            bits, rank, *shape, offset = struct.unpack_from(order + "h8q88xq", head, 14)
-        else:
-            continue
-        size = math.prod(max(1, n) for n in shape[:rank]) * bits // 8
-        start = int(offset) if math.isfinite(offset) else 0
-        return Promise(size, max(start, 348 if attached else 0) + size)
+def nifti_header(path: Path) -> nibabel.Nifti1Header | None:
+    """A NIfTI or Analyze header as it stands, with none of nibabel's repairs. None if it is of no known make."""
+    head = first_bytes(path, nibabel.Nifti2Header.sizeof_hdr)
+    for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
+        for order in "<>" if len(head) >= kind.sizeof_hdr else "":
+            header = kind(head[: kind.sizeof_hdr], order, check=False)
+            if header["sizeof_hdr"] == kind.sizeof_hdr and int(header["datatype"]) in nibabel.nifti1.data_type_codes:
+                return header
     return None
 
 
-def _mgh(head: bytes) -> Promise | None:
-    if len(head) < 24:
+def itk_dtype(facts: sitk.ImageFileReader) -> np.dtype[Any]:
+    """That of the voxels which ITK would give, or of their components."""
+    return np.asarray(sitk.GetArrayFromImage(sitk.Image([1, 1], facts.GetPixelID()))).dtype
+
+
+def _nifti(path: Path, attached: bool) -> Promise | None:
+    if (header := nifti_header(path)) is None:
         return None
-    version, *shape, kind = struct.unpack(">6i", head)
-    size = math.prod(shape) * _MGH_WIDTHS.get(kind, 1)
-    return Promise(size, 284 + size) if version == 1 else None
+    rank, *shape = header["dim"].tolist()
+    size = math.prod(max(1, n) for n in shape[:rank]) * header.get_data_dtype().itemsize
+    start = int(offset) if math.isfinite(offset := header["vox_offset"].item()) else 0
+    return Promise(size, max(start, 348 if attached else 0) + size)
+
+
+def _mgh(path: Path) -> Promise | None:
+    try:
+        header = MGHHeader(first_bytes(path, 90), check=False)
+        size = math.prod(header["dims"].tolist()) * header.get_data_bytespervox()
+    except (KeyError, WrapStructError):
+        return None
+    return Promise(size, header.get_data_offset() + size) if header["version"] == 1 else None
 
 
 def _voxel_bytes(path: Path) -> int | None:
@@ -97,7 +100,7 @@ def _voxel_bytes(path: Path) -> int | None:
         reader.ReadImageInformation()
     except RuntimeError:
         return None
-    width = sitk.GetArrayViewFromImage(sitk.Image([1, 1], reader.GetPixelID())).itemsize
+    width = itk_dtype(reader).itemsize
     complex_pair = "complex" in sitk.GetPixelIDValueAsString(reader.GetPixelID())
     return int(math.prod(reader.GetSize()) * width * (1 if complex_pair else reader.GetNumberOfComponents()))
 

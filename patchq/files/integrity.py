@@ -5,42 +5,32 @@ from __future__ import annotations
 import functools
 import os
 import re
-import zlib
 from pathlib import Path
 
 import SimpleITK as sitk
 
 from patchq.errors import SubjectError, error_like
-from patchq.files.headers import is_gzip, promise
+from patchq.files.gzipped import COPY_AGAIN, DEFLATE_AT_BEST, MAGIC, is_gzip, unpacked
+from patchq.files.headers import promise
 from patchq.files.members import Stamp, extension, members, stamps, text_header
 from patchq.machine import memory_limit, pretty_size
 
-_FIX = "Copy or export it again."
-_BLOCK = 1 << 20
 _SOP_CLASS = re.compile(rb"DICM.*?\x02\x00\x02\x00UI..([\d.]+)", re.DOTALL)
 
 
-def verify(path: Path, thorough: bool) -> list[str]:
-    """Raise if `path` is damaged, and return any warnings. `thorough` checks gzip's checksums too."""
+def verify(path: Path) -> list[str]:
+    """Raise if `path` holds less than it should, or more than fits in memory, and return any warnings."""
     if path.is_dir():
         return list(_verify_dicom(path, stamps(path)))
     files = members(path)
-    try:
-        promised = promise(files[0])
-    except (EOFError, zlib.error) as error:
-        raise _damaged(files[0], f"its header does not unpack ({error})") from None
-    if thorough:
-        for file in files:
-            if (start := _gzip_start(file)) is not None:
-                _unpacked_size(file, start, stamps(file))
-    if promised is None:
+    if (promised := promise(files[0])) is None:
         return []
     data = files[1:] or files
     held = sum(_size(file, promised.file_bytes) for file in data)
     if held < promised.file_bytes:
         raise SubjectError(
             f"{data[0]} is truncated, or its header is wrong: the header promises {promised.file_bytes:,} bytes "
-            f"and the file holds {held:,}. {_FIX}"
+            f"and the file holds {held:,}. {COPY_AGAIN}"
         )
     if promised.voxel_bytes > memory_limit():
         raise error_like(
@@ -52,6 +42,13 @@ def verify(path: Path, thorough: bool) -> list[str]:
     return []
 
 
+def verify_checksums(path: Path) -> None:
+    """Raise if a gzip stream of this image is damaged. A file that has passed is not unpacked again."""
+    for file in [] if path.is_dir() else members(path):
+        if (start := _gzip_start(file)) is not None:
+            _unpacked_size(file, start, stamps(file))
+
+
 def _size(file: Path, expected: int) -> int:
     if not is_gzip(file):
         return file.stat().st_size
@@ -59,7 +56,7 @@ def _size(file: Path, expected: int) -> int:
         stream.seek(max(0, (packed := stream.seek(0, os.SEEK_END)) - 4))
         trailer = int.from_bytes(stream.read(4), "little")
     # A whole gzip member ends with its length modulo 4 GiB. Anything else takes a count, which is remembered.
-    if trailer == expected % (1 << 32) and expected < packed * 1032:
+    if trailer == expected % (1 << 32) and expected < packed * DEFLATE_AT_BEST:
         return expected
     return _unpacked_size(file, 0, stamps(file))
 
@@ -71,32 +68,14 @@ def _gzip_start(file: Path) -> int | None:
         header = text_header(file)
         with open(file, "rb") as stream:
             stream.seek(len(header))
-            if re.search(rb"encoding: *gz", header) and stream.read(2) == b"\x1f\x8b":
+            if re.search(rb"encoding: *gz", header) and stream.read(2) == MAGIC:
                 return len(header)
     return None
 
 
 @functools.lru_cache(maxsize=16384)
 def _unpacked_size(file: Path, start: int, _version: tuple[Stamp, ...]) -> int:
-    """Unpack every member in bounded memory, which checks each one's CRC."""
-    total = 0
-    with open(file, "rb") as stream:
-        stream.seek(start)
-        pending = b""
-        # Like zlib, ignore whatever follows the last member.
-        while (pending := pending + stream.read(2)).startswith(b"\x1f\x8b"):
-            member = zlib.decompressobj(zlib.MAX_WBITS | 16)
-            while not member.eof:
-                pending = pending or stream.read(_BLOCK)
-                try:
-                    unpacked = len(member.decompress(pending, 4 * _BLOCK))
-                except zlib.error as error:
-                    raise _damaged(file, f"it fails gzip's checks ({error})") from None
-                if not (pending or unpacked or member.eof):
-                    raise SubjectError(f"{file} is truncated: its gzip stream ends early. {_FIX}")
-                total += unpacked
-                pending = member.unused_data if member.eof else member.unconsumed_tail
-    return total
+    return sum(map(len, unpacked(file, start)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,7 +91,10 @@ def _verify_dicom(folder: Path, _version: tuple[Stamp, ...]) -> tuple[str, ...]:
         if file.name not in listed and not file.name.startswith("."):
             kind = _sop_class(file)
             if kind in kinds or (kind is None and file.suffix.lower() == ".dcm"):
-                raise _damaged(file, "it is truncated or unreadable, and the volume would lack this slice")
+                raise SubjectError(
+                    f"{file} is damaged: it is truncated or unreadable, and the volume would lack this slice. "
+                    + COPY_AGAIN
+                )
     if len(series) == 1:
         return ()
     names = ", ".join(f"{uid} ({len(files)} files)" for uid, files in series.items())
@@ -126,7 +108,3 @@ def _sop_class(file: Path) -> bytes | None:
     with open(file, "rb") as stream:
         match = _SOP_CLASS.match(stream.read(512), 128)
     return match[1] if match else None
-
-
-def _damaged(file: Path, how: str) -> SubjectError:
-    return SubjectError(f"{file} is damaged: {how}. {_FIX}")

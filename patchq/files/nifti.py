@@ -1,0 +1,86 @@
+"""Read an ordinary NIfTI file's voxels as ITK would, in half the time."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import SimpleITK as sitk
+
+from patchq.files.gzipped import is_gzip, unpacked
+from patchq.files.headers import itk_dtype, nifti_header
+from patchq.files.members import extension
+from patchq.voxels import Array
+
+_HEADER = 352
+_FIRST_VECTOR_INTENT = 1004
+
+
+def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
+    """The (C, W, H, D) voxels in the file's memory order, and ITK's reading of the header, which has the geometry.
+
+    None leaves the file to ITK: any other format, vectors and colours, NaNs, and a header that is odd in any way.
+    """
+    if extension(path) != ".nii" or not path.is_file() or (header := nifti_header(path)) is None:
+        return None
+    if header["magic"] != b"n+1" or not _HEADER <= (offset := float(header["vox_offset"])) < math.inf:
+        return None
+    if header["intent_code"] >= _FIRST_VECTOR_INTENT or (facts := _read_by_itk(path)) is None:
+        return None
+    size, stored = facts.GetSize(), header.get_data_dtype()
+    slope, intercept = _scaling(header)
+    is_scaled = (slope, intercept) != (1, 0)
+    if stored.kind not in "iuf" or itk_dtype(facts) != (np.float32 if is_scaled else stored.newbyteorder("=")):
+        return None
+    if is_scaled and not (stored.kind != "f" and 1e-9 < abs(slope) < 1e9 and abs(intercept) < 1e18):
+        return None
+    if int(offset) % stored.itemsize:
+        return None
+    end = int(offset) + math.prod(size) * stored.itemsize
+    flat = _bytes_of(path, end)[int(offset) :].view(stored).astype(stored.newbyteorder("="), copy=False)
+    if flat.size < math.prod(size) or (stored.kind == "f" and not math.isfinite(float(flat.max()) - float(flat.min()))):
+        return None
+    if is_scaled:
+        flat = _scaled(flat, slope, intercept)
+    return np.moveaxis(flat.reshape((*size, 1, 1)[:4], order="F"), 3, 0), facts
+
+
+def _read_by_itk(path: Path) -> sitk.ImageFileReader | None:
+    """The header, if it is that of a scalar image whose geometry ITK takes as it stands."""
+    facts = sitk.ImageFileReader()
+    facts.SetImageIO("NiftiImageIO")
+    facts.SetFileName(str(path))
+    try:
+        facts.ReadImageInformation()
+    except (RuntimeError, TypeError):  # The second is for a name that is not UTF-8.
+        return None
+    is_scalar = facts.GetNumberOfComponents() == 1 and 2 <= facts.GetDimension() <= 4
+    return facts if is_scalar and min(facts.GetSpacing()) > 0 else None
+
+
+def _scaling(header: nibabel.Nifti1Header) -> tuple[float, float]:
+    """The slope and the intercept. A header may leave either unset, as 0 or NaN."""
+    slope, intercept = (float(np.nan_to_num(header[field])) for field in ("scl_slope", "scl_inter"))
+    return (slope, intercept) if slope or intercept else (1, 0)
+
+
+def _bytes_of(path: Path, count: int) -> Array:
+    """At most the first `count`. A gzip stream is followed to its end all the same, where its checksum is."""
+    if not is_gzip(path):
+        return np.fromfile(path, np.uint8, count)
+    raw, filled = np.empty(count, np.uint8), 0
+    for piece in unpacked(path):
+        wanted = piece[: count - filled]
+        raw.data[filled : filled + len(wanted)] = wanted
+        filled += len(wanted)
+    return raw[:filled]
+
+
+def _scaled(flat: Array, slope: float, intercept: float) -> Array:
+    """ITK converts to float32, and scales that in float64."""
+    floats = flat.astype(np.float32)
+    for part in np.array_split(floats, 1 + len(floats) // 32768):
+        part[:] = part.astype(np.float64) * slope + intercept
+    return floats
