@@ -31,28 +31,35 @@ class Metrics:
     """The subjects that were skipped, each with its warning."""
     reads: dict[str, tuple[float, int | None]] = field(default_factory=dict)
     """The files that workers have read, as `files.watching` notes them."""
+    steps: dict[tuple[str, str], float] = field(default_factory=dict)
+    """The part of a stage's seconds that each of its transforms took, by stage and name."""
 
     def take(self) -> Metrics | None:
         """Hand over what has been gathered, if anything has, and start again from nothing."""
         if not (self.visits or self.warnings or self.skipped or any(self.seconds.values())):
             return None
-        gathered = Metrics(self.seconds, self.visits, self.warnings, self.skipped, self.reads)
+        gathered = Metrics(self.seconds, self.visits, self.warnings, self.skipped, self.reads, self.steps)
         self.seconds, self.visits, self.warnings, self.skipped = dict.fromkeys(STAGES, 0.0), Counter(), [], {}
-        self.reads = {}
+        self.reads, self.steps = {}, {}
         return gathered
 
     @contextlib.contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        """Charge the block to `stage`, less what blocks inside it are charged."""
+    def timing(self, stage: str, step: str | None = None) -> Iterator[None]:
+        """Charge the block to `stage` and any `step` of it, less what blocks inside it are charged."""
         start, charged = time.perf_counter(), sum(self.seconds.values())
         try:
             yield
         finally:
-            self.seconds[stage] += time.perf_counter() - start - (sum(self.seconds.values()) - charged)
+            own = time.perf_counter() - start - (sum(self.seconds.values()) - charged)
+            self.seconds[stage] += own
+            if step is not None:
+                self.steps[stage, step] = self.steps.get((stage, step), 0) + own
 
     def add(self, other: Metrics) -> None:
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
+        for key, seconds in other.steps.items():
+            self.steps[key] = self.steps.get(key, 0) + seconds
         for kind, count in other.visits.items():
             self.visits[kind] += count
         self.warnings += other.warnings

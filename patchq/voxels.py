@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,23 @@ ORIGIN = (0, 0, 0)
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _LARGE = 1 << 16  # Voxels. From here up torch's copy, which costs more to start, is faster than NumPy's.
+
+
+class Box(NamedTuple):
+    """A part of a volume."""
+
+    start: Triple
+    size: Triple
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """Its index in (C, W, H, D) voxels."""
+        return slice(None), *(slice(first, first + n) for first, n in zip(self.start, self.size, strict=True))
+
+    def mirrored(self, axes: Sequence[int], shape: Triple) -> Box:
+        """Where it lies once a volume of `shape` is flipped along `axes`."""
+        i, j, k = (shape[a] - self.size[a] - first if a in axes else first for a, first in enumerate(self.start))
+        return Box((i, j, k), self.size)
 
 
 class Voxels(Protocol):
@@ -109,6 +126,13 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 def values_of(tensor: torch.Tensor) -> Array:
     """A tensor's values as an array."""
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+
+
+def is_finite(data: torch.Tensor) -> bool:
+    """Whether every voxel, and the difference between any two, is finite in float32."""
+    if not data.is_floating_point():
+        return True
+    return sum(abs(float(bound)) for bound in torch.aminmax(data)) < torch.finfo(torch.float32).max
 
 
 def read_padded(voxels: Voxels, start: Triple, out: Array) -> None:

@@ -15,7 +15,7 @@ from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 from patchq import ForegroundSampler, SubjectError, SubjectsLoader
-from patchq.adapter.augment.run import augment
+from patchq.adapter.augment.patch import augment
 from patchq.adapter.augment.warp import Surroundings
 from patchq.adapter.convert import crops_of, subject_of, volume_of
 from patchq.records import Patch

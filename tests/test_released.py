@@ -42,7 +42,7 @@ def test_every_released_call_still_means_the_same():
 )
 def test_streams_are_the_released_ones_bit_for_bit(tmp_path, monkeypatch, name, cached, workers):
     if name == "on the volume":  # The release ran these steps in TorchIO. test_volume_steps.py holds the fast forms.
-        monkeypatch.setattr("patchq.adapter.augment.volume._FORMS", {})
+        monkeypatch.setattr("patchq.adapter.augment.forms.WRITTEN_FOR", (0, 0))
     options = {"num_workers": workers, "cache_dir": tmp_path if cached else None}
     assert released.stream_digests((EXACT | ROUNDED)[name], **options) == FACTS["streams"][name]
 

@@ -12,11 +12,12 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from patchq.adapter.augment import volume
-from patchq.adapter.augment.volume import VolumeRun
+from patchq.adapter.augment.forms import WRITTEN_FOR
+from patchq.adapter.augment.run import Run
+from patchq.adapter.subjects import torchio_release
 
 pytestmark = pytest.mark.filterwarnings("ignore:The maximum displacement")
-has_fast_forms = pytest.mark.skipif(not tio.__version__.startswith(volume._WRITTEN_FOR), reason="all runs in TorchIO")
+has_fast_forms = pytest.mark.skipif(torchio_release() != WRITTEN_FOR, reason="all runs in TorchIO")
 
 
 def subject_of(seed, dtype=np.float32, shape=(14, 13, 12), channels=1):
@@ -55,8 +56,8 @@ def outcome(run, subject, seed):
 
 def both(step, subject, seed=0):
     def fast(own):
-        (run := VolumeRun(own)).apply(step)
-        return run.subject
+        (run := Run(own)).apply(step)
+        return run.subject()
 
     (ours, *our_rest), (theirs, *their_rest) = outcome(fast, subject, seed), outcome(step, subject, seed)
     if isinstance(theirs, str) and "negative" in theirs and "stride" in theirs:
@@ -77,6 +78,7 @@ def assert_agree(ours, theirs):
         assert (~close).sum() <= 0.001 * close.size, name  # A point may fall on either side of an edge.
 
 
+LANDMARKS = np.linspace(0, 10, 13) ** 2
 EXACT = [
     *(tio.ZNormalization(mask) for mask in (None, tio.ZNormalization.mean, "label", "Left", 2)),
     *(tio.RescaleIntensity(), tio.RescaleIntensity((-1, 3.3)), tio.RescaleIntensity(percentiles=(1, 99))),
@@ -84,6 +86,8 @@ EXACT = [
     *(tio.CropOrPad(11), tio.Resample(1.3), tio.Flip((0, 2)), tio.Affine(1.1, 5, 0), tio.Gamma(1.2)),
     *(tio.RandomFlip((0, 1, 2)), tio.RandomFlip(("LR", "IS"), exclude=["label"]), tio.RandomFlip((0, "AP"))),
     tio.ZNormalization(keep={"image": "raw"}),
+    *(tio.HistogramStandardization({name: LANDMARKS}) for name in ("image", "other")),
+    tio.HistogramStandardization({"image": LANDMARKS.astype(np.float32)}, "label"),
 ]
 PAD_LABEL = {"default_pad_label": 9} if hasattr(tio.RandomAffine(), "default_pad_label") else {}
 ROUNDED = [
@@ -93,6 +97,8 @@ ROUNDED = [
     *(tio.RandomElasticDeformation((5, 6, 7), (3, 2, 4), n) for n in (0, 2)),
     *(tio.RandomElasticDeformation(max_displacement=0), tio.RandomNoise(3, 2, p=0.7), tio.RandomGamma()),
     *(tio.RandomBlur(), tio.RandomBiasField(), tio.RandomBiasField(300)),
+    *(tio.RandomMotion(translation=2), tio.RandomMotion(20, 1, 3, "nearest"), tio.RandomGhosting()),
+    *(tio.RandomGhosting((0, 2), (1, 2), restore=0.4), tio.RandomGhosting(axes=("LR", 0))),
 ]
 
 
@@ -118,7 +124,11 @@ def test_a_random_step_agrees_with_torchio_to_rounding(step, subject, seed):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 3e38, "constant"])
-@pytest.mark.parametrize("step", [EXACT[0], EXACT[5], ROUNDED[0], ROUNDED[5], tio.RandomBlur()], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "step",
+    [EXACT[0], EXACT[5], EXACT[-3], ROUNDED[0], ROUNDED[5], tio.RandomBlur(), ROUNDED[-5], ROUNDED[-3]],
+    ids=lambda s: s.name,
+)
 def test_odd_voxels_give_torchios_result_warning_or_error(step, value):
     subject = subject_of(0)
     if value == "constant":

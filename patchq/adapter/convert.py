@@ -27,9 +27,10 @@ from patchq.records import ImageMetadata, Metadata, Patch, Volume
 from patchq.voxels import Array, ArrayVoxels, Layout, Triple, Voxels, padding_for, tensor_of
 
 
-def volume_of(subject: tio.Subject) -> Volume:
-    """The record of a loaded subject. It shares the subject's voxels and values."""
+def volume_of(subject: tio.Subject, instead: Mapping[str, Voxels] | None = None) -> Volume:
+    """The record of a loaded subject. It shares the subject's values, and its voxels but for those given `instead`."""
     arrays: dict[str, Voxels] = {name: ArrayVoxels.of(voxels(image)) for name, image in images_of(subject).items()}
+    arrays.update(instead or {})
     return Volume(metadata_of(subject, {name: (data.shape, data.dtype) for name, data in arrays.items()}), arrays)
 
 

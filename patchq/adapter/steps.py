@@ -33,6 +33,13 @@ def children_of(transform: tio.Compose | tio.OneOf) -> list[Any]:
     return list(transform.transforms if isinstance(transform, tio.Compose) else transform.transforms_dict)
 
 
+def parts_of(transform: Any) -> list[Any]:
+    """Every transform that a call may reach, through any `Compose` and `OneOf` that only calls its children."""
+    if type(transform) not in (tio.Compose, tio.OneOf) or not only_sequences(transform):
+        return [transform]
+    return [part for child in children_of(transform) for part in parts_of(child)]
+
+
 def steps_of(transform: Any) -> list[Any]:
     if transform is None:
         return []

@@ -24,7 +24,7 @@ _thread = threading.local()
 @contextlib.contextmanager
 def isolated(seeds: np.random.SeedSequence, own: Sequence[OwnGenerator] = ()) -> Iterator[None]:
     """Run users' code as a new worker would, with the global generators and its `own` seeded. Then put all back."""
-    with _turn, _one_thread(), _plain_arithmetic(), _seeding_only_the_cpu(), seeded(own, seeds):
+    with steady(), _seeding_only_the_cpu(), seeded(own, seeds):
         states = torch.get_rng_state(), np.random.get_state(), random.getstate()
         try:
             reseed(seeds)
@@ -33,6 +33,13 @@ def isolated(seeds: np.random.SeedSequence, own: Sequence[OwnGenerator] = ()) ->
             torch.set_rng_state(states[0])
             np.random.set_state(states[1])
             random.setstate(states[2])
+
+
+@contextlib.contextmanager
+def steady() -> Iterator[None]:
+    """Make arithmetic round as it does in a new worker. It is all that code which draws nothing needs."""
+    with _turn, _one_thread(), _plain_arithmetic():
+        yield
 
 
 def reseed(seeds: np.random.SeedSequence) -> None:

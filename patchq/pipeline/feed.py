@@ -97,11 +97,11 @@ class LocalFeed:
 
     def _make(self, visit: Visit, metrics: Metrics) -> Iterator[Patch]:
         opened = self._maker.open(visit, metrics)
-        # A patch transform's result has voxels of its own already.
-        is_view_of_memory = not opened.in_cache and self._maker.patch_transform is None
+        # A patch transform's result has voxels of its own already, and so has a crop that is cut.
+        may_be_views = not opened.in_cache and self._maker.patch_transform is None
         for first in range(0, len(visit.numbers), LARGEST_JOB):
             for patch in opened.patches(visit.numbers[first : first + LARGEST_JOB], metrics):
-                if is_view_of_memory:
+                if may_be_views and not (patch.is_cut and patch.start is not None):
                     began, patch = time.perf_counter(), patch.copy()
                     metrics.seconds["sample"] += time.perf_counter() - began  # `timing` costs more than a small copy.
                 yield patch

@@ -10,7 +10,11 @@ import math
 import numpy as np
 import torch
 
-from patchq.voxels import contiguous, empty
+from patchq.voxels import Array, contiguous, empty, is_finite
+
+_PERCENTILES = np.array([1, *range(10, 100, 10), 99], float)
+_LANDMARKS = [0, 1, 2, 4, 5, 6, 7, 8, 10, 11, 12]  # TorchIO's hold the quartiles too, which it leaves out.
+_PART = 1 << 15
 
 
 def standardised(data: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor | None:
@@ -37,15 +41,42 @@ def rescaled(data: torch.Tensor, low: float, high: float) -> torch.Tensor | None
     return torch.from_numpy(floats)
 
 
-def one_hot(data: torch.Tensor, classes: int) -> torch.Tensor | None:
-    """A channel for each class, in the label's dtype. With -1 classes, as many as the label needs."""
-    labels = contiguous(data).numpy()
-    least, most = float(labels.min()), float(labels.max())
-    if len(labels) > 1 or not 0 <= least <= most < (math.inf if classes == -1 else classes):
+def equalised(data: torch.Tensor, mask: torch.Tensor | None, landmarks: Array) -> torch.Tensor | None:
+    """Mapped piece by piece, so that the percentiles of the voxels under `mask`, or of all, become `landmarks`."""
+    floats = _as_floats(data).numpy()
+    flat = floats.reshape(-1)
+    values = flat.copy() if mask is None else floats[mask.numpy()]
+    if not len(values) or not is_finite(torch.from_numpy(floats)):
         return None
-    whole = np.trunc(labels[0]) if labels.dtype.kind == "f" else labels[0]
-    result = np.zeros((max(classes, int(most) + 1), *whole.shape), labels.dtype)
-    for value in range(int(least), int(most) + 1):
+    values.sort()  # NumPy sorts faster than it selects this many ranks from unsorted values.
+    edges, targets = np.percentile(values, _PERCENTILES, overwrite_input=True), landmarks[_LANDMARKS]
+    widths = np.diff(edges)
+    widths[widths < 1e-5] = np.inf
+    slopes = (np.diff(targets) / widths).astype(float)
+    intercepts = (targets[:-1] - slopes * edges[:-1]).astype(float)
+    for part in np.array_split(flat, 1 + len(flat) // _PART):
+        doubles, pieces = part.astype(float), np.zeros(len(part), np.uint8)
+        for edge in edges[1:-1]:
+            pieces += (doubles >= edge).view(np.uint8)
+        index = pieces.astype(np.intp)
+        part[:] = slopes.take(index) * doubles + intercepts.take(index)
+    return torch.from_numpy(floats)
+
+
+def classes_in(data: torch.Tensor, classes: int) -> int | None:
+    """How many channels `one_hot` gives this label. With -1 classes, as many as it needs."""
+    least, most = (float(bound) for bound in torch.aminmax(data))
+    if len(data) > 1 or not 0 <= least <= most < (math.inf if classes == -1 else classes):
+        return None
+    return max(classes, int(most) + 1)
+
+
+def one_hot(data: torch.Tensor, classes: int) -> torch.Tensor:
+    """A channel for each class, in the label's dtype."""
+    (labels,) = data.numpy()
+    whole = np.trunc(labels) if labels.dtype.kind == "f" else labels
+    result = np.zeros((classes, *whole.shape), labels.dtype)
+    for value in range(int(whole.min()), int(whole.max()) + 1):
         np.equal(whole, value, out=result[value], casting="unsafe")
     return torch.from_numpy(result)
 

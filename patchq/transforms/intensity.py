@@ -1,4 +1,4 @@
-"""Noise, gamma, blur and a bias field. Each takes (C, W, H, D) voxels, leaves them alone, and returns new ones."""
+"""Noise, gamma, blur, a bias field and filters in k-space. Each leaves its (C, W, H, D) input alone."""
 
 from __future__ import annotations
 
@@ -9,16 +9,30 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from patchq.voxels import Array, empty
+from patchq.voxels import Array, Box, empty
 
 _PART = 1 << 16
 
 
-def noise(data: torch.Tensor, mean: float, std: float, seed: int) -> torch.Tensor:
-    # torch's generator, so that the seed in a history gives this very noise again.
-    generator = torch.Generator().manual_seed(seed)
-    drawn = empty(data.shape, torch.get_default_dtype()).normal_(mean, std, generator=generator)
-    return data + drawn if data.dtype == torch.float64 else drawn.add_(data)
+class Noise:
+    """An image's noise. It is torch's, so that the seed in a history gives it again, and so is drawn whole."""
+
+    def __init__(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> None:
+        self._shape, self._mean, self._std, self._seed = shape, mean, std, seed
+        self._kept: torch.Tensor | None = None
+        self.dtype = torch.get_default_dtype()
+
+    def add(self, data: torch.Tensor, box: Box) -> torch.Tensor:
+        if data.shape == self._shape:
+            drawn = self._draw()
+        else:
+            self._kept = self._draw() if self._kept is None else self._kept
+            drawn = self._kept[box.slices].clone(memory_format=torch.contiguous_format)
+        return data + drawn if data.dtype == torch.float64 else drawn.add_(data)
+
+    def _draw(self) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(self._seed)
+        return empty(self._shape, self.dtype).normal_(self._mean, self._std, generator=generator)
 
 
 def gamma(data: torch.Tensor, exponents: Sequence[float]) -> torch.Tensor:
@@ -43,11 +57,37 @@ def blur(data: torch.Tensor, sigmas: Array) -> torch.Tensor:
     return (x @ (y @ (data @ z.T)).flatten(2)).view(data.shape)
 
 
-def bias_field(data: torch.Tensor, order: int, coefficients: Sequence[float]) -> torch.Tensor:
-    """Multiply by the exponential of a polynomial in coordinates that run from -1 to 1."""
+def bias_field(
+    data: torch.Tensor, box: Box, shape: Sequence[int], order: int, coefficients: Sequence[float]
+) -> torch.Tensor:
+    """Multiply a box by the exponential of a polynomial in coordinates that run from -1 to 1 over `shape`."""
     terms = [powers for powers in itertools.product(range(order + 1), repeat=3) if sum(powers) <= order]
     polynomial = np.zeros((order + 1,) * 3)
     polynomial[tuple(np.transpose(terms))] = coefficients
-    x, y, z = (np.vander(np.linspace(-1, 1, n) * (n > 1), order + 1, increasing=True) for n in data.shape[1:])
+    x, y, z = (
+        np.vander(np.linspace(-1, 1, n)[span] * (n > 1), order + 1, increasing=True)
+        for n, span in zip(shape, box.slices[1:], strict=True)
+    )
     rows = torch.from_numpy(np.einsum("abc,ia,jb->ijc", polynomial, x, y, optimize=True)).float()
     return data * (rows @ torch.from_numpy(z.T).float()).exp_()
+
+
+def mixed_in_k_space(parts: Sequence[tuple[torch.Tensor, torch.Tensor]], axis: int) -> torch.Tensor:
+    """The real image whose centred spectrum is a sum of images' spectra, each with its weights along `axis`.
+
+    The weights are alike along the other axes, so those need no Fourier transform.
+    """
+    first = parts[0][0]
+    length, result = first.shape[1 + axis], empty(first.shape, torch.float32)
+    halves = []
+    for _, centred in parts:
+        weights = torch.fft.ifftshift(centred)
+        # Taking the real part gives a frequency and its negative the mean of their weights.
+        halves.append(((weights + weights.flip(0).roll(1)) / 2)[: length // 2 + 1].view(-1, *[1] * (2 - axis)))
+    across = 2 if axis == 0 else 1  # A few planes at a time stay in the processor's cache.
+    planes = max(1, 4 * _PART * first.shape[across] // first.numel())
+    pieces = [torch.split(data, planes, across) for data in (result, *(data for data, _ in parts))]
+    for out, *slabs in zip(*pieces, strict=True):
+        spectra = (torch.fft.rfft(slab.float(), dim=1 + axis) * half for slab, half in zip(slabs, halves, strict=True))
+        out.copy_(torch.fft.irfft(sum(spectra), length, 1 + axis))
+    return result

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from patchq.transforms.compiling import compiled
-from patchq.voxels import Array
+from patchq.voxels import Array, Triple
 
 # Added to a whole float64, this leaves the number in its low bits. AVX2 has no instruction for that conversion.
 _WHOLE = 2.0**52
@@ -19,15 +19,16 @@ _WHOLE_BITS = np.float64(_WHOLE).view(np.uint64)
 
 
 @compiled
-def lay_out(matrix: Array, first_row: int, height: int, depth: int, x: Array, y: Array, z: Array) -> None:
-    """The image under `matrix` of the patch's voxels, from row `first_row` on."""
+def lay_out(matrix: Array, start: Triple, size: Triple, first_row: int, x: Array, y: Array, z: Array) -> None:
+    """The image under `matrix` of a box's voxels, from row `first_row` on."""
+    _, height, depth = size
     for row in range(len(x) // depth):
         i, j = divmod(first_row + row, height)
         for axis, out in enumerate((x, y, z)):
-            origin, step = matrix[axis, 0] * i + matrix[axis, 1] * j + matrix[axis, 3], matrix[axis, 2]
-            line = out[row * depth : (row + 1) * depth]
+            origin = matrix[axis, 0] * (start[0] + i) + matrix[axis, 1] * (start[1] + j) + matrix[axis, 3]
+            step, line = matrix[axis, 2], out[row * depth : (row + 1) * depth]
             for k in range(depth):
-                line[k] = origin + step * np.int32(k)
+                line[k] = origin + step * np.int32(start[2] + k)
 
 
 @compiled
@@ -100,18 +101,22 @@ def _corner(position: float, length: int) -> tuple[float, float, bool]:
 
 @compiled
 def resolve(
-    x: Array, y: Array, z: Array, shape: tuple[int, int, int], corners: Array, ways: Array, inside: Array
+    x: Array, y: Array, z: Array, shape: Triple, strides: Array, corners: Array, ways: Array, inside: Array
 ) -> None:
-    """Find each point's lowest neighbour and its nearest. Whatever the point, NaN included, they are in the array."""
+    """Find each point's lowest neighbour and its nearest. Whatever the point, NaN included, they are in the array.
+
+    `strides` holds each axis's step, which is negative if the axis is flipped, and then the first voxel's address.
+    """
     width, height, depth = shape
+    di, dj, dk, first = strides[0], strides[1], strides[2], strides[3] + _WHOLE
     lowest, closest, way_x, way_y, way_z = corners[0], corners[1], ways[0], ways[1], ways[2]
     for v in range(len(x)):
         i, a, in_x = _corner(x[v], width)
         j, b, in_y = _corner(y[v], height)
         k, c, in_z = _corner(z[v], depth)
         way_x[v], way_y[v], way_z[v] = a, b, c
-        lowest[v] = (i * height + j) * depth + k + _WHOLE
-        closest[v] = ((i + np.floor(a + 0.5)) * height + j + np.floor(b + 0.5)) * depth + k + np.floor(c + 0.5) + _WHOLE
+        at = i * di + j * dj + k * dk + first
+        lowest[v], closest[v] = at, at + np.floor(a + 0.5) * di + np.floor(b + 0.5) * dj + np.floor(c + 0.5) * dk
         inside[v] = in_x & in_y & in_z
 
 

@@ -1,4 +1,4 @@
-"""A run of spatial steps as one map from a patch's voxels back to its volume's."""
+"""A run of spatial steps as one map from the voxels of a result back to those of its source."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchq.transforms import kernel
 from patchq.voxels import Array, Triple
 
 
@@ -45,13 +44,6 @@ class Mapping:
         axes = [axis for axis in range(3) if self.matrices[0][axis, axis] < 0]
         plain = not self.bends and np.abs(self.matrices[0] - self._flip(axes)).max() < 1e-9
         return axes if plain else None
-
-    def trace(self, first_row: int, x: Array, y: Array, z: Array) -> None:
-        """Fill in the source coordinates of whole rows of the patch."""
-        kernel.lay_out(self.matrices[0], first_row, self.size[1], self.size[2], x, y, z)
-        for bend, matrix in zip(self.bends, self.matrices[1:], strict=True):
-            kernel.deform(*bend, x, y, z)
-            kernel.move(matrix, x, y, z)
 
     def _flip(self, axes: Sequence[int]) -> Array:
         matrix = np.eye(4)

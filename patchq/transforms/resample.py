@@ -11,7 +11,7 @@ import torch
 
 from patchq.transforms import kernel
 from patchq.transforms.mapping import Mapping
-from patchq.voxels import Array, empty
+from patchq.voxels import ORIGIN, Array, Box, empty
 
 KERNELS = {"nearest": kernel.nearest, "linear": kernel.linear}
 
@@ -19,12 +19,15 @@ _BLOCK = 18432  # Voxels. Fewer make the calls cost more than the loops.
 _MARGIN = 16  # A B-spline's prefilter fades by 0.27 a voxel, so nothing is left of a crop's edge by then.
 
 
-def resample(mapping: Mapping, sources: Sequence[Array], kinds: Sequence[str]) -> tuple[list[torch.Tensor], Array]:
-    """A float32 result for each source, and the flat indices of the voxels that fell outside the sources.
+def resample(
+    mapping: Mapping, sources: Sequence[Array], kinds: Sequence[str], box: Box, flips: Sequence[int] = ()
+) -> tuple[list[torch.Tensor], Array]:
+    """A float32 `box` for each source, and the flat indices of the voxels that fell outside the sources.
 
-    The result for an interpolation that is not among `KERNELS` is left for `resample_with_itk` to fill.
+    The sources are read as if flipped along `flips`. The result for an interpolation that is not among `KERNELS` is
+    left for `resample_with_itk` to fill.
     """
-    shape, size = sources[0].shape[1:], mapping.size
+    shape, size = sources[0].shape[1:], box.size
     count, block = math.prod(size), max(1, _BLOCK // size[2]) * size[2]
     outs = [empty((len(source), *size), torch.float32) for source in sources]
     channels = [
@@ -33,24 +36,41 @@ def resample(mapping: Mapping, sources: Sequence[Array], kinds: Sequence[str]) -
         if kind in KERNELS
         for channel, out_channel in zip(source, out.numpy(), strict=True)
     ]
-    # An axis of one voxel has no neighbour to step to.
-    steps = np.array([shape[1] * shape[2], shape[2], 1], np.uint64) * (np.array(shape) > 1)
+    strides = _strides(shape, flips)
+    steps, addressing = strides.view(np.uint64), strides.astype(float)
     (x, y, z), corners, ways = np.empty((3, block)), np.empty((2, block), np.uint64), np.empty((3, block), np.float32)
     inside = np.empty(count, bool)
     for start in range(0, count, block):
         if count - start < block:
             x, y, z = x[: count - start], y[: count - start], z[: count - start]
-        mapping.trace(start // size[2], x, y, z)
-        kernel.resolve(x, y, z, shape, corners.view(float), ways, inside[start:])
+        _trace(mapping, box, start // size[2], x, y, z)
+        kernel.resolve(x, y, z, shape, addressing, corners.view(float), ways, inside[start:])
         for gather, channel, flat in channels:
             gather(channel, steps, corners, ways, flat[start : start + block])
     return outs, np.flatnonzero(np.logical_not(inside, out=inside))
 
 
+def _trace(mapping: Mapping, box: Box, first_row: int, x: Array, y: Array, z: Array) -> None:
+    """Fill in the source coordinates of whole rows of a box."""
+    kernel.lay_out(mapping.matrices[0], box.start, box.size, first_row, x, y, z)
+    for bend, matrix in zip(mapping.bends, mapping.matrices[1:], strict=True):
+        kernel.deform(*bend, x, y, z)
+        kernel.move(matrix, x, y, z)
+
+
+def _strides(shape: Sequence[int], flips: Sequence[int]) -> Array:
+    """The step along each axis, and the address of the first voxel. An axis of one voxel has no step to take."""
+    strides = np.array([shape[1] * shape[2], shape[2], 1, 0], np.int64) * (np.array([*shape, 0]) > 1)
+    for axis in flips:
+        strides[3] += (shape[axis] - 1) * strides[axis]
+        strides[axis] *= -1
+    return strides
+
+
 def resample_with_itk(mapping: Mapping, source: Array, spacing: Sequence[float], interpolator: int, out: Array) -> None:
     """Fill `out` with an ITK interpolator, at the same coordinates, from a crop that holds them all."""
     coordinates = np.empty((3, math.prod(mapping.size)))
-    mapping.trace(0, *coordinates)
+    _trace(mapping, Box(ORIGIN, mapping.size), 0, *coordinates)
     last = np.array(source.shape[1:])[:, None] - 0.501
     coordinates = np.clip(np.nan_to_num(coordinates), -0.5, last)
     low = np.maximum(coordinates.min(axis=1).astype(int) - _MARGIN, 0)

@@ -21,9 +21,12 @@ from patchq.isolation.scope import isolated
 from patchq.plan.schedule import Visit
 from patchq.plan.seeds import Use, sequence
 from patchq.records import Patch, Volume
+from patchq.sampling.centres import Weighted
 from patchq.sampling.placing import Placer, rule_for
 from patchq.sampling.space import common_shape
 from patchq.stats import Metrics
+from patchq.transforms.deferred import Demand
+from patchq.visits import boxes
 from patchq.visits.source import Loaded, VolumeSource
 from patchq.voxels import Triple
 
@@ -45,7 +48,17 @@ class PatchMaker:
 
     def open(self, visit: Visit, metrics: Metrics) -> OpenVisit:
         with self.blaming(visit):
-            return OpenVisit(self, visit, self.source.load(visit, metrics, private=self.rule is None), metrics)
+            loaded = self.source.load(visit, metrics, private=self.rule is None, demand=self.demand(visit))
+            return OpenVisit(self, visit, loaded, metrics)
+
+    def demand(self, visit: Visit) -> Demand | None:
+        """What the visit needs of its volume. None if users' code will see the volume, or a resampling read from it.
+
+        It goes by the subject's count and not by the visit's, so that a split or resumed visit rounds the same.
+        """
+        if self.rule is None or self.patch_transform is not None:
+            return None
+        return Demand(self.rule.size, int(self.source.catalogue.counts[visit.subject]))
 
     def cached_patches(self, visit: Visit, key: str, starts: Sequence[Triple]) -> list[Patch] | None:
         """The patches that another process has placed in a cache entry. None if the entry has gone since."""
@@ -98,6 +111,10 @@ class OpenVisit:
         self._surroundings: Surroundings | None = None
         self._sampled: Iterator[Subject] = iter(())
         self._next_number = 0
+        self._demand = maker.demand(visit)
+        if self._demand is not None and boxes.deferred_in(self.volume.voxels):
+            followed = [maker.rule.image_name(self.volume.metadata)] if isinstance(maker.rule, Weighted) else []
+            self.volume = boxes.ready_to_sample(self.volume, self._demand, followed, metrics)
         with metrics.timing("sample"):
             self._sampler_generators, self._transform_generators = maker.generators(metrics)
             if maker.rule is not None:
@@ -124,6 +141,12 @@ class OpenVisit:
         """The patches with these numbers. Without a patch transform, their voxels may be the volume's own."""
         maker = self._maker
         crops = [] if maker.rule is None else maker.crops(self.visit, self.volume, self.starts(numbers, metrics))
+        if self._demand is not None and boxes.deferred_in(self.volume.voxels):
+            for crop in crops:
+                with maker.blaming(self.visit), metrics.timing("sample"):
+                    patch = boxes.cut(crop, self._demand, metrics)
+                yield patch
+            return
         if crops and maker.patch_transform is None:
             yield from crops
             return
@@ -137,7 +160,7 @@ class OpenVisit:
                 if maker.patch_transform is not None:
                     before = _shapes_of(subject)
                     with metrics.timing("patch_transform"):
-                        subject = self._augment(subject, number)
+                        subject = self._augment(subject, number, metrics)
                     reshaped = {name for name, _ in before ^ _shapes_of(subject)}
                 patch = patch_of(self.visit.subject, subject, self.volume.metadata)
             yield patch._replace(reshaped=tuple(reshaped))
@@ -161,16 +184,20 @@ class OpenVisit:
             if self._next_number > number:
                 return _require_patch(patch, "The sampler")
 
-    def _augment(self, patch: Subject, number: int) -> Subject:
+    def _augment(self, patch: Subject, number: int, metrics: Metrics) -> Subject:
         # Imported here, because Numba takes a second to import and nothing else needs it.
-        from patchq.adapter.augment.run import augment
+        from patchq.adapter.augment.patch import augment
         from patchq.adapter.augment.warp import Surroundings
 
         if self._surroundings is None:
             self._surroundings = Surroundings(self.subject)
         is_plain_crop = self._maker.rule is not None or self._surroundings.holds(patch)
+        around, timed = (
+            self._surroundings if is_plain_crop else None,
+            functools.partial(metrics.timing, "patch_transform"),
+        )
         with isolated(sequence(self.visit, Use.PATCH_TRANSFORM, number), self._transform_generators):
-            result = augment(self._maker.patch_transform, patch, self._surroundings if is_plain_crop else None)
+            result = augment(self._maker.patch_transform, patch, around, timed)
         return _require_patch(result, "patch_transform")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import errno
+import functools
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from patchq.adapter import Image, Subject, subjects
-from patchq.adapter.augment.volume import VolumeRun
+from patchq.adapter.augment.run import Run
 from patchq.adapter.convert import volume_of, whole_subject, with_values_of
 from patchq.adapter.datasets import Origin
 from patchq.adapter.reader_hook import checked_reads
@@ -30,6 +31,7 @@ from patchq.plan.schedule import Visit
 from patchq.plan.seeds import Use, sequence
 from patchq.records import Volume
 from patchq.stats import Metrics
+from patchq.transforms.deferred import Demand
 from patchq.voxels import copied
 
 _RETRY_AFTER = (0.1, 0.4, 1.5)
@@ -57,16 +59,27 @@ class VolumeSource:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_heads": {}, "_finders": {}}
 
-    def load(self, visit: Visit, metrics: Metrics, *, private: bool = False, thorough: bool = False) -> Loaded:
-        """The visit's volume. A `thorough` load bypasses the cache and verifies every byte of the files."""
+    def load(
+        self,
+        visit: Visit,
+        metrics: Metrics,
+        *,
+        private: bool = False,
+        thorough: bool = False,
+        demand: Demand | None = None,
+    ) -> Loaded:
+        """The visit's volume. A `thorough` load bypasses the cache and verifies every byte of the files.
+
+        With a `demand`, its images may be `Deferred`.
+        """
         for pause in _RETRY_AFTER:
             try:
-                return self._load(visit, metrics, private, thorough)
+                return self._load(visit, metrics, private, thorough, demand)
             except Exception as error:
                 if not any(getattr(e, "errno", None) in (errno.EIO, errno.ESTALE) for e in _causes(error)):
                     raise
             time.sleep(pause)
-        return self._load(visit, metrics, private, thorough)
+        return self._load(visit, metrics, private, thorough, demand)
 
     def through_cache(self, visit: Visit, metrics: Metrics, *, private: bool = False) -> Loaded | None:
         """The volume after the head, from its entry, which is built if need be. None if it cannot be cached."""
@@ -130,7 +143,7 @@ class VolumeSource:
         with isolated(sequence(visit, Use.LOAD), generators), checked_reads(metrics, thorough):
             yield
 
-    def _load(self, visit: Visit, metrics: Metrics, private: bool, thorough: bool) -> Loaded:
+    def _load(self, visit: Visit, metrics: Metrics, private: bool, thorough: bool, demand: Demand | None) -> Loaded:
         origin, index = self.catalogue.locate(visit.subject)
         steps = steps_of(origin.transform)
         if self.cache is not None and not thorough:
@@ -142,12 +155,12 @@ class VolumeSource:
                 subject = whole_subject(loaded.volume)
                 subject = subject if writable else subjects.deep_copy(subject, copied)
                 with self._loading(visit, metrics, thorough=False):
-                    return Loaded(volume_of(_transformed(subject, steps, visit, metrics, first=done)))
+                    return Loaded(_run(subject, steps, visit, metrics, demand, first=done).volume())
         metrics.visits["uncached"] += 1
         with self._loading(visit, metrics, thorough):
             if (source := self._stock_subject(visit)) is not None:
                 subject = _read(source, origin, metrics, private=private or bool(steps))
-                return Loaded(volume_of(_transformed(subject, steps, visit, metrics)))
+                return Loaded(_run(subject, steps, visit, metrics, demand).volume())
             with metrics.timing("transform"):
                 subject = subjects.require_subject(origin.dataset[index], "The dataset")
                 # The dataset may hand out a subject that it keeps.
@@ -165,7 +178,8 @@ class VolumeSource:
             step if isinstance(step, Vouched) or head.sees_attributes else copy.deepcopy(step) for step in head.steps
         ]
         with self._loading(visit, metrics, thorough=self.cache.writable):
-            subject = _transformed(_read(source, origin, metrics, private=True), steps, visit, metrics)
+            subject = _run(_read(source, origin, metrics, private=True), steps, visit, metrics).subject()
+            subjects.load(subject)
         subjects.make_contiguous(subject)
         with metrics.timing("read"):
             try:
@@ -189,19 +203,18 @@ def _read(source: Subject, origin: Origin, metrics: Metrics, *, private: bool) -
     return subject
 
 
-def _transformed(subject: Subject, steps: list[Any], visit: Visit, metrics: Metrics, first: int = 0) -> Subject:
+def _run(
+    subject: Subject, steps: list[Any], visit: Visit, metrics: Metrics, demand: Demand | None = None, first: int = 0
+) -> Run:
     """Run the steps from `first` on. Each has its own seed and sees the same memory order, whatever was cached."""
-    run = VolumeRun(subject)
+    run = Run(subject, functools.partial(metrics.timing, "transform"), demand)
     with metrics.timing("transform"):
         for number in range(first, len(steps)):
             if all(map(is_fixed, steps[:number])):
-                subjects.make_contiguous(run.subject)
-            subjects.mirror_items(run.subject)
+                subjects.make_contiguous(run.subject())
             reseed(sequence(visit, Use.TRANSFORM, number))
             run.apply(steps[number])
-        subjects.mirror_items(run.subject)
-        subjects.load(run.subject)
-    return run.subject
+    return run
 
 
 def _not_cached(reason: Uncertain) -> str:

@@ -9,6 +9,7 @@ import torch
 import torchio as tio
 
 from patchq.adapter.steps import only_sequences
+from patchq.adapter.subjects import images_of
 
 SPATIAL = (
     *(tio.RandomFlip, tio.RandomAffine, tio.RandomElasticDeformation),
@@ -34,6 +35,12 @@ def leaves(transform: Any) -> Iterator[Any]:
             children = [list(transform.transforms_dict)[torch.multinomial(weights, 1)]]
         for child in children:
             yield from leaves(child)
+
+
+def images_for(transform: tio.Transform, subject: tio.Subject) -> dict[str, tio.Image]:
+    """The images that `transform` acts on, by name."""
+    chosen = set(map(id, transform.get_images(subject)))
+    return {name: image for name, image in images_of(subject).items() if id(image) in chosen}
 
 
 def fixed_form(kind: Any, random: tio.Transform, *inherited: str, **drawn: Any) -> tio.Transform:

@@ -1,54 +1,69 @@
-"""The usual intensity transforms, with TorchIO's draws and history but without its copies of the subject."""
+"""The fast forms of the random intensity transforms."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import math
 
 import numpy as np
+import torch
 import torchio as tio
 
+from patchq.adapter.augment.draft import Draft
 from patchq.adapter.augment.draw import fixed_form
 from patchq.adapter.subjects import voxels
 from patchq.transforms import intensity
+from patchq.transforms.deferred import Operation
+from patchq.voxels import Box
 
-Images = dict[str, tio.Image]
-
-
-def _noise(transform: tio.RandomNoise, images: Images) -> tio.Transform:
-    draws = {name: transform.get_params(transform.mean_range, transform.std_range) for name in images}
-    for name, image in images.items():
-        image["data"] = intensity.noise(voxels(image), *draws[name])
-    means, stds, seeds = ({name: draw[i] for name, draw in draws.items()} for i in range(3))
-    return fixed_form(tio.Noise, transform, mean=means, std=stds, seed=seeds)
+_LARGEST_EXPONENT = 80  # Past this, float32 may overflow, which TorchIO raises for.
 
 
-def _gamma(transform: tio.RandomGamma, images: Images) -> tio.Transform:
+def noise(step: tio.RandomNoise, draft: Draft) -> None:
+    draws = {name: step.get_params(step.mean_range, step.std_range) for name in step.get_images_dict(draft.subject)}
+    for name, draw in draws.items():
+        image = draft[name]
+        drawn = intensity.Noise(image.shape, *draw)
+        draft[name] = image.then(Operation(step.name, drawn.add), torch.promote_types(image.dtype, drawn.dtype))
+    if draws:
+        means, stds, seeds = ({name: draw[i] for name, draw in draws.items()} for i in range(3))
+        draft.record(fixed_form(tio.Noise, step, mean=means, std=stds, seed=seeds))
+
+
+def gamma(step: tio.RandomGamma, draft: Draft) -> None:
     gammas = {}
-    for name, image in images.items():
-        gammas[name] = [transform.get_params(transform.log_gamma_range) for _ in voxels(image)]
-        image["data"] = intensity.gamma(voxels(image), gammas[name])
-    return fixed_form(tio.Gamma, transform, gamma=gammas)
+    for name in step.get_images_dict(draft.subject):
+        gammas[name] = [step.get_params(step.log_gamma_range) for _ in range(draft[name].shape[0])]
+        draft[name] = draft[name].then(Operation(step.name, functools.partial(_raised, gammas[name])), torch.float32)
+    if gammas:
+        draft.record(fixed_form(tio.Gamma, step, gamma=gammas))
 
 
-def _blur(transform: tio.RandomBlur, images: Images) -> tio.Transform:
-    stds = {name: transform.get_params(transform.std_ranges) for name in images}
+def _raised(exponents: list[float], data: torch.Tensor, _: Box) -> torch.Tensor:
+    return intensity.gamma(data, exponents)
+
+
+def blur(step: tio.RandomBlur, draft: Draft) -> None:
+    images = step.get_images_dict(draft.subject)
+    stds = {name: step.get_params(step.std_ranges) for name in images}
+    draft.settle(images)
     for name, image in images.items():
         image["data"] = intensity.blur(voxels(image), np.asarray(stds[name], float) / image.spacing)
-    return fixed_form(tio.Blur, transform, std=stds)
+    if stds:
+        draft.record(fixed_form(tio.Blur, step, std=stds))
 
 
-def _bias_field(transform: tio.RandomBiasField, images: Images) -> tio.Transform:
-    order = transform.order
-    drawn = {name: transform.get_params(order, transform.coefficients_range) for name in images}
-    for name, image in images.items():
-        image["data"] = intensity.bias_field(voxels(image), order, drawn[name])
-    return fixed_form(tio.BiasField, transform, coefficients=drawn, order=dict.fromkeys(images, order))
+def is_too_steep(step: tio.RandomBiasField) -> bool:
+    return bool(math.comb(step.order + 3, 3) * max(map(abs, step.coefficients_range)) >= _LARGEST_EXPONENT)
 
 
-FAST_FORMS: dict[type, Callable[[tio.Transform, Images], tio.Transform]] = {
-    tio.RandomNoise: _noise,
-    tio.RandomGamma: _gamma,
-    tio.RandomBlur: _blur,
-    tio.RandomBiasField: _bias_field,
-}
-"""Each replaces the images' voxels, and returns the fixed transform that would have done the same."""
+def bias_field(step: tio.RandomBiasField, draft: Draft) -> None:
+    drawn = {name: step.get_params(step.order, step.coefficients_range) for name in step.get_images_dict(draft.subject)}
+    for name, coefficients in drawn.items():
+        image = draft[name]
+        run = functools.partial(
+            intensity.bias_field, shape=image.shape[1:], order=step.order, coefficients=coefficients
+        )
+        draft[name] = image.then(Operation(step.name, run), torch.promote_types(image.dtype, torch.float32))
+    if drawn:
+        draft.record(fixed_form(tio.BiasField, step, coefficients=drawn, order=dict.fromkeys(drawn, step.order)))

@@ -1,65 +1,70 @@
-"""Run `patch_transform` on one patch."""
+"""Run steps on a volume or a patch, one by one: through fast forms where there are any, or else in TorchIO."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+import torch
 import torchio as tio
 
 from patchq.adapter import subjects
-from patchq.adapter.augment.draw import SPATIAL, happens, leaves, spatial_step
-from patchq.adapter.augment.intensity import FAST_FORMS
-from patchq.adapter.augment.warp import Recipe, Surroundings, warp
-from patchq.adapter.steps import name_of
-from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_entry, images_of
-from patchq.voxels import copied
+from patchq.adapter.augment import forms
+from patchq.adapter.augment.draft import Draft
+from patchq.adapter.augment.draw import happens, leaves
+from patchq.adapter.convert import volume_of
+from patchq.adapter.steps import name_of, parts_of
+from patchq.records import Volume
+from patchq.transforms.deferred import Demand, Timer
 
 
-def augment(transform: Any, patch: tio.Subject, around: Surroundings | None) -> tio.Subject:
-    """A new patch from one that must not be changed. With nothing `around` it, TorchIO pads as it always does."""
-    steps = leaves(transform)
-    patch, steps = (subjects.deep_copy(patch, copied), steps) if around is None else _fused(patch, steps, around)
-    shares_attributes = around is not None
-    for step in steps:
-        if type(step) not in FAST_FORMS or step.keep is not None:
-            if shares_attributes:  # With the volume, and this step may change them in place.
-                patch, shares_attributes = subjects.deep_copy(patch), False
-            patch.update_attributes()
-            patch = subjects.require_subject(step(patch), f"The patch transform {name_of(step)}")
-        elif happens(step) and (images := step.get_images_dict(patch)):
-            patch.load()
-            patch.applied_transforms.append(history_entry(FAST_FORMS[type(step)](step, images)))
-    return patch
+class Run:
+    """One subject on its way through a transform's steps. Its voxels must be nobody else's to begin with.
 
+    A patch may begin by sharing its other values with its volume.
+    """
 
-def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tuple[tio.Subject, Iterator[Any]]:
-    """Draw the leading spatial steps and apply them at once. Also returns the steps that are left."""
-    images = images_of(patch)
-    recipes = {name: Recipe(name, ()) for name in images}
-    history = list(patch.applied_transforms)
-    for transform in steps:
-        if type(transform) not in SPATIAL:
-            steps = itertools.chain([transform], steps)
-            break
-        if not happens(transform):
-            continue
-        kept = {copy: recipes[name] for name, copy in (transform.keep or {}).items()}
-        if (step := spatial_step(transform, next(iter(images.values())))) is not None:
-            history.append(history_entry(step))
-            for name, recipe in recipes.items():
-                if _moves(step, name):
-                    recipes[name] = Recipe(recipe.source, (*recipe.steps, step))
-        recipes.update(kept)
-    made, items = warp(patch, recipes, around), dict(patch.items())
-    for name, recipe in recipes.items():
-        image = images[recipe.source]
-        items[name] = assemble(type(image), {**image, "data": made[name]}, vars(image))
-    return assemble(type(patch), items, {**attributes_of(patch), HISTORY: history}), steps
+    def __init__(
+        self, subject: tio.Subject, timed: Timer = nullcontext, demand: Demand | None = None, *, on_patch: bool = False
+    ) -> None:
+        self._draft = Draft(subject, timed, demand)
+        self._on_patch = self._shares_values = on_patch
+        self._is_private = True
+        """False after code that may keep what it returns. TorchIO does not know, and copies at every step."""
 
+    def subject(self) -> tio.Subject:
+        """The subject after the steps so far, with all its voxels computed."""
+        return self._draft.settle()
 
-def _moves(step: tio.Transform, name: str) -> bool:
-    if type(step) is tio.ElasticDeformation and not any(step.max_displacement):
-        return False
-    return (step.include is None or name in step.include) and name not in (step.exclude or ())
+    def volume(self) -> Volume:
+        """The same as a record, in which the last steps are still to be computed if there is a demand."""
+        subject = self._draft.settle(None if self._draft.demand is None else ())
+        subjects.load(subject)
+        return volume_of(subject, self._draft.deferred)
+
+    def apply(self, step: Any) -> None:
+        if all(forms.obstacle(part, self._on_patch) for part in parts_of(step)):
+            return self._call(step)
+        if getattr(step, "copy", True):
+            self._make_private()
+        with np.errstate(all="raise", under="ignore"):  # As in any call of a TorchIO transform.
+            for leaf in leaves(step):
+                if forms.obstacle(leaf, self._on_patch) or not forms.suits_the_forms(self._draft.subject):
+                    self._call(leaf)
+                elif happens(leaf):
+                    with self._draft.timed(leaf.name):
+                        self._make_private()
+                        forms.FORMS[type(leaf)](leaf, self._draft)
+
+    def _call(self, step: Any) -> None:
+        subject, role = self.subject(), "patch transform" if self._on_patch else "transform"
+        with self._draft.timed(name := name_of(step)):
+            if self._shares_values:  # This step may change them in place.
+                subject, self._shares_values = subjects.deep_copy(subject), False
+            self._draft.subject = subjects.require_subject(step(subject), f"The {role} {name}")
+        self._is_private = False
+
+    def _make_private(self) -> None:
+        if not self._is_private:
+            self._draft.subject, self._is_private = subjects.deep_copy(self._draft.subject, torch.clone), True

@@ -1,4 +1,4 @@
-"""Resample through TorchIO's spatial steps: a patch once, from the volume around it, or a volume for one step."""
+"""Resample a patch once for a whole run of TorchIO's spatial steps, from the volume around it."""
 
 from __future__ import annotations
 
@@ -6,16 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-import SimpleITK as sitk
 import torch
 import torchio as tio
 
-from patchq.adapter.augment.geometry import mapping_of
+from patchq.adapter.augment.geometry import interpolation_of, mapping_of, pad_value
 from patchq.adapter.subjects import images_of, voxels
 from patchq.transforms.mapping import Mapping
 from patchq.transforms.resample import KERNELS, resample, resample_with_itk
-from patchq.voxels import Array, contiguous, flipped, padding_for, values_of
+from patchq.voxels import ORIGIN, Array, Box, contiguous, flipped, padding_for
 
 
 class Recipe(NamedTuple):
@@ -67,7 +65,7 @@ def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -
         images = [patch[recipes[name].source] for name in names]
         mapping = mapping_of(steps, images[0])
         resampling = [step for step in steps if type(step) is not tio.Flip]
-        kinds = [_interpolation(resampling, image) for image in images]
+        kinds = [interpolation_of(resampling, image) for image in images]
         if (axes := mapping.only_flips()) is not None and KERNELS.keys() >= set(kinds):
             datas = [flipped(voxels(image), axes) for image in images]
             made = [data.float() if resampling else data for data in datas]
@@ -79,58 +77,14 @@ def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -
     return results
 
 
-def can_warp_whole(step: tio.Transform, images: Sequence[tio.Image]) -> bool:
-    """Whether the kernels give what ITK would. It spreads a NaN or an infinity in its own way."""
-    if type(step) is tio.ElasticDeformation and not any(step.max_displacement):
-        return False
-    arrays = (voxels(image).numpy() for image in images if voxels(image).is_floating_point())
-    is_finite = all(
-        abs(float(array.min())) + abs(float(array.max())) < np.finfo(np.float32).max.item() for array in arrays
-    )
-    return is_finite and all(_interpolation([step], image) in KERNELS for image in images)
-
-
-def warp_whole(step: tio.Transform, images: Sequence[tio.Image]) -> None:
-    """Replace the images' voxels. Those that lie on one grid share their coordinates."""
-    grids = defaultdict(list)
-    for image in images:
-        grids[voxels(image).shape[1:], image["affine"].tobytes()].append(image)
-    for group in grids.values():
-        sources = [contiguous(voxels(image)).numpy() for image in group]
-        kinds = [_interpolation([step], image) for image in group]
-        for image, data in zip(
-            group, _resample(mapping_of([step], group[0]), sources, kinds, group, step), strict=True
-        ):
-            image["data"] = data
-
-
-def _interpolation(steps: Sequence[tio.Transform], image: tio.Image) -> str:
-    """One interpolation stands for all the steps': the most elaborate that any of them asks for."""
-    kinds = [s.image_interpolation if image["type"] == tio.INTENSITY else s.label_interpolation for s in steps]
-    return max(kinds, key=lambda kind: (kind not in KERNELS, kind == "linear"), default="nearest")
-
-
 def _resample(
     mapping: Mapping, sources: list[Array], kinds: list[str], images: list[tio.Image], first: tio.Transform
 ) -> list[torch.Tensor]:
-    outs, outside = resample(mapping, sources, kinds)
+    outs, outside = resample(mapping, sources, kinds, Box(ORIGIN, mapping.size))
     for source, kind, image, out in zip(sources, kinds, images, outs, strict=True):
         if kind not in KERNELS:
             resample_with_itk(mapping, source, image.spacing, first.get_sitk_interpolator(kind), out.numpy())
         if len(outside):
             for original, channel in zip(voxels(image), out.numpy(), strict=True):
-                channel.reshape(-1)[outside] = _pad_value(first, image, original)
+                channel.reshape(-1)[outside] = pad_value(first, image, original)
     return outs
-
-
-def _pad_value(step: tio.Transform, image: tio.Image, channel: torch.Tensor) -> float:
-    """What TorchIO pads this channel with."""
-    if type(step) is tio.Affine and image["type"] != tio.INTENSITY:
-        return float(getattr(step, "default_pad_label", 0))
-    method = step.default_pad_value if type(step) is tio.Affine else "minimum"
-    if method == "minimum":
-        return float(values_of(channel).min())
-    if method in ("mean", "otsu"):
-        borders_mean = tio.transforms.augmentation.spatial.random_affine.get_borders_mean
-        return float(borders_mean(sitk.GetImageFromArray(channel.numpy().T), filter_otsu=method == "otsu"))
-    return float(method)

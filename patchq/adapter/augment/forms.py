@@ -1,0 +1,79 @@
+"""Which of TorchIO's transforms have a fast form, and when it can be used.
+
+A fast form makes TorchIO's draws, and gives its dtypes, affines, errors and history. A deterministic one gives its
+very bits. A random one agrees with it to rounding, so each resampling is its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torchio as tio
+
+from patchq.adapter import subjects
+from patchq.adapter.augment import fixed, intensity, kspace, spatial
+from patchq.adapter.augment.draft import Draft
+from patchq.adapter.augment.geometry import FAST_INTERPOLATIONS
+from patchq.adapter.methods import has_replaced_methods
+
+WRITTEN_FOR = (1, 2)
+"""The release of TorchIO that the forms follow."""
+
+Form = Callable[[Any, Draft], None]
+"""Does what calling the step would, after its first draw."""
+
+FORMS: dict[type, Form] = {
+    tio.RandomFlip: spatial.flip,
+    tio.RandomAffine: spatial.warp,
+    tio.RandomElasticDeformation: spatial.warp,
+    tio.RandomNoise: intensity.noise,
+    tio.RandomGamma: intensity.gamma,
+    tio.RandomBlur: intensity.blur,
+    tio.RandomBiasField: intensity.bias_field,
+    tio.RandomMotion: kspace.motion,
+    tio.RandomGhosting: kspace.ghosting,
+    tio.ZNormalization: fixed.standardise,
+    tio.RescaleIntensity: fixed.rescale,
+    tio.HistogramStandardization: fixed.equalise,
+    tio.OneHot: fixed.one_hot,
+    **dict.fromkeys((tio.ToCanonical, tio.Clamp, tio.CropOrPad, tio.Flip, tio.Resample), fixed.uncopied),
+}
+
+_ON_PATCHES_IN_ANY_RELEASE = (tio.RandomNoise, tio.RandomGamma, tio.RandomBlur, tio.RandomBiasField)
+_INTERPOLATING = (tio.RandomAffine, tio.RandomElasticDeformation, tio.RandomMotion)
+_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
+
+
+def obstacle(step: Any, on_patch: bool) -> str | None:
+    """Why `step` cannot run through a fast form, whatever the subject. None if it can."""
+    kind = type(step)
+    if kind not in FORMS:
+        parent = next((base for base in kind.__mro__ if base in FORMS), None)
+        return "it has no fast form" if parent is None else f"it is a subclass of {parent.__name__}"
+    if subjects.torchio_release() != WRITTEN_FOR and not (on_patch and kind in _ON_PATCHES_IN_ANY_RELEASE):
+        return "its fast form was written for TorchIO {}.{}".format(*WRITTEN_FOR)
+    if step.keep is not None or not getattr(step, "parse_input", True):
+        return "it has keep, or parse_input=False"
+    if has_replaced_methods(step):
+        return "one of its methods was replaced"
+    if kind in _INTERPOLATING and step.image_interpolation not in FAST_INTERPOLATIONS:
+        return f"its interpolation is {step.image_interpolation}"
+    if kind is tio.RandomBiasField and intensity.is_too_steep(step):
+        return "its field may overflow"
+    return None
+
+
+def suits_the_forms(subject: tio.Subject) -> bool:
+    """False for a kind of image that the forms were not written for."""
+    images = subjects.images_of(subject).values()
+    if len(set(map(id, images))) < len(images):  # TorchIO transforms such an image once for each of its names.
+        return False
+    for image in images:
+        if type(image) not in (tio.ScalarImage, tio.LabelMap) or not subjects.is_loaded(image):
+            return False
+        data = subjects.voxels(image)
+        if type(data) is not torch.Tensor or data.dtype not in _DTYPES or data.requires_grad or not data.is_cpu:
+            return False
+    return True

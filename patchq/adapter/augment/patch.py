@@ -1,0 +1,65 @@
+"""Run `patch_transform` on one patch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torchio as tio
+
+from patchq.adapter import subjects
+from patchq.adapter.augment.draw import SPATIAL, happens, leaves, spatial_step
+from patchq.adapter.augment.run import Run
+from patchq.adapter.augment.warp import Recipe, Surroundings, warp
+from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_entry, images_of
+from patchq.transforms.deferred import Timer
+from patchq.voxels import copied
+
+FUSED = "the fused steps"
+
+
+def augment(transform: Any, patch: tio.Subject, around: Surroundings | None, timed: Timer = nullcontext) -> tio.Subject:
+    """A new patch from one that must not be changed. With nothing `around` it, TorchIO pads as it always does."""
+    steps = leaves(transform)
+    if around is None:
+        patch = subjects.deep_copy(patch, copied)
+    else:
+        with timed(FUSED):
+            patch, steps = _fused(patch, steps, around)
+    run = Run(patch, timed, on_patch=True)
+    for step in steps:
+        run.apply(step)
+    return run.subject()
+
+
+def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tuple[tio.Subject, Iterator[Any]]:
+    """Draw the leading spatial steps and apply them at once. Also returns the steps that are left."""
+    images = images_of(patch)
+    recipes = {name: Recipe(name, ()) for name in images}
+    history = list(patch.applied_transforms)
+    for transform in steps:
+        if type(transform) not in SPATIAL:
+            steps = itertools.chain([transform], steps)
+            break
+        if not happens(transform):
+            continue
+        kept = {copy: recipes[name] for name, copy in (transform.keep or {}).items()}
+        if (step := spatial_step(transform, next(iter(images.values())))) is not None:
+            history.append(history_entry(step))
+            for name, recipe in recipes.items():
+                if _moves(step, name):
+                    recipes[name] = Recipe(recipe.source, (*recipe.steps, step))
+        recipes.update(kept)
+    made, items = warp(patch, recipes, around), dict(patch.items())
+    for name, recipe in recipes.items():
+        image = images[recipe.source]
+        items[name] = assemble(type(image), {**image, "data": made[name]}, vars(image))
+    return assemble(type(patch), items, {**attributes_of(patch), HISTORY: history}), steps
+
+
+def _moves(step: tio.Transform, name: str) -> bool:
+    if type(step) is tio.ElasticDeformation and not any(step.max_displacement):
+        return False
+    return (step.include is None or name in step.include) and name not in (step.exclude or ())
