@@ -29,12 +29,30 @@ def torchio_parts(pairs: Pairs, work: Workload) -> tuple[list, list, list, tio.d
     normalise = (
         [tio.Resample(1.1), tio.ZNormalization(tio.ZNormalization.mean)] if work.heavy else [tio.ZNormalization()]
     )
+    if work.tutorial:
+        return subjects, tutorial_steps(pairs), [], tio.UniformSampler(work.patch)
     return (
         subjects,
         [tio.ToCanonical(), *normalise] if work.preprocess else [],
         [steps[name] for name in work.augment],
         tio.LabelSampler(work.patch) if work.label else tio.UniformSampler(work.patch),
     )
+
+
+def tutorial_steps(pairs: Pairs) -> list:
+    landmarks = tio.HistogramStandardization.train([image for image, _ in pairs[:2]], progress=False)
+    return [
+        tio.ToCanonical(),
+        tio.CropOrPad((192, 240, 192)),
+        tio.RandomMotion(p=0.2),
+        tio.HistogramStandardization({"image": landmarks}),
+        tio.RandomBiasField(p=0.3),
+        tio.ZNormalization(tio.ZNormalization.mean),
+        tio.RandomNoise(p=0.5),
+        tio.RandomFlip(),
+        tio.OneOf({tio.RandomAffine(): 0.8, tio.RandomElasticDeformation(): 0.2}),
+        tio.OneHot(),
+    ]
 
 
 def composed(steps: list) -> tio.Compose | None:
@@ -46,8 +64,8 @@ def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Ep
 
     subjects, preprocess, augment, sampler = torchio_parts(pairs, work)
     options = {"cache_dir": scratch if work.preprocess else None, "patch_transform": composed(augment)}
-    if work.only_the_import:
-        options, preprocess = {}, preprocess + augment
+    if work.only_the_import or work.cached_alone:
+        options, preprocess = {"cache_dir": scratch} if work.cached_alone else {}, preprocess + augment
     dataset = tio.SubjectsDataset(subjects, composed(preprocess))
     loader = patchq.SubjectsLoader(
         patchq.Queue(dataset, work.max_length, work.per_volume, sampler, num_workers=workers, **options), work.batch

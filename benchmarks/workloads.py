@@ -18,6 +18,10 @@ class Workload:
     augment: tuple[str, ...] = ()
     only_the_import: bool = False
     """patchq gets TorchIO's own arguments: every transform in the dataset, and no cache."""
+    cached_alone: bool = False
+    """As `only_the_import`, with a cache."""
+    tutorial: bool = False
+    """The transforms are those of TorchIO's tutorial."""
     heavy: bool = False
     """Preprocess with a resampling and a masked normalisation."""
     patch: tuple[int, int, int] = (96, 96, 96)
@@ -64,6 +68,16 @@ WORKLOADS = {
         heavy=True,
         augment=("bias field", "noise", "flip", "affine", "elastic"),
         only_the_import=True,
+    ),
+    "tutorial": Workload(("patchq", "tio.Queue"), label=False, tutorial=True, only_the_import=True, epochs=3),
+    "dropin-large": Workload(
+        ("patchq", "tio.Queue"),
+        subjects=4,
+        zoom=2,
+        label=False,
+        preprocess=True,
+        augment=("flip", "affine", "gamma"),
+        cached_alone=True,
     ),
     "waits-files": Workload(("patchq", "tio.Queue"), step=0.1),
     "waits-cached": Workload(("patchq",), preprocess=True, patch=(128, 128, 128), step=0.05),
