@@ -21,6 +21,7 @@ from patchq.plan.state import State
 from patchq.plan.world import World
 from patchq.stats import Stats
 from patchq.tools.check import Report, check
+from patchq.tools.explain import Explanation, explain
 from patchq.tools.max_memory import max_memory
 from patchq.tools.prepare import prepare
 
@@ -253,6 +254,12 @@ class Queue(IterableDataset[Subject]):
         report = check(self._patchq.setup(), self.epoch, whole_number("batch_size", batch_size, 1))
         print(report)
         return report
+
+    def explain(self) -> Explanation:
+        """Print and return a row for each transform: its `step`, `where` it runs and the `reason`. Nothing is read."""
+        explanation = explain(self._patchq.setup().maker)
+        print(explanation)
+        return explanation
 
     def plot(self, num_patches: int = 6) -> Figure:
         """Draw the epoch's first patches and where they lie in their volumes. The stream is not disturbed.

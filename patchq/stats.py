@@ -75,6 +75,8 @@ class Tally:
     epoch: int = 0
     workers: int = 0
     cached: bool = False
+    remedies: dict[str, str] = field(default_factory=dict)
+    """What is safe to do about a slow step of the dataset, by its name."""
     metrics: Metrics = field(default_factory=Metrics)
     patches: int = 0
     batches: int = 0
@@ -125,6 +127,14 @@ class Stats:
         }
 
     @property
+    def steps(self) -> dict[str, dict[str, float]]:
+        """The seconds of each step by its name, slowest first, under "transform" and "patch_transform"."""
+        found: dict[str, dict[str, float]] = {"transform": {}, "patch_transform": {}}
+        for (stage, name), seconds in sorted(self._tally.metrics.steps.items(), key=lambda item: -item[1]):
+            found[stage][name] = seconds
+        return found
+
+    @property
     def advice(self) -> str:
         """The one change that would help most."""
         figures, seconds, visits = self.to_dict(), self._tally.metrics.seconds, self._tally.metrics.visits
@@ -138,17 +148,15 @@ class Stats:
         stage = max(STAGES, key=seconds.__getitem__)
         if stage == "read" and not self._tally.cached:
             return "Reading files takes longest. Set cache_dir."
-        if stage == "transform" and not self._tally.cached:
-            return (
-                "The dataset's transform takes longest. "
-                "Set cache_dir for its fixed steps, and move its random steps to patch_transform."
-            )
-        if stage in ("read", "transform") and visits["uncached"] > visits["hit"]:
+        if stage in ("read", "transform") and self._tally.cached and visits["uncached"] > visits["hit"]:
             return "Most subjects bypass the cache. Mend the cause that the queue's warning gave."
-        if stage == "transform":
-            return "The steps after the cached ones run on whole volumes. Move them to patch_transform."
+        slowest = next(iter(self.steps.get(stage, ())), None)
+        if stage == "transform" and slowest is not None:
+            return f"The dataset's slowest step is {slowest}. {self._tally.remedies.get(slowest, more)}"
         if sum(seconds.values()) < self._tally.waited / 2 and self._tally.cached:
             return "The wait is mostly for copying patches. Keep cache_dir on a local disk, or use narrower dtypes."
+        if slowest is not None:
+            return f"The slowest step of patch_transform is {slowest}. {more}"
         return f"The {stage.replace('_', ' ')} stage takes longest. {more}"
 
     def __str__(self) -> str:
@@ -163,6 +171,8 @@ class Stats:
         table.add_row("skipped subjects", f"{len(self._tally.metrics.skipped)}")
         for stage, seconds in self._tally.metrics.seconds.items():
             table.add_row(f"time in {stage.replace('_', ' ')}", f"{seconds:.2f} s")
+            for name, part in self.steps.get(stage, {}).items():
+                table.add_row(f"  {name}", f"{part:.2f} s")
         return f"{rendered(table)}\n{self.advice}"
 
     __repr__ = __str__

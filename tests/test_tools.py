@@ -150,8 +150,8 @@ def slow_transform(subject):
             "read",
             "Set cache_dir.",
         ),
-        ({"transform": slow_transform}, "transform", "move its random steps to patch_transform"),
-        ({"patch_transform": slow_transform}, "patch_transform", "Raise num_workers"),
+        ({"transform": slow_transform}, "transform", "is slow_transform. If it is deterministic, wrap it in"),
+        ({"patch_transform": slow_transform}, "patch_transform", "is slow_transform. Raise num_workers"),
     ],
 )
 def test_stats_name_the_stage_that_starves_the_trainer(options, stage, advice, workers):

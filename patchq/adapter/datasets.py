@@ -27,6 +27,11 @@ class Origin(NamedTuple):
         is_list = getter in (list.__getitem__, tuple.__getitem__)
         return cls(dataset, stock=is_list, transform=getattr(dataset, "_transform", None), preloads=True)
 
+    @property
+    def getter_name(self) -> str:
+        """The name of the one step that a dataset is, unless it is stock."""
+        return f"{type(self.dataset).__name__}.__getitem__"
+
 
 def listed_subjects(dataset: Any) -> list[Any]:
     """The subjects that a dataset shows without loading them."""

@@ -29,13 +29,18 @@ def only_sequences(transform: Any) -> bool:
     return all(getattr(transform, name, None) is None for name in ("include", "exclude", "keep"))
 
 
+def is_container(transform: Any) -> bool:
+    """Whether it is a stock `Compose` or `OneOf` whose children can be run in its place."""
+    return type(transform) in (tio.Compose, tio.OneOf) and only_sequences(transform)
+
+
 def children_of(transform: tio.Compose | tio.OneOf) -> list[Any]:
     return list(transform.transforms if isinstance(transform, tio.Compose) else transform.transforms_dict)
 
 
 def parts_of(transform: Any) -> list[Any]:
     """Every transform that a call may reach, through any `Compose` and `OneOf` that only calls its children."""
-    if type(transform) not in (tio.Compose, tio.OneOf) or not only_sequences(transform):
+    if not is_container(transform):
         return [transform]
     return [part for child in children_of(transform) for part in parts_of(child)]
 

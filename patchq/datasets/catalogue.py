@@ -56,6 +56,11 @@ class Catalogue:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, origins={id(origin.dataset): origin for origin in state["origins"]})
 
+    def distinct_origins(self) -> list[Origin]:
+        """One for each way in which subjects are transformed, since many datasets may share a transform."""
+        ways = {id(one.transform if one.stock else type(one.dataset)): one for one in self.origins.values()}
+        return list(ways.values())
+
     def locate(self, index: int) -> tuple[Origin, int]:
         dataset = self.dataset
         while _passes_through(dataset):

@@ -37,7 +37,9 @@ class Delivery:
         passes.notices.before_pass(setup, start, terms.schedule.length)
         self._pass = passes.clock.begin(start, self._request.length, None if is_cursor else batching.size)
         self._pass.terms = terms
-        self._tally = Tally(start.epoch, setup.workers, cached=setup.maker.source.cache is not None)
+        self._tally = Tally(
+            start.epoch, setup.workers, cached=setup.maker.source.cache is not None, remedies=setup.remedies
+        )
         self._stats = passes.stats = Stats(self._tally)
         passes.notices.about_clock(setup, passes.clock)
 

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Container, Iterator
 
+from patchq.adapter.augment.placement import late_steps
 from patchq.adapter.steps import faults_on_patches, steps_of
 from patchq.cache.head import Head
 from patchq.pipeline import callers
@@ -50,6 +51,8 @@ class Notices:
             self.log_cache(setup)
             for fault in faults_on_patches(setup.arguments.patch_transform):
                 self.warn(fault)
+            for message in late_steps(setup.arguments.patch_transform):
+                self.warn(message, "late")
         self._lengths.add(length)
         for topic, message in _about_epoch(setup, start.keyed_epoch, self._lengths, self._said):
             self.warn(message, topic)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ from patchq.adapter.samplers import fault_of
 from patchq.datasets.catalogue import Catalogue
 from patchq.errors import ArgumentError, error_like, one_of, whole_number
 from patchq.pipeline.memory import Budget
+from patchq.pipeline.remedies import remedies
 from patchq.plan.order import SubjectOrder
 from patchq.plan.planner import Planner
 from patchq.plan.position import Position
@@ -90,6 +92,10 @@ class Setup:
         if self._latest is None or self._latest[0] != key:
             self._latest = key, self.planner.schedule(position)
         return self._latest[1]
+
+    @functools.cached_property
+    def remedies(self) -> dict[str, str]:
+        return remedies(self.maker)
 
     def require_working_sampler(self) -> None:
         """Not a part of construction, since a queue with any sampler has its lengths."""

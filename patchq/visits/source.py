@@ -161,7 +161,7 @@ class VolumeSource:
             if (source := self._stock_subject(visit)) is not None:
                 subject = _read(source, origin, metrics, private=private or bool(steps))
                 return Loaded(_run(subject, steps, visit, metrics, demand).volume())
-            with metrics.timing("transform"):
+            with metrics.timing("transform", origin.getter_name):
                 subject = subjects.require_subject(origin.dataset[index], "The dataset")
                 # The dataset may hand out a subject that it keeps.
                 subject = subjects.deep_copy(subject, torch.clone if private else None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torchio as tio
 
-from patchq.adapter.steps import only_sequences
+from patchq.adapter.steps import is_container
 from patchq.adapter.subjects import images_of
 
 SPATIAL = (
@@ -25,7 +25,7 @@ def happens(transform: tio.Transform) -> bool:
 
 def leaves(transform: Any) -> Iterator[Any]:
     """The transforms that this draw reaches, through any `Compose` and `OneOf`. Run each before the next."""
-    if type(transform) not in (tio.Compose, tio.OneOf) or not only_sequences(transform):
+    if not is_container(transform):
         yield transform
     elif happens(transform):
         if type(transform) is tio.Compose:

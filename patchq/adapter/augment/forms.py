@@ -65,6 +65,11 @@ def obstacle(step: Any, on_patch: bool) -> str | None:
     return None
 
 
+def only_saves_a_copy(step: Any) -> bool:
+    """Whether the form of `step` is TorchIO's own code, less its copy of the subject."""
+    return FORMS.get(type(step)) is fixed.uncopied
+
+
 def suits_the_forms(subject: tio.Subject) -> bool:
     """False for a kind of image that the forms were not written for."""
     images = subjects.images_of(subject).values()

@@ -17,7 +17,7 @@ from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_en
 from patchq.transforms.deferred import Timer
 from patchq.voxels import copied
 
-FUSED = "the fused steps"
+FUSED = "the fused resampling"
 
 
 def augment(transform: Any, patch: tio.Subject, around: Surroundings | None, timed: Timer = nullcontext) -> tio.Subject:

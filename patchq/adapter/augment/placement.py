@@ -1,0 +1,47 @@
+"""Where each step of a transform will run, as far as that can be told without a subject."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torchio as tio
+
+from patchq.adapter.augment.draw import SPATIAL
+from patchq.adapter.steps import children_of, is_container, name_of, parts_of
+
+_FLIPS = (tio.RandomFlip, tio.Flip)
+_ALIKE_ON_PATCHES = (tio.RandomFlip, tio.RandomAffine, tio.RandomNoise, tio.RandomGamma)
+
+
+def with_what_ends_fusing(transform: Any, end: Any = None) -> Iterator[tuple[Any, Any]]:
+    """Each part of a patch transform, with the first step before it that cannot be fused, or None."""
+    if not is_container(transform):
+        yield transform, end
+        return
+    for child in children_of(transform):
+        yield from with_what_ends_fusing(child, end)
+        if end is None and type(transform) is tio.Compose:  # The children of a OneOf never follow each other.
+            end = next((part for part in parts_of(child) if not can_be_fused(part)), None)
+
+
+def can_be_fused(step: Any) -> bool:
+    return type(step) in SPATIAL
+
+
+def late_steps(patch_transform: Any) -> Iterator[str]:
+    """A warning for each resampling that would see the volume around the patch if it came first."""
+    for part, end in with_what_ends_fusing(patch_transform):
+        if end is not None and can_be_fused(part) and type(part) not in _FLIPS:
+            yield (
+                f"{name_of(part)} comes after {name_of(end)} in patch_transform, so it sees only the bare patch and "
+                f"pads what it moves in. Put the spatial steps before {name_of(end)}, or leave them in the dataset's "
+                "transform."
+            )
+
+
+def can_move_to_patches(steps: Sequence[Any], patch_transform: Any) -> bool:
+    """Whether these steps do the same kind of thing at the start of `patch_transform`, and leave nothing padded."""
+    if not all(type(part) in _ALIKE_ON_PATCHES for step in steps for part in parts_of(step)):
+        return False
+    return not any(late_steps(tio.Compose([*steps] if patch_transform is None else [*steps, patch_transform])))
