@@ -19,6 +19,7 @@ ORIGIN = (0, 0, 0)
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _LARGE = 1 << 16  # Voxels. From here up torch's copy, which costs more to start, is faster than NumPy's.
+_SLAB = 20_000  # Voxels that are reordered at once.
 
 
 class Box(NamedTuple):
@@ -88,10 +89,16 @@ class ArrayVoxels:
         return self.array[:, i : i + di, j : j + dj, k : k + dk]
 
 
-def _reorder(source: Any, out: Any) -> None:
-    """Copy voxels that are still in their file's order. A few planes at a time stay in the processor's cache."""
-    for j in range(0, source.shape[2], 4):
-        out[:, :, j : j + 4] = source[:, :, j : j + 4]
+def _reorder(source: Array, out: Array) -> None:
+    """Copy voxels that are still in their file's order.
+
+    A few planes at a time are first gathered in that order, which streams them into the processor's cache.
+    """
+    _, width, height, depth = source.shape
+    planes = max(1, _SLAB // (width * depth))
+    for j in range(0, height, planes):
+        slab = source[:, :, j : j + planes].transpose(0, 2, 3, 1).copy()
+        out[:, :, j : j + planes] = slab.transpose(0, 3, 1, 2)
 
 
 def _unpickled(raw: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> ArrayVoxels:
@@ -166,7 +173,7 @@ def contiguous(data: torch.Tensor) -> torch.Tensor:
         return data
     if data.stride(1) != 1 or data.numel() < 1 << 20:
         return data.contiguous()
-    _reorder(data, out := empty(data.shape, data.dtype))
+    _reorder(bits_of(data), bits_of(out := empty(data.shape, data.dtype)))
     return out
 
 

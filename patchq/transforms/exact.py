@@ -6,6 +6,7 @@ Each takes (C, W, H, D) voxels and leaves them alone. None stands for a case tha
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,13 @@ from patchq.voxels import Array, contiguous, empty, is_finite
 _PERCENTILES = np.array([1, *range(10, 100, 10), 99], float)
 _LANDMARKS = [0, 1, 2, 4, 5, 6, 7, 8, 10, 11, 12]  # TorchIO's hold the quartiles too, which it leaves out.
 _PART = 1 << 15
+
+
+class _Sorted(np.ndarray[Any, Any]):
+    """Sorted values, from which `np.percentile` need select nothing. Its own arithmetic then gives its own bits."""
+
+    def partition(self, *_: Any, **__: Any) -> None:
+        """Every value is in its place already."""
 
 
 def standardised(data: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor | None:
@@ -48,8 +56,9 @@ def equalised(data: torch.Tensor, mask: torch.Tensor | None, landmarks: Array) -
     values = flat.copy() if mask is None else floats[mask.numpy()]
     if not len(values) or not is_finite(torch.from_numpy(floats)):
         return None
-    values.sort()  # NumPy sorts faster than it selects this many ranks from unsorted values.
-    edges, targets = np.percentile(values, _PERCENTILES, overwrite_input=True), landmarks[_LANDMARKS]
+    values.sort()  # NumPy sorts faster than it selects this many ranks.
+    edges = np.asarray(np.percentile(values.view(_Sorted), _PERCENTILES, overwrite_input=True))
+    targets = landmarks[_LANDMARKS]
     widths = np.diff(edges)
     widths[widths < 1e-5] = np.inf
     slopes = (np.diff(targets) / widths).astype(float)
