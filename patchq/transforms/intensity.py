@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from scipy import ndimage
 
 from patchq.voxels import Array, Box, empty
 
-_PART = 1 << 16
+_PART = 1 << 18
 
 
 class Noise:
@@ -31,17 +33,33 @@ class Noise:
         return data + drawn if data.dtype == torch.float64 else drawn.add_(data)
 
     def _draw(self) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(self._seed)
-        return empty(self._shape, self.dtype).normal_(self._mean, self._std, generator=generator)
+        out = empty(self._shape, self.dtype)
+        if self.dtype != torch.float32 or out.numel() < _loops().GROUP or not _draws_as_torch_does():
+            return out.normal_(self._mean, self._std, generator=torch.Generator().manual_seed(self._seed))
+        _loops().fill_normal(self._seed, np.float32(self._mean), np.float32(self._std), out.numpy().reshape(-1))
+        return out
+
+
+@functools.cache
+def _draws_as_torch_does() -> bool:
+    """torch does not promise the same numbers in every release, or on every processor."""
+    _loops().fill_normal(1, np.float32(0), np.float32(1), ours := np.empty(1001, np.float32))
+    theirs = torch.from_numpy(np.empty_like(ours)).normal_(generator=torch.Generator().manual_seed(1))
+    return np.allclose(ours, theirs.numpy(), rtol=0, atol=1e-5)
+
+
+def _loops() -> ModuleType:
+    """Imported on first use, because Numba takes a second to import."""
+    from patchq.transforms import pointwise
+
+    return pointwise
 
 
 def gamma(data: torch.Tensor, exponents: Sequence[float]) -> torch.Tensor:
     """Raise each channel to its power, keeping the signs."""
     result = empty(data.shape, torch.float32)
-    for exponent, channel, out_channel in zip(exponents, data.float(), result, strict=True):
-        # Twice as fast as pow, in parts that stay in the processor's cache.
-        for part, out in zip(channel.reshape(-1).split(_PART), out_channel.view(-1).split(_PART), strict=True):
-            torch.abs(part, out=out).log_().mul_(exponent).exp_().copysign_(part)
+    for exponent, channel, out in zip(exponents, data.float().numpy(), result.numpy(), strict=True):
+        _loops().raise_to(channel.ravel(), np.float32(exponent), out.reshape(-1))
     return result
 
 
@@ -85,7 +103,7 @@ def mixed_in_k_space(parts: Sequence[tuple[torch.Tensor, torch.Tensor]], axis: i
         # Taking the real part gives a frequency and its negative the mean of their weights.
         halves.append(((weights + weights.flip(0).roll(1)) / 2)[: length // 2 + 1].view(-1, *[1] * (2 - axis)))
     across = 2 if axis == 0 else 1  # A few planes at a time stay in the processor's cache.
-    planes = max(1, 4 * _PART * first.shape[across] // first.numel())
+    planes = max(1, _PART * first.shape[across] // first.numel())
     pieces = [torch.split(data, planes, across) for data in (result, *(data for data, _ in parts))]
     for out, *slabs in zip(*pieces, strict=True):
         spectra = (torch.fft.rfft(slab.float(), dim=1 + axis) * half for slab, half in zip(slabs, halves, strict=True))
