@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,6 +22,25 @@ def compiled(function: F) -> F:
     with contextlib.suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
         kernel._cache = _SharedCache(function)
     return cast(F, kernel)
+
+
+def _prefetch(_: Any, array_type: Any, index_type: Any) -> tuple[Any, Any]:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        first = context.make_array(array_type)(context, builder, arguments[0]).data
+        address, number = (
+            builder.bitcast(builder.gep(first, [arguments[1]]), ir.IntType(8).as_pointer()),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        to_read, into_every_cache, as_data = number(0), number(3), number(1)
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(hint, [address, to_read, into_every_cache, as_data])
+
+    return numba.void(array_type, index_type), generate
+
+
+prefetch: Any = intrinsic(_prefetch)
+"""In a kernel, `prefetch(array, index)` has the processor fetch that element without waiting for it."""
 
 
 class _SharedCache(FunctionCache):  # type: ignore[misc]

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from patchq.transforms.compiling import compiled
+from patchq.transforms.compiling import compiled, prefetch
 from patchq.voxels import Array, Triple
 
 # Added to a whole float64, this leaves the number in its low bits. AVX2 has no instruction for that conversion.
 _WHOLE = 2.0**52
 _WHOLE_BITS = np.float64(_WHOLE).view(np.uint64)
+_AHEAD = 192  # Voxels. Memory answers in about the time that this many take.
 
 
 @compiled
@@ -130,14 +131,13 @@ def _between(source: Array, at: Any, step: Any, way: float) -> Any:
 def linear(source: Array, steps: Array, corners: Array, ways: Array, out: Array) -> None:
     di, dj, dk = steps[0], steps[1], steps[2]
     lowest, way_x, way_y, way_z = corners[0], ways[0], ways[1], ways[2]
-    # A loop this short keeps many reads from memory in flight, so the long one below finds them cached.
-    for v in range(0, len(out), 8):
-        at = lowest[v] - _WHOLE_BITS
-        out[v] = np.float32(source[at + dj]) + np.float32(source[at + di + dj])
     for v in range(len(out)):
         at = lowest[v] - _WHOLE_BITS
         if at >= _WHOLE_BITS:
             break  # Never. It keeps the compiler from using gather instructions, which are slower than loads.
+        ahead = lowest[np.uint64(min(v + _AHEAD, len(out) - 1))] - _WHOLE_BITS
+        prefetch(source, ahead + dj)
+        prefetch(source, ahead + di + dj)
         a, b = _between(source, at, dk, way_z[v]), _between(source, at + dj, dk, way_z[v])
         c, d = _between(source, at + di, dk, way_z[v]), _between(source, at + di + dj, dk, way_z[v])
         near, far = a + way_y[v] * (b - a), c + way_y[v] * (d - c)
