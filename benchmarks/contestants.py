@@ -59,12 +59,23 @@ def composed(steps: list) -> tio.Compose | None:
     return tio.Compose(steps) if steps else None
 
 
-def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Epoch:
+def ported(steps: list, stage: int) -> tuple[list, list]:
+    """The tutorial's steps for the dataset and for patches, at a stage of the port in docs/augmentation.md."""
+    canonical, crop, motion, histogram, bias, normalise, noise, flip, warp, _ = steps
+    if stage >= 3:
+        steps = [canonical, crop, histogram, motion, bias, normalise, *steps[6:]]
+    return (steps[:6], [flip, warp, noise, tio.OneHot(3)]) if stage >= 4 else (steps, [])
+
+
+def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path, stage: int = 1) -> Epoch:
     import patchq
 
     subjects, preprocess, augment, sampler = torchio_parts(pairs, work)
     options = {"cache_dir": scratch if work.preprocess else None, "patch_transform": composed(augment)}
-    if work.only_the_import or work.cached_alone:
+    if stage > 1:
+        preprocess, augment = ported(preprocess, stage)
+        options = {"cache_dir": scratch, "patch_transform": composed(augment)}
+    elif work.only_the_import or work.cached_alone:
         options, preprocess = {"cache_dir": scratch} if work.cached_alone else {}, preprocess + augment
     dataset = tio.SubjectsDataset(subjects, composed(preprocess))
     loader = patchq.SubjectsLoader(
@@ -205,6 +216,7 @@ def copy_limit(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Epo
 
 CONTESTANTS: dict[str, Callable[[Pairs, Workload, int, Path], Epoch]] = {
     "patchq": with_patchq,
+    **{f"patchq, stage {stage}": partial(with_patchq, stage=stage) for stage in (2, 3, 4)},
     "tio.Queue": with_torchio,
     "tio.Queue, on patches": partial(with_torchio, on_patches=True),
     "MONAI CacheDataset": partial(with_monai, in_memory=True),

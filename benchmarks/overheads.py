@@ -34,7 +34,7 @@ def main(folder: Path) -> None:
         print(f"{name}: a visit takes {visit * 1e3:.1f} ms")
         print(f"  statistics {timeit.timeit(bookkeeping, number=1000) / 1000 / visit:.2%}")
         if name == "plain":
-            checks = timeit.timeit(lambda pair=pairs[0]: [(verify(p, False), is_shadowed(p)) for p in pair], number=200)
+            checks = timeit.timeit(lambda pair=pairs[0]: [(verify(p), is_shadowed(p)) for p in pair], number=200)
             print(f"  file checks {checks / 200 / visit:.2%}")
 
 

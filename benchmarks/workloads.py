@@ -48,6 +48,7 @@ class Workload:
 
 CACHING = ("patchq", "tio.Queue", "nnU-Net", "MONAI CacheDataset", "MONAI PersistentDataset", "copy limit")
 AUGMENTING = ("patchq", "tio.Queue", "tio.Queue, on patches")
+PORTED = tuple(f"patchq, stage {stage}" for stage in (2, 3, 4))
 USUAL = ("flip", "affine", "noise", "gamma")
 WORKLOADS = {
     "plain": Workload(("patchq", "tio.Queue"), label=False),
@@ -69,7 +70,7 @@ WORKLOADS = {
         augment=("bias field", "noise", "flip", "affine", "elastic"),
         only_the_import=True,
     ),
-    "tutorial": Workload(("patchq", "tio.Queue"), label=False, tutorial=True, only_the_import=True, epochs=3),
+    "tutorial": Workload(("patchq", "tio.Queue", *PORTED), label=False, tutorial=True, only_the_import=True, epochs=3),
     "dropin-large": Workload(
         ("patchq", "tio.Queue"),
         subjects=4,

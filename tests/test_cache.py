@@ -98,6 +98,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:RandomAffine comes after")
 @pytest.mark.parametrize("options", CASES.values(), ids=CASES)
 def test_the_stream_is_the_same_off_cold_and_warm(subjects, folder, options, workers):
     assert_same_off_cold_and_warm(subjects, folder, workers, **options)
@@ -230,7 +231,7 @@ def test_versions_are_in_the_key(subjects, folder, monkeypatch):
     for count, version in enumerate(["a", "b"], 1):
         list(make_queue(subjects, transform=cacheable(tag, version), cache_dir=folder))
         assert len(entries(folder)) == 3 * count
-    monkeypatch.setattr(tio, "__version__", "newer")
+    monkeypatch.setattr(tio, "__version__", "99.0.0")
     list(make_queue(subjects, transform=cacheable(tag, "a"), cache_dir=folder))
     assert len(entries(folder)) == 9
 
