@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -36,14 +37,31 @@ def main() -> None:
     image = tio.ScalarImage(tensor=torch.zeros(1, 2, 2, 2))
     dataset = tio.SubjectsDataset([tio.Subject(image=image) for _ in range(100_000)])
     theirs = tio.Queue(dataset, 32, 8, tio.UniformSampler(1), start_background=False)
-    ours = Queue(dataset, 32, 8, tio.UniformSampler(1), shard=World(5, 1024))
+    weights = torch.rand(100_000, generator=torch.Generator().manual_seed(0))
 
-    def plan_next() -> None:
-        ours.set_epoch(ours.epoch + 1)
-        ours.plan()
+    def queue(**options: object) -> Queue:
+        return Queue(dataset, 32, 8, tio.UniformSampler(1), shard=World(5, 1024), **options)
 
+    def plan_next(queue: Queue, reweigh: bool = False) -> None:
+        queue.set_epoch(queue.epoch + 1)
+        if reweigh:
+            queue.subject_weights = weights.roll(queue.epoch)
+        queue.plan()
+
+    plain, weighted, late = queue(), queue(subject_weights=weights), queue(subject_weights=weights)
+    late.set_epoch(10**12)
+    fixed = {length: queue(subject_weights=weights, patches_per_epoch=length) for length in (1024, 512_000)}
+    calls = {
+        "len(tio.Queue)": theirs.__len__,
+        "a new epoch's plan": partial(plan_next, plain),
+        "len()": plain.__len__,
+        "a weighted epoch's plan": partial(plan_next, weighted),
+        "with new weights each time": partial(plan_next, weighted, reweigh=True),
+        "at epoch 10**12": partial(plan_next, late),
+        **{f"of {length:,} patches": partial(plan_next, one) for length, one in fixed.items()},
+    }
     print("100,000 subjects on 1,024 ranks")
-    for name, call in [("len(tio.Queue)", theirs.__len__), ("a new epoch's plan", plan_next), ("len()", ours.__len__)]:
+    for name, call in calls.items():
         print(f"  {name} {min(timeit.repeat(call, number=3, repeat=3)) / 3 * 1e3:.3f} ms")
 
 

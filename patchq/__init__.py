@@ -5,10 +5,13 @@ from patchq.cache.fingerprint import cacheable
 from patchq.datasets.folders import load_subjects
 from patchq.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
 from patchq.loader import SubjectsLoader
+from patchq.plan.schedule import Plan
 from patchq.plan.shards import ShardSampler, take_shard
 from patchq.plan.world import World
 from patchq.queue import Queue
 from patchq.sampling.foreground import ForegroundSampler
+from patchq.stats import Stats
+from patchq.tools.check import Report
 
 __version__ = "0.2.0"
 
@@ -16,9 +19,12 @@ __all__ = [
     "ArgumentError",
     "ForegroundSampler",
     "PatchqError",
+    "Plan",
     "Queue",
+    "Report",
     "ShardSampler",
     "StateError",
+    "Stats",
     "SubjectError",
     "SubjectsLoader",
     "WorkerError",

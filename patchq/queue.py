@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
 from patchq.adapter import Subject
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FIRST_RELEASES_FIELDS = ("_clock", "_order", "_prefetch_factor", "_worker_init_fn")
+_LATER_ARGUMENTS = {"patches_per_epoch": None, "subject_weights": None, "evaluation": False}
 
 
 class Queue(IterableDataset[Subject]):
@@ -49,11 +51,15 @@ class Queue(IterableDataset[Subject]):
         shuffle_patches: Mix the buffer. False serves patches in subject order.
         start_background: Accepted for TorchIO's sake. Workers start with the first patch, when the epoch is known.
         verbose: Print `stats` after each epoch.
-        seed: Seeds locations and transforms. By default one draw from torch's generator.
+        seed: Seeds locations and transforms. By default one draw from torch's generator, or 0 to evaluate.
         order_seed: Seeds the order under sharding. It must be the same on every rank.
         shard: True splits the patches evenly over the job's ranks, a `World` does so as that rank, and False says
             that every rank has its own subjects already.
         uneven: When a subject sampler gives the ranks different lengths: "keep" them, "pad" or "drop".
+        patches_per_epoch: The length of an epoch, for the whole job under `shard`. Each epoch goes on through the
+            dataset from where the last one stopped.
+        subject_weights: A number for each subject: its share of an epoch's patches, met to within one visit.
+        evaluation: Serve the same patches in every pass and on any number of ranks, unshuffled and unpadded.
         cache_dir: A folder for volumes after the transform's deterministic steps, from which patches are then read.
         patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
         on_error: Whether to "raise" when a subject fails, or to "skip" it and let others fill its places.
@@ -92,6 +98,9 @@ class Queue(IterableDataset[Subject]):
         order_seed: int = 0,
         shard: bool | World | None = None,
         uneven: Literal["keep", "pad", "drop"] = "keep",
+        patches_per_epoch: int | None = None,
+        subject_weights: Sequence[float] | NDArray[Any] | torch.Tensor | None = None,
+        evaluation: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
         patch_transform: Callable[[Subject], Subject] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
@@ -108,10 +117,15 @@ class Queue(IterableDataset[Subject]):
         self.shuffle_patches = shuffle_patches
         self.start_background = start_background
         self.verbose = verbose
-        self.seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_()) if seed is None else seed
+        if seed is None:
+            seed = 0 if evaluation else int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        self.seed = seed
         self.order_seed = order_seed
         self.shard = shard
         self.uneven = uneven
+        self.patches_per_epoch = patches_per_epoch
+        self.subject_weights = subject_weights
+        self.evaluation = evaluation
         self.cache_dir = cache_dir
         self.patch_transform = patch_transform
         self.on_error = on_error
@@ -149,12 +163,14 @@ class Queue(IterableDataset[Subject]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = state.pop("_patchq", None) or {name[1:]: state.pop(name) for name in _FIRST_RELEASES_FIELDS}
-        vars(self).update(state, _patchq=Engine(self, Overrides(type(self), Queue), saved))
+        vars(self).update(_LATER_ARGUMENTS | state, _patchq=Engine(self, Overrides(type(self), Queue), saved))
 
     @property
     def shuffle_subjects(self) -> bool:
-        """As given, or else whether there is no subject sampler."""
-        return self.subject_sampler is None if self._shuffle_subjects is None else self._shuffle_subjects
+        """As given, or else whether there is neither a subject sampler nor an evaluation."""
+        if self._shuffle_subjects is None:
+            return self.subject_sampler is None and not self.evaluation
+        return self._shuffle_subjects
 
     @shuffle_subjects.setter
     def shuffle_subjects(self, value: bool | None) -> None:
@@ -167,7 +183,7 @@ class Queue(IterableDataset[Subject]):
 
     @property
     def num_subjects(self) -> int:
-        """This rank's subjects in that epoch."""
+        """This rank's subjects in that epoch. One that is visited twice counts twice."""
         order = self._patchq.setup().planner.order
         return len(self._patchq.schedule().visits) if order is None else len(order)
 
@@ -236,7 +252,7 @@ class Queue(IterableDataset[Subject]):
         return pretty_size(self.get_max_memory(subject))
 
     def prepare(self) -> None:
-        """Fill `cache_dir` for the whole dataset, in parallel.
+        """Fill `cache_dir` in parallel, for every subject that an epoch may visit.
 
         Raises:
             ArgumentError: If there is no `cache_dir`.

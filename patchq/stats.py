@@ -99,7 +99,19 @@ class Tally:
 
 
 class Stats:
-    """This rank's figures for the epoch last begun. `print()` shows a table, and `to_dict()` suits loggers."""
+    """This rank's figures for one epoch: `Queue.stats`. `print()` shows a table, and `to_dict()` suits loggers.
+
+    Attributes:
+        steps: Each transform's seconds.
+        advice: The one change that would help most.
+
+    Example:
+        >>> import patchq
+        >>> queue = patchq.Queue(patchq.load_subjects("data_samples")[:2], 16, 4, patchq.ForegroundSampler(8))
+        >>> patches = list(queue)
+        >>> queue.stats.to_dict()["patches"]
+        8
+    """
 
     def __init__(self, tally: Tally | None = None) -> None:
         self._tally = tally or Tally()

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
 
 from patchq.errors import ArgumentError, whole_number
+from patchq.pipeline.setup import Setup
+from patchq.plan.position import Position
+from patchq.plan.schedule import Visit
 from patchq.plan.world import World, assume
 from patchq.queue import Queue, engine_of
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
@@ -38,13 +42,15 @@ def simulate_epoch(make_queue: Callable[[int, int], Any], world_size: int, epoch
         >>> [rank.patches for rank in simulate_epoch(make_queue, 2)]
         [5, 5]
     """
-    return [summary for summary, _ in _simulate(make_queue, world_size, epoch)]
+    return [rank.summary for rank in _simulate(make_queue, world_size, epoch)]
 
 
 def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, epoch: int = 0) -> None:
     """Assert that all ranks take as many steps, and that between them they serve each subject exactly once.
 
     A subject that `shard=True` shares between ranks is served once, and so is one that `uneven` pads or trims.
+    With `patches_per_epoch` or `subject_weights`, sharded ranks must serve between them what one rank would alone.
+    With `evaluation=True` the steps may differ, and `drop_last` must lose no patch.
 
     Args:
         make_queue: As for `simulate_epoch`.
@@ -62,26 +68,11 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
     """
     __tracebackhide__ = True
     ranks = _simulate(make_queue, world_size, epoch)
-    one_dataset = len({repr(engine_of(queue).setup().catalogue.identity) for _, queue in ranks}) == 1
-    wanted: dict[Hashable, tuple[str, int]] = {}
-    served: dict[Hashable, Counter[int]] = defaultdict(Counter)
-    for summary, queue in ranks:
-        with assume(World(summary.rank, world_size)):
-            catalogue, visits = engine_of(queue).setup().catalogue, engine_of(queue).schedule().visits
-        indices = range(len(catalogue.counts))
-        # Ranks that were given different datasets number their subjects differently.
-        keys: list[Any] = list(indices) if one_dataset else [catalogue.mark(index) for index in indices]
-        if not (one_dataset and wanted):
-            wanted.update({keys[i]: (catalogue.name(i), int(catalogue.counts[i])) for i in indices})
-        for visit in visits:
-            numbers = range(visit.quota) if queue.uneven == "drop" and not queue.shard else visit.numbers
-            served[keys[visit.subject]].update(number for number in numbers if number < visit.quota)
-    summaries = [summary for summary, _ in ranks]
+    summaries, planner = [rank.summary for rank in ranks], ranks[0].setup.planner
     faults = []
-    if len({summary.steps for summary in summaries}) > 1:
+    if len({summary.steps for summary in summaries}) > 1 and not planner.evaluation:
         faults.append("The ranks take different numbers of steps.")
-    missing = [name for key, (name, count) in wanted.items() if len(served[key]) < count]
-    repeated = [wanted[key][0] for key, numbers in served.items() if numbers.total() > len(numbers)]
+    missing, repeated = _against_one_rank(ranks, epoch) if planner.is_resampled else _against_counts(ranks)
     for fault, names in (("Missing", missing), ("Duplicated", repeated)):
         if names:
             more = f"; and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
@@ -91,7 +82,51 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
         raise AssertionError("\n".join([heading, *faults, "", ranks_table(summaries)]))
 
 
-def _simulate(make_queue: Callable[[int, int], Any], world_size: int, epoch: int) -> list[tuple[RankEpoch, Queue]]:
+class _Rank(NamedTuple):
+    """One simulated rank."""
+
+    summary: RankEpoch
+    setup: Setup
+    visits: list[Visit]
+
+
+def _against_counts(ranks: list[_Rank]) -> tuple[list[str], list[str]]:
+    """The subjects that lack any of their patches, and those that give any twice."""
+    one_dataset = len({repr(rank.setup.catalogue.identity) for rank in ranks}) == 1
+    wanted: dict[Hashable, tuple[str, int]] = {}
+    served: dict[Hashable, Counter[int]] = defaultdict(Counter)
+    for _, setup, visits in ranks:
+        catalogue, is_trimmed = setup.catalogue, setup.planner.uneven == "drop" and not setup.planner.shard
+        indices = range(len(catalogue.counts))
+        # Ranks that were given different datasets number their subjects differently.
+        keys: list[Any] = list(indices) if one_dataset else [catalogue.mark(index) for index in indices]
+        if not (one_dataset and wanted):
+            wanted.update({keys[i]: (catalogue.name(i), int(catalogue.counts[i])) for i in indices})
+        for visit in visits:
+            numbers = range(visit.quota) if is_trimmed else visit.numbers
+            served[keys[visit.subject]].update(number for number in numbers if number < visit.quota)
+    missing = [name for key, (name, count) in wanted.items() if len(served[key]) < count]
+    return missing, [wanted[key][0] for key, numbers in served.items() if numbers.total() > len(numbers)]
+
+
+def _against_one_rank(ranks: list[_Rank], epoch: int) -> tuple[list[str], list[str]]:
+    """The subjects that give fewer patches than in a job of one rank, and those that give more."""
+    setup = ranks[0].setup
+    if not setup.planner.shard:  # Each rank draws an epoch of its own.
+        return [], []
+
+    def tally(visits: Iterable[Visit]) -> Counter[int]:
+        return Counter(visit.subject for visit in visits for number in visit.numbers if number < visit.quota)
+
+    def names(subjects: Iterable[int]) -> list[str]:
+        return [setup.catalogue.name(i) if i < len(setup.planner.counts) else f"Subject {i}" for i in sorted(subjects)]
+
+    wanted = tally(dataclasses.replace(setup.planner, world=World(0, 1)).schedule(Position(epoch)).visits)
+    served = tally(visit for rank in ranks for visit in rank.visits)
+    return names(wanted - served), names(served - wanted)
+
+
+def _simulate(make_queue: Callable[[int, int], Any], world_size: int, epoch: int) -> list[_Rank]:
     ranks = []
     for rank in range(whole_number("world_size", world_size, 1)):
         with assume(World(rank, world_size)):
@@ -100,6 +135,19 @@ def _simulate(make_queue: Callable[[int, int], Any], world_size: int, epoch: int
             if not isinstance(queue, Queue):
                 raise ArgumentError(f"make_queue must return a patchq.Queue or a loader over one, not {made!r}.")
             queue.set_epoch(epoch)
-            batching = getattr(made, "batch_size", None) or 1, getattr(made, "drop_last", False)
-            ranks.append((rank_epoch(rank, queue.plan(), *batching), queue))
+            size, drop_last = getattr(made, "batch_size", None) or 1, getattr(made, "drop_last", False)
+            setup, schedule = engine_of(queue).setup(), engine_of(queue).schedule()
+            visits = schedule.visits
+            if queue.evaluation and drop_last:
+                visits = _first(visits, schedule.length - schedule.length % size)
+            ranks.append(_Rank(rank_epoch(rank, schedule.plan(), size, drop_last), setup, visits))
     return ranks
+
+
+def _first(visits: list[Visit], patches: int) -> list[Visit]:
+    """The visits, cut to their first so many patches."""
+    kept = []
+    for visit in visits:
+        kept.append(visit._replace(numbers=visit.numbers[:patches]))
+        patches -= len(kept[-1].numbers)
+    return kept

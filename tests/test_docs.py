@@ -43,7 +43,9 @@ PUBLIC = {
 @pytest.mark.parametrize("thing", PUBLIC.values(), ids=PUBLIC)
 def test_help_has_every_argument_and_an_example_that_runs(thing, monkeypatch):
     monkeypatch.chdir(ROOT)
-    if not (isinstance(thing, type) and issubclass(thing, Exception)):
+    if thing in (patchq.Plan, patchq.Report, patchq.Stats):  # Users are given these, and never make one.
+        assert "Attributes:" in thing.__doc__
+    elif not (isinstance(thing, type) and issubclass(thing, Exception)):
         described = re.findall(r"^    \**(\w+):", inspect.getdoc(thing), re.MULTILINE)
         assert [name for name in inspect.signature(thing).parameters if name not in described] == []
         assert "Args:" in thing.__doc__ and "Raises:" in thing.__doc__

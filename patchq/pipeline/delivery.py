@@ -34,7 +34,7 @@ class Delivery:
             setup.planner.order.announce(start.keyed_epoch)
         terms = Terms(setup, start) if start.at_start else passes.loaded_terms(setup, start)
         self._request = Request(terms.schedule, start, batching)
-        passes.notices.before_pass(setup, start, terms.schedule.length)
+        passes.notices.before_pass(setup, start, terms.schedule.length, self._request.length)
         self._pass = passes.clock.begin(start, self._request.length, None if is_cursor else batching.size)
         self._pass.terms = terms
         self._tally = Tally(
@@ -44,8 +44,8 @@ class Delivery:
         passes.notices.about_clock(setup, passes.clock)
 
     def is_under_way(self, setup: Setup, clock: Clock) -> bool:
-        """Whether this cursor can go on."""
-        return setup is self._setup and clock.continues(self._pass)
+        """Whether this cursor can go on. New weights, or a new length, wait for its next epoch."""
+        return setup.maker is self._setup.maker and clock.continues(self._pass)
 
     def hand_over(self, stages: Stages) -> Iterator[Any]:
         """Yield each batch's content, or raise its error."""

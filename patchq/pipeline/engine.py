@@ -8,23 +8,28 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from patchq.adapter import Subject
 from patchq.datasets.catalogue import parts_of
 from patchq.errors import ArgumentError
 from patchq.pipeline import callers, overrides, resume
+from patchq.pipeline.arguments import Arguments, weights_of
 from patchq.pipeline.chain import Batching
 from patchq.pipeline.delivery import Delivery, one_by_one
 from patchq.pipeline.overrides import Overrides
 from patchq.pipeline.passes import Passes
-from patchq.pipeline.setup import Arguments, Setup
+from patchq.pipeline.setup import Setup
 from patchq.plan.clock import Clock
 from patchq.plan.order import SubjectOrder
 from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule
 from patchq.plan.state import State
+from patchq.plan.weights import Weights
 from patchq.plan.world import World
 
-_ARGUMENTS = [field.name for field in dataclasses.fields(Arguments)]
+_SHARES = ("patches_per_epoch", "subject_weights")
+_OTHER_ARGUMENTS = [field.name for field in dataclasses.fields(Arguments) if field.name not in _SHARES]
 _SET_BY_LOADER = ("prefetch_factor", "worker_init_fn")
 
 
@@ -56,10 +61,14 @@ class Engine:
         """The arguments as they are now. The world is looked up each time, as the group may come later."""
         order, shard = self._subject_order(), self._queue.shard
         world = shard if isinstance(shard, World) else World.detect() if order is None else order.world()
-        values = [getattr(self if name in _SET_BY_LOADER else self._queue, name) for name in _ARGUMENTS]
-        parts = [*values, world, *parts_of(self._queue.subjects_dataset)]
+        values = {name: getattr(self if name in _SET_BY_LOADER else self._queue, name) for name in _OTHER_ARGUMENTS}
+        parts = [*values.values(), world, *parts_of(self._queue.subjects_dataset)]
+        length, weights = self._queue.patches_per_epoch, weights_of(self._queue.subject_weights)
+        shares = {"patches_per_epoch": length, "subject_weights": weights}
         if self._frozen is None or not _same(parts, self._frozen[0]):
-            self._frozen = parts, Setup(Arguments(*values), order, world)
+            self._frozen = parts, Setup(Arguments(**values, **shares), order, world)
+        elif not _has_shares(self._frozen[1].arguments, length, weights):
+            self._frozen = parts, self._frozen[1].replanned(**shares)
         return self._frozen[1]
 
     def clock(self) -> Clock:
@@ -161,6 +170,13 @@ class Engine:
         elif self._order is None or self._order.sampler is not sampler:
             self._order = SubjectOrder(sampler)
         return self._order
+
+
+def _has_shares(arguments: Arguments, length: Any, weights: Weights | None) -> bool:
+    """Weights go by their values, since a list or a tensor of them may be changed in place."""
+    before = arguments.subject_weights
+    same_weights = before is weights if before is None or weights is None else np.array_equal(before, weights)
+    return same_weights and _same([length], [arguments.patches_per_epoch])
 
 
 def _same(now: list[Any], before: list[Any]) -> bool:

@@ -6,6 +6,8 @@ import logging
 import warnings
 from collections.abc import Container, Iterator
 
+import numpy as np
+
 from patchq.adapter.augment.placement import late_steps
 from patchq.adapter.steps import faults_on_patches, steps_of
 from patchq.cache.head import Head
@@ -44,8 +46,8 @@ class Notices:
                 self._said.add(message)
                 logging.getLogger("patchq").log(level, "%s", message)
 
-    def before_pass(self, setup: Setup, start: Position, length: int) -> None:
-        """Say what the user should know before a pass's first patch."""
+    def before_pass(self, setup: Setup, start: Position, length: int, delivering: int) -> None:
+        """Say what the user should know before a pass that is `delivering` so many of its epoch's `length` patches."""
         if self._setup is not setup:
             self._setup, self._lengths = setup, set()
             self.log_cache(setup)
@@ -56,6 +58,12 @@ class Notices:
         self._lengths.add(length)
         for topic, message in _about_epoch(setup, start.keyed_epoch, self._lengths, self._said):
             self.warn(message, topic)
+        if setup.planner.evaluation and (dropped := length - start.delivered - delivering) > 0:
+            self.warn(
+                f"drop_last leaves out {dropped} of this rank's patches, so the evaluation depends on the batch size "
+                "and the number of ranks. Pass drop_last=False.",
+                "drop_last",
+            )
         if start.at_start and not start.keyed_epoch and (step := callers.lightnings_training_step()):
             self.warn(
                 f"Lightning is at step {step}, and this queue is at the start of epoch 0, so training will repeat its "
@@ -65,6 +73,8 @@ class Notices:
 
     def about_clock(self, setup: Setup, clock: Clock) -> None:
         """Say what the passes so far have done to the order of epochs."""
+        if setup.planner.evaluation:  # Its epochs are all alike.
+            return
         if clock.abandoned >= 2 and not setup.planner.shuffles:
             self.warn(
                 "Passes keep ending early and the subjects are not shuffled, so the later ones are never served. "
@@ -103,15 +113,22 @@ def _about_cache(setup: Setup) -> Iterator[tuple[int, str]]:
 
 def _about_epoch(setup: Setup, epoch: int, lengths: set[int], said: Container[object]) -> Iterator[tuple[str, str]]:
     """Topics and warnings. `lengths` are those of this rank's epochs so far."""
-    planner, total = setup.planner, int(setup.catalogue.counts.sum())
+    planner, total = setup.planner, setup.planner.length
     if planner.order is None and setup.arguments.shard is None and planner.world.size > 1:
+        what = "a whole epoch" if planner.is_resampled else "every subject"
         yield (
             "unsharded",
-            f"Each of the {planner.world.size} ranks is serving every subject: {total} patches an epoch. Pass "
+            f"Each of the {planner.world.size} ranks is serving {what}: {total} patches an epoch. Pass "
             f"shard=True to split them, which gives each rank {-(-total // planner.world.size)}, or shard=False if "
             "every rank already has its own subjects.",
         )
-    if "uneven" not in said:
+    if planner.weights is not None and len(idle := np.flatnonzero((planner.weights > 0) & (planner.counts == 0))):
+        yield (
+            "idle",
+            f"{setup.catalogue.name(int(idle[0]))} has a weight and 0 patches a visit, so the other subjects take its "
+            "share. Raise its num_samples, or give it the weight 0.",
+        )
+    if "uneven" not in said and not planner.evaluation:
         fix = 'Use shard=True in place of the subject sampler, or pass uneven="pad" or uneven="drop".'
         if len(set(ranks := planner.rank_lengths(epoch))) > 1:
             shown = ", ".join(f"rank {rank}: {length}" for rank, length in enumerate(ranks[:_RANKS_SHOWN]))
@@ -122,7 +139,7 @@ def _about_epoch(setup: Setup, epoch: int, lengths: set[int], said: Container[ob
                 f"In epoch {epoch} the ranks have from {min(ranks)} to {max(ranks)} patches ({shown}). "
                 f"DistributedDataParallel hangs on uneven steps. {fix}",
             )
-        elif len(lengths) > 1 and not planner.shard:
+        elif len(lengths) > 1 and not (planner.shard or planner.is_resampled):
             yield (
                 "varying",
                 f"The epoch's length varies, from {min(lengths)} to {max(lengths)} patches. Lightning keeps the "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import threading
 import weakref
@@ -47,14 +48,16 @@ class Passes:
     def load(self, setup: Setup, state: State) -> None:
         """Go on from a state that has been admitted."""
         self.clock.load(state.position, state.rounds_before)
-        self._loaded = None if state.position.at_start else Terms(setup, state.position)
+        self._loaded = None if state.position.at_start else resume.terms_of(setup, state)
 
     def loaded_terms(self, setup: Setup, position: Position) -> Terms:
         """The terms for a pass that starts in mid-epoch, as only one from a loaded position does."""
         if self._loaded is None:
-            if self._copied_state is not None:
-                resume.admit(setup, State.from_dict(self._copied_state), self.notices.warn)
-            self._loaded = Terms(setup, position)
+            if self._copied_state is None:
+                self._loaded = Terms(setup, position)
+            else:
+                resume.admit(setup, state := State.from_dict(self._copied_state), self.notices.warn)
+                self._loaded = resume.terms_of(setup, dataclasses.replace(state, position=position))
         self._loaded = self._loaded.under(setup, position, self.notices.warn)
         return self._loaded
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from patchq.errors import StateError
+from patchq.errors import ArgumentError, StateError
 from patchq.pipeline.setup import Setup
+from patchq.plan.planner import Planner
 from patchq.plan.position import Position
 from patchq.plan.state import State, require_same
 
@@ -32,7 +33,8 @@ class Terms:
     def state_at(self, position: Position) -> State:
         planner = self.planner
         subjects = None if planner.predictable else self.schedule.plan().subjects
-        return State(position, planner.seed, planner.world.rank, self.dataset(), self._settings, subjects)
+        rank, weights = planner.world.rank, _weights_in(planner)
+        return State(position, planner.seed, rank, self.dataset(), self._settings, subjects, weights=weights)
 
     def dataset(self) -> dict[str, Any]:
         """What a state must agree on about the dataset. A fixed list of indices is part of it."""
@@ -58,20 +60,25 @@ class Terms:
             kept.planner = dataclasses.replace(self.planner, world=world)
             kept.schedule = kept.planner.schedule(position.on(world.size))
         new = Terms(setup, position)
-        return new if new.schedule.has_order_of(kept.schedule) else kept
+        return new if new.planner.has_shares_of(kept.planner) and new.schedule.has_order_of(kept.schedule) else kept
 
 
 def state_at_start(setup: Setup, position: Position, rounds_before: int) -> State:
     """Nothing of the epoch has been served, so the state is that of the arguments as they are now."""
     planner, dataset = setup.planner, setup.catalogue.identity
-    position = position.on(planner.world.size)
-    return State(position, planner.seed, planner.world.rank, dataset, setup.settings(), None, rounds_before)
+    position, weights = position.on(planner.world.size), _weights_in(planner)
+    return State(position, planner.seed, planner.world.rank, dataset, setup.settings(), None, rounds_before, weights)
+
+
+def terms_of(setup: Setup, state: State) -> Terms:
+    """Those of a state in mid-epoch that has been admitted. Its epoch keeps the weights that it began with."""
+    return Terms(_with_weights_of(setup, state), state.position)
 
 
 def admit(setup: Setup, state: State, warn: Warn) -> None:
     """Raise unless the queue can go on from `state`, and warn if it can only come close."""
     planner, position, order = setup.planner, state.position, setup.planner.order
-    own = planner.splits or state.rank == planner.world.rank
+    own = _is_own(planner, state)
     saved, here = dict(state.settings), setup.settings()
     if own:  # Ranks that were split by hand have datasets of their own.
         has_indices = order is not None and order.constant and not position.at_start
@@ -83,6 +90,11 @@ def admit(setup: Setup, state: State, warn: Warn) -> None:
     require_same(saved, here)
     if own:
         _require_within_epoch(setup, state)
+    if not _with_weights_of(setup, state).planner.has_shares_of(planner):
+        warn(
+            "The state was saved under other subject_weights. An epoch that it has begun keeps those, and any later "
+            'one takes the queue\'s. To go on with the saved ones, set subject_weights to its "subject_weights".'
+        )
     if order is not None:
         recorded = own and state.subjects is not None
         order.drawn = {position.keyed_epoch: np.array(state.subjects, np.int64)} if recorded else {}
@@ -101,13 +113,31 @@ def admit(setup: Setup, state: State, warn: Warn) -> None:
         )
 
 
+def _is_own(planner: Planner, state: State) -> bool:
+    """Whether a state describes this rank's dataset and order."""
+    return planner.splits or state.rank == planner.world.rank
+
+
+def _weights_in(planner: Planner) -> list[float] | None:
+    return None if planner.weights is None else list(planner.weights.tolist())
+
+
+def _with_weights_of(setup: Setup, state: State) -> Setup:
+    if state.weights is None or not _is_own(setup.planner, state):
+        return setup
+    try:
+        return setup.replanned(subject_weights=np.array(state.weights))
+    except ArgumentError as error:
+        raise StateError("The state is damaged: its weights do not fit. Load an earlier checkpoint.") from error
+
+
 def _require_within_epoch(setup: Setup, state: State) -> None:
     planner, position, counts = setup.planner, state.position, setup.planner.counts
     if position.at_start:
         return
     if planner.shard:
         worlds = [*position.earlier, (position.world_size, position.delivered)]
-        is_within = all(delivered <= -(-int(counts.sum()) // size) for size, delivered in worlds)
+        is_within = all(delivered <= -(-planner.length // size) for size, delivered in worlds)
     elif position.earlier:
         is_within = False
     elif planner.predictable:

@@ -13,6 +13,7 @@ from patchq.pipeline.chain import Batch, Chain, Request
 from patchq.pipeline.feed import LocalFeed
 from patchq.pipeline.setup import Setup
 from patchq.plan.position import Position
+from patchq.visits.maker import PatchMaker
 
 
 class Runner(Protocol):
@@ -45,15 +46,15 @@ class _HeldRunner:
     def __init__(self) -> None:
         self.reader: object = None
         self._runner: Runner | None = None
-        self._made_for: tuple[Setup, int] | None = None
+        self._made_for: tuple[PatchMaker, int] | None = None
         self._batches: Iterator[Batch] = iter(())
 
     def next_batch(self, reader: object, setup: Setup, request: Request) -> Batch:
         # A fork of the trainer inherits the pipes, but the workers are not its own.
-        if self._runner is None or self._made_for != (setup, os.getpid()):
+        if self._runner is None or self._made_for != (setup.maker, os.getpid()):
             self.close()
             self._runner = BackgroundRunner(setup) if setup.workers else LocalRunner(setup)
-            self._made_for = setup, os.getpid()
+            self._made_for = setup.maker, os.getpid()
         if self.reader is not reader:
             self._batches = iter(())  # Frees the other pass's buffer first.
             self._batches, self.reader = self._runner.batches(request, _following(setup, request)), reader

@@ -84,9 +84,9 @@ class WorkerFeed:
         return self._next_place - self._released - unsent - sum(self._pool.loads)
 
     def start(self, visits: list[Visit]) -> None:
-        epoch = visits[0].key[0] if visits and visits == self._expected else None
-        self._cancel(job for one in self._assigned if one.visit.key[0] != epoch for job in one.jobs)
-        self._assigned = deque(one for one in self._assigned if one.visit.key[0] == epoch)
+        epoch = visits[0].epoch if visits and visits == self._expected else None
+        self._cancel(job for one in self._assigned if one.visit.epoch != epoch for job in one.jobs)
+        self._assigned = deque(one for one in self._assigned if one.visit.epoch == epoch)
         self._unassigned = deque(visits[len(self._assigned) :])
         self._expected, self._arrived, self._error = [], deque(), None
         self._released = self._assigned[0].place if self._assigned else self._next_place

@@ -59,6 +59,12 @@ class SubjectOrder:
         """Whether it is known to be random and not to split, so that each rank needs a draw of its own."""
         return getattr(type(self.sampler), "__iter__", None) in _RANDOM
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is known never to pad, drop or draw subjects."""
+        sampler = self.sampler
+        return self.constant or (self.splits and not (getattr(sampler, "pad", True) or sampler.drop_last))
+
     def snapshot(self) -> Any:
         """The present indices of a list or an array, which may be changed in place. None for other samplers."""
         if isinstance(self.sampler, np.ndarray | torch.Tensor):
@@ -111,6 +117,17 @@ class SubjectOrder:
                 "Build the sampler on the subjects dataset, not on the queue.",
             )
         return indices % size
+
+    def draw_once_each(self, size: int) -> Ints:
+        """This rank's indices for an evaluation, which are the same in every epoch."""
+        indices = self.draw(0, 0, 0, size)
+        distinct, times = np.unique(indices, return_counts=True)
+        if len(distinct) < len(indices):
+            raise ArgumentError(
+                f"evaluation=True serves each subject once, and the subject sampler gives {distinct[times.argmax()]} "
+                f"{times.max()} times. Remove the repeats."
+            )
+        return distinct if self.splits else indices
 
     def on_rank(self, rank: int) -> SubjectOrder:
         """The same order, as another rank has it."""

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from patchq.errors import ArgumentError
-from patchq.plan.line import cut_again, cut_epoch
+from patchq.plan.line import Line, cut_again, cycles, padded
 from patchq.plan.order import SubjectOrder
 from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule, Visit
+from patchq.plan.shards import even_part
 from patchq.plan.shuffle import Ints, key_of, permutation
+from patchq.plan.weights import Weights, weighted
 from patchq.plan.world import World
+
+_ON_THE_LINE = 0  # In a visit's key. One that belongs to a rank has that rank's number plus one there.
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,24 @@ class Planner:
     uneven: str
     seed: int
     order_seed: int
+    patches_per_epoch: int | None
+    weights: Weights | None
+    evaluation: bool
+
+    @functools.cached_property
+    def length(self) -> int:
+        """An epoch's patches where there is no subject sampler. Under `shard` they are the whole job's."""
+        return self.patches_per_epoch or int(self.counts.sum())
+
+    @property
+    def is_resampled(self) -> bool:
+        """Whether an epoch may be anything other than each subject's count."""
+        return self.patches_per_epoch is not None or self.weights is not None
+
+    @property
+    def eligible(self) -> Ints:
+        """The subjects that an epoch may visit."""
+        return np.flatnonzero((self.counts > 0) & (self.weights is None or self.weights > 0))
 
     @property
     def predictable(self) -> bool:
@@ -46,7 +68,7 @@ class Planner:
     def ranks_need_one_epoch(self) -> bool:
         """Whether the ranks' shares fit together only while all are in one epoch."""
         may_split = self.order is not None and not (self.order.constant or self.order.draws_alone)
-        return self.world.size > 1 and (self.shard or may_split)
+        return self.world.size > 1 and (self.shard or may_split) and not self.evaluation
 
     @property
     def shuffles(self) -> bool:
@@ -59,24 +81,24 @@ class Planner:
         if self.shard:
             return self._sharded(position)
         epoch, rank = position.keyed_epoch, self.world.rank
-        if self.order is not None:
-            subjects = self.order.draw(epoch, self.seed, rank, len(self.counts))
-        else:
-            subjects = self._shuffled(key_of("subjects", self.seed, epoch, rank))
-        counts = self.counts[subjects]
-        if self.order is not None and self.uneven != "keep":
-            subjects, counts = self._evened(subjects, counts, epoch)
-        rows = zip(subjects.tolist(), counts.tolist(), self.counts[subjects].tolist(), strict=True)
         visits = [
-            Visit(subject, range(count), quota, self.seed, (epoch, 1 + rank, turn))
-            for turn, (subject, count, quota) in enumerate(rows)
+            self._visit(subject, numbers, epoch, (1 + rank, turn))
+            for turn, (subject, numbers) in enumerate(self._own_turns(epoch))
         ]
         seed = self.seed if self.order is None else self.order_seed
         return Schedule(self.world, visits, self.window, key_of("mixing", seed, epoch, rank))
 
     def full_length(self, schedule: Schedule) -> int:
         """The epoch's length, which is more than the schedule's after a change of world."""
-        return self._shard_length if self.shard else schedule.length
+        if not self.shard:
+            return schedule.length
+        return len(even_part(self.length, self.world)) if self.evaluation else -(-self.length // self.world.size)
+
+    def has_shares_of(self, other: Planner) -> bool:
+        """Whether both give the subjects the same shares of an epoch of the same length."""
+        if self.weights is None or other.weights is None:
+            return self.weights is other.weights and self.length == other.length
+        return np.array_equal(self.weights, other.weights) and self.length == other.length
 
     def rank_lengths(self, epoch: int) -> list[int]:
         """Each rank's length, where a subject sampler can make them differ. Otherwise nothing."""
@@ -84,21 +106,24 @@ class Planner:
             return []
         if self._uniform and getattr(self.order.sampler, "pad", True):
             return []
-        return [int(self.counts[share].sum()) for share in self.order.shares(epoch)]
+        return [int(self.counts[share].sum()) for share in self.order.shares(0 if self.evaluation else epoch)]
 
     def describe(self) -> dict[str, Any]:
         """The settings that decide the order."""
         sampler = {"subject_sampler": None} if self.order is None else self.order.describe()
         names = ("shard", "shuffle_subjects", "uneven", "order_seed")
-        return {**{name: getattr(self, name) for name in names}, **sampler}
+        # Left out where they are not used, so that such a state opens in any release.
+        optional = {
+            "patches_per_epoch": self.patches_per_epoch,
+            "subject_weights": self.weights is not None,
+            "evaluation": self.evaluation,
+        }
+        used = {name: value for name, value in optional.items() if value}
+        return {**{name: getattr(self, name) for name in names}, **sampler, **used}
 
     @functools.cached_property
     def _uniform(self) -> bool:
         return bool(self.counts.min() == self.counts.max())
-
-    @functools.cached_property
-    def _shard_length(self) -> int:
-        return -(-int(self.counts.sum()) // self.world.size)
 
     @functools.cached_property
     def _even_length(self) -> int:
@@ -115,6 +140,36 @@ class Planner:
     def _shuffled(self, key: int) -> Ints:
         return permutation(len(self.counts), key) if self.shuffle_subjects else np.arange(len(self.counts))
 
+    def _line(self, epoch: int, seed: int, *rank: int) -> Line:
+        """The epoch's line: the whole job's, or else that of one `rank`."""
+        if self.weights is not None:
+            key = key_of("weights", seed, *rank)
+            return weighted(self.counts, self.weights, self.length, epoch, key, shuffle=self.shuffle_subjects)
+        return cycles(
+            self.counts, lambda cycle: self._shuffled(key_of("subjects", seed, cycle, *rank)), epoch * self.length
+        )
+
+    def _visit(self, subject: int, numbers: range, epoch: int, where: tuple[int, int]) -> Visit:
+        """`where` sets it apart from the epoch's other visits, which in an evaluation its subject does."""
+        key = (subject,) if self.evaluation else (epoch, *where)
+        return Visit(subject, numbers, int(self.counts[subject]), self.seed, key, epoch)
+
+    def _own_turns(self, epoch: int) -> Iterable[tuple[int, range]]:
+        """Each subject and its patch numbers, on a rank that has an order of its own."""
+        rank = self.world.rank
+        if self.is_resampled:
+            return (run[:2] for run in self._line(epoch, self.seed, rank)(range(self.length)))
+        if self.order is None:
+            subjects = self._shuffled(key_of("subjects", self.seed, epoch, rank))
+        elif self.evaluation:
+            subjects = self.order.draw_once_each(len(self.counts))
+        else:
+            subjects = self.order.draw(epoch, self.seed, rank, len(self.counts))
+        counts = self.counts[subjects]
+        if self.order is not None and self.uneven != "keep":
+            subjects, counts = self._evened(subjects, counts, epoch)
+        return zip(subjects.tolist(), map(range, counts.tolist()), strict=True)
+
     def _evened(self, subjects: Ints, counts: Ints, epoch: int) -> tuple[Ints, Ints]:
         """Scale `counts` to the even length. Who gains from the rounding changes with the epoch."""
         if not counts.any():
@@ -126,11 +181,11 @@ class Planner:
 
     def _sharded(self, position: Position) -> Schedule:
         epoch = position.keyed_epoch
-        order = self._shuffled(key_of("subjects", self.order_seed, epoch))
+        line = self._line(epoch, self.order_seed)
         left: list[Visit] | None = None
 
         def part(world: World, changes: int) -> Schedule:
-            visits = cut_epoch(order, self.counts, world, self.seed, epoch) if left is None else cut_again(left, world)
+            visits = self._cut(line, epoch, world) if left is None else cut_again(left, world, pad=not self.evaluation)
             key = key_of("mixing", self.order_seed, epoch, world.rank, changes)
             return Schedule(world, visits, self.window, key)
 
@@ -138,6 +193,17 @@ class Planner:
             parts = [part(World(rank, size), changes) for rank in range(size)]
             left = [visit for schedule in parts for visit in schedule.after(delivered).visits]
         return part(self.world, len(position.earlier))
+
+    def _cut(self, line: Line, epoch: int, world: World) -> list[Visit]:
+        """One rank's part of the job's line. A visit is keyed on where it starts there."""
+        runs = line(even_part(self.length, world))
+        visits = [self._visit(run.subject, run.numbers, epoch, (_ON_THE_LINE, run.place)) for run in runs]
+        if self.evaluation:
+            return visits
+        if not visits:
+            (last,) = line(range(self.length - 1, self.length))
+            visits = [self._visit(last.subject, range(0), epoch, (1 + world.rank, 0))]
+        return padded(visits, self.length, world)
 
 
 def stand_ins(failed: Visit, planned: list[int]) -> Iterator[Visit]:

@@ -17,7 +17,7 @@ DELIVERED = -1
 
 
 class Visit(NamedTuple):
-    """One subject's turn on one rank in one epoch. Its patches depend on nothing else."""
+    """A subject's turn on one rank in one epoch. Its patches depend on its seed, its key and their numbers."""
 
     subject: int
     """The dataset index."""
@@ -27,12 +27,24 @@ class Visit(NamedTuple):
     """The subject's `num_samples`, or else `samples_per_volume`."""
     seed: int
     key: tuple[int, ...]
-    """The epoch, then what sets this visit apart from the epoch's others on all ranks."""
+    """What sets its draws apart from those of other visits, in any epoch and on any rank."""
+    epoch: int = 0
 
 
 @dataclass(frozen=True)
 class Plan:
-    """This rank's dataset indices for one epoch, in order, and the patches that each gives."""
+    """This rank's visits in one epoch, in order: what `Queue.plan` returns.
+
+    Attributes:
+        subjects: Each visit's dataset index.
+        counts: The patches that each visit gives.
+
+    Example:
+        >>> import patchq
+        >>> subjects, sampler = patchq.load_subjects("data_samples"), patchq.ForegroundSampler(8)
+        >>> patchq.Queue(subjects, 16, 4, sampler, shuffle_subjects=False, patches_per_epoch=10).plan()
+        Plan(subjects=[0, 1, 2], counts=[4, 4, 2])
+    """
 
     subjects: list[int]
     counts: list[int]

@@ -25,9 +25,11 @@ class State:
     """The epoch's draw, kept only for a subject sampler that cannot be asked for it again."""
     rounds_before: int = 0
     """At an epoch's start, the rounds that the one before has had, if a framework may ask for more of them."""
+    weights: list[float] | None = None
+    """The subjects' weights, since those may be replaced as training goes on."""
 
     def to_dict(self) -> dict[str, Any]:
-        rounds = {"round": self.position.round, "rounds_before": self.rounds_before}
+        optional = {"round": self.position.round, "rounds_before": self.rounds_before, "subject_weights": self.weights}
         return {
             "version": VERSION,
             "epoch": self.position.epoch,
@@ -39,7 +41,7 @@ class State:
             "dataset": dict(self.dataset),
             "settings": dict(self.settings),
             "subjects": self.subjects,
-            **{name: count for name, count in rounds.items() if count},
+            **{name: value for name, value in optional.items() if value},
         }
 
     @classmethod
@@ -61,7 +63,9 @@ class State:
             round_, rounds_before = (whole_number(name, saved.get(name, 0)) for name in ("round", "rounds_before"))
             position = Position(epoch, delivered, whole_number("world_size", saved["world_size"], 1), earlier, round_)
             subjects = None if saved["subjects"] is None else [int(index) for index in saved["subjects"]]
-            return cls(position, seed, rank, dict(saved["dataset"]), dict(saved["settings"]), subjects, rounds_before)
+            dataset, settings = dict(saved["dataset"]), dict(saved["settings"])
+            weights = list(map(float, saved["subject_weights"])) if settings.get("subject_weights") else None
+            return cls(position, seed, rank, dataset, settings, subjects, rounds_before, weights)
         except (KeyError, TypeError, ValueError) as error:
             raise StateError(f"The state is damaged ({error!r}). Load an earlier checkpoint.") from error
 

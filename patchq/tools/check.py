@@ -39,13 +39,29 @@ class Problem:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `check` found. `print()` shows all of it, and `to_dict()` gives it as JSON types."""
+    """What `Queue.check` found. `print()` shows all of it, and `to_dict()` gives it as JSON types.
+
+    Attributes:
+        ok: Whether there are no problems.
+        num_subjects: How many subjects were read.
+        problems: Each has a `kind`, a `subject`, its `files` and a `message`.
+        ranks: Each rank's `rank`, `subjects`, `counts`, `patches` and `steps`.
+        memory_bytes: The bound on one rank's patches.
+        cache_bytes: About how much disk a cache would take.
+
+    Example:
+        >>> import patchq
+        >>> queue = patchq.Queue(patchq.load_subjects("data_samples")[:2], 16, 4, patchq.ForegroundSampler(8))
+        >>> report = queue.check()  # doctest: +ELLIPSIS
+        rank...No problems in 2 subjects.
+        >>> report.ok, report.ranks[0].patches
+        (True, 8)
+    """
 
     num_subjects: int
     problems: list[Problem]
     ranks: list[RankEpoch]
     memory_bytes: int
-    """For the patches of one rank."""
     cache_bytes: int
 
     @property
@@ -71,8 +87,8 @@ class Report:
 def check(setup: Setup, epoch: int, batch_size: int) -> Report:
     setup.require_working_sampler()
     catalogue, planner = setup.catalogue, setup.planner
-    counts = enumerate(catalogue.counts.tolist())
-    visits = [Visit(index, (), count, planner.seed, (epoch, index)) for index, count in counts if count]
+    counts = zip(planner.eligible.tolist(), catalogue.counts[planner.eligible].tolist(), strict=True)
+    visits = [Visit(index, (), count, planner.seed, (epoch, index)) for index, count in counts]
     tickets = run_all(Examiner(setup.maker), visits, setup.workers or spare_cores(), setup.options)
     found: dict[int, Findings] = {
         ticket.request.subject: ticket.answer or Findings([("crash", str(ticket.error))])
@@ -88,7 +104,7 @@ def check(setup: Setup, epoch: int, batch_size: int) -> Report:
     faults = list(faults_on_patches(setup.arguments.patch_transform)) or _varying_patches(found.values())
     problems += [Problem("patch_transform", None, [], fault) for fault in faults]
     ranks = [rank_epoch(rank, plan, batch_size) for rank, plan in _plans(setup, epoch)]
-    if len({rank.steps for rank in ranks}) > 1:
+    if len({rank.steps for rank in ranks}) > 1 and not planner.evaluation:
         fix = 'Use shard=True, or pass uneven="pad" or uneven="drop".'
         problems.append(Problem("uneven steps", None, [], f"DistributedDataParallel would hang. {fix}"))
     budget, schedule = setup.budget(), setup.schedule(Position(epoch))

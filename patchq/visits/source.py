@@ -122,9 +122,9 @@ class VolumeSource:
         """The steps that are cached. They are fingerprinted once an epoch, and `again` before anything is stored."""
         origin, _ = self.catalogue.locate(visit.subject)
         epoch, head = self._heads.get(id(origin), (None, None))
-        if head is None or again or epoch != visit.key[0]:
+        if head is None or again or epoch != visit.epoch:
             head = Head.of(steps_of(origin.transform))
-            self._heads[id(origin)] = visit.key[0], head
+            self._heads[id(origin)] = visit.epoch, head
         return head
 
     def _stock_subject(self, visit: Visit) -> Subject | None:
