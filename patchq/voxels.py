@@ -89,6 +89,25 @@ class ArrayVoxels:
         return self.array[:, i : i + di, j : j + dj, k : k + dk]
 
 
+class PaddedVoxels:
+    """An image that is smaller than its patches. A box may overhang it, and is then filled with a value a channel."""
+
+    def __init__(self, image: Voxels, fill: torch.Tensor) -> None:
+        self._image, self._fill = image, bits_of(fill).reshape(-1, 1, 1, 1)
+        self.shape, self.dtype = image.shape, image.dtype
+
+    def read(self, start: Triple, out: Array) -> None:
+        (_, width, height, depth), (i, j, k) = self.shape, (max(-n, 0) for n in start)
+        out[...] = self._fill
+        inside = out[:, i : i + width, j : j + height, k : k + depth]
+        self._image.read((start[0] + i, start[1] + j, start[2] + k), inside)
+
+    def whole(self, size: Sequence[int]) -> torch.Tensor:
+        """The image with as much padding as a patch of `size` needs."""
+        i, j, k = (-before for before, _ in padding_for(self.shape[1:], size))
+        return tensor_of(self, (i, j, k), (self.shape[0], *map(max, self.shape[1:], size)))
+
+
 def _reorder(source: Array, out: Array) -> None:
     """Copy voxels that are still in their file's order.
 
@@ -142,28 +161,17 @@ def is_finite(data: torch.Tensor) -> bool:
     return sum(abs(float(bound)) for bound in torch.aminmax(data)) < torch.finfo(torch.float32).max
 
 
-def read_padded(voxels: Voxels, start: Triple, out: Array) -> None:
-    """`voxels.read`, for a box that may overhang an image that is smaller than it. Zeros fill the rest."""
-    (_, width, height, depth), (_, di, dj, dk) = voxels.shape, out.shape
-    if width >= di and height >= dj and depth >= dk:
-        return voxels.read(start, out)
-    i, j, k = (max(-n, 0) for n in start)
-    out[...] = 0
-    voxels.read((start[0] + i, start[1] + j, start[2] + k), out[:, i : i + width, j : j + height, k : k + depth])
-
-
 def copy_box(voxels: Voxels, start: Triple, shape: Sequence[int]) -> ArrayVoxels:
     """The box of (C, W, H, D) `shape` at `start`, in memory of its own."""
     out = np.empty(shape, bits_dtype(voxels.dtype))
-    read_padded(voxels, start, out)
+    voxels.read(start, out)
     return ArrayVoxels(out, voxels.dtype)
 
 
 def tensor_of(voxels: Voxels, start: Triple = ORIGIN, shape: Sequence[int] | None = None) -> torch.Tensor:
     """A box, or by default the whole image: a view where that is possible, and otherwise a copy."""
     shape = tuple(voxels.shape if shape is None else shape)
-    if not isinstance(voxels, ArrayVoxels) or min(start) < 0 or (box := voxels.box(start, shape[1:])).shape != shape:
-        box = copy_box(voxels, start, shape).array
+    box = voxels.box(start, shape[1:]) if isinstance(voxels, ArrayVoxels) else copy_box(voxels, start, shape).array
     return from_bits(box, voxels.dtype)
 
 

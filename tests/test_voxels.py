@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from patchq.cache import container
 from patchq.pipeline.jobs import SlotVoxels
-from patchq.voxels import ArrayVoxels, bits_of, padding_for, tensor_of
+from patchq.voxels import ArrayVoxels, PaddedVoxels, bits_of, padding_for, tensor_of
 from patchq.workers.slots import SLOT_SIZE, SlotNumbers, Slots
 
 SHAPE = (2, 50, 40, 30)
@@ -43,11 +43,13 @@ def test_any_box_reads_as_a_slice_of_the_padded_image(holding, dtype):
     @given(st.tuples(*[st.integers(1, 60)] * 3), st.randoms(use_true_random=False))
     def check(size, random):
         padding = padding_for(SHAPE[1:], size)
-        padded = torch.nn.functional.pad(data, [n for pair in reversed(padding) for n in pair])
+        padded = torch.nn.functional.pad(data, [n for pair in reversed(padding) for n in pair], value=1)
         corner = [random.randint(0, n - p) for n, p in zip(padded.shape[1:], size, strict=True)]
         expected = padded[(slice(None), *(slice(c, c + p) for c, p in zip(corner, size, strict=True)))]
         start = tuple(c - before for c, (before, _) in zip(corner, padding, strict=True))
-        assert frozen(bits_of(tensor_of(voxels, start, (2, *size)))) == frozen(bits_of(expected))
+        overhung = PaddedVoxels(voxels, torch.ones((), dtype=dtype))
+        assert frozen(bits_of(overhung.whole(size))) == frozen(bits_of(padded))
+        assert frozen(bits_of(tensor_of(overhung, start, (2, *size)))) == frozen(bits_of(expected))
         if not any(after for _, after in padding):
             voxels.read(start, bits_of(out := torch.empty((2, *size), dtype=dtype)))
             assert torch.equal(out, expected)

@@ -92,7 +92,7 @@ def stem_of(metadata: Metadata) -> str:
     return str(stem[0] if isinstance(stem, list) else stem)
 
 
-def crops_of(volume: Metadata, size: Triple) -> Metadata:
+def crops_of(volume: Metadata, size: Triple, pad_value: float | str | None = 0) -> Metadata:
     """What a TorchIO sampler's patches of `size` have in common. A smaller volume is padded first."""
     items, history = {**volume.items, tio.LOCATION: None}, volume.history
     for name, image in volume.images.items():
@@ -104,7 +104,7 @@ def crops_of(volume: Metadata, size: Triple) -> Metadata:
             (image.shape[0], *size), image.dtype, image.affine, image.is_label, image.kind, own, attributes
         )
     if any(padding := [n for pair in padding_for(shape, size) for n in pair]):
-        history = [*history, history_entry(tio.Pad(tuple(padding)))]
+        history = [*history, *map(history_entry, _pads(volume, tuple(padding), pad_value))]
     return Metadata(volume.kind, items, volume.attributes, history, shape)
 
 
@@ -131,6 +131,17 @@ def in_same_space(one: ImageMetadata, other: ImageMetadata) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def _pads(volume: Metadata, padding: tuple[int, ...], value: float | str | None) -> list[tio.Transform]:
+    """Steps that pad the labels with 0 and the other images with `value`.
+
+    A `Pad` for each kind would replay as well, but not invert: TorchIO's inverse of one crops every image.
+    """
+    steps, names = [tio.Pad(padding)], [name for name, image in volume.images.items() if not image.is_label]
+    if value and names:
+        steps += [tio.Crop(padding, include=names), tio.Pad(padding, padding_mode=value, include=names)]
+    return steps
 
 
 def _moved(affine: Array, start: Triple) -> Array:

@@ -28,8 +28,13 @@ def settings_of(sampler: Any) -> SamplerSettings | None:
     kind = next((name for name, stock in _KINDS.items() if type(sampler) is stock), None)
     if kind is None or has_replaced_methods(sampler):
         return None
-    name, probabilities = (getattr(sampler, a, None) for a in ("probability_map_name", "label_probabilities_dict"))
-    return SamplerSettings(kind, tuple(sampler.patch_size.tolist()), name, probabilities)
+    probabilities = getattr(sampler, "label_probabilities_dict", None)
+    return SamplerSettings(kind, tuple(sampler.patch_size.tolist()), name_of_map(sampler), probabilities)
+
+
+def name_of_map(sampler: Any) -> str | None:
+    """The image that a `WeightedSampler` or a `LabelSampler` was given."""
+    return getattr(sampler, "probability_map_name", None)
 
 
 def stock_sampler(kind: str, size: Sequence[int]) -> Any:

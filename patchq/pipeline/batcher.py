@@ -16,7 +16,7 @@ from patchq.adapter.copying import own_subject
 from patchq.errors import SubjectError
 from patchq.pipeline.allocation import Allocate, in_bytes, private_bytes
 from patchq.records import Patch
-from patchq.voxels import Array, Layout, Triple, Voxels, dimensions, read_padded, tensor_of
+from patchq.voxels import Array, Layout, Triple, Voxels, dimensions, tensor_of
 
 _WORTH_A_THREAD = 1 << 18  # Voxels.
 
@@ -82,7 +82,7 @@ def collate(subjects: Sequence[Subject]) -> dict[str, Any]:
 
 def _run(copies: list[_Copy]) -> None:
     for copy in copies:
-        read_padded(*copy)
+        copy.source.read(copy.corner, copy.out)
 
 
 def _stacked_layouts(patches: Sequence[Patch]) -> dict[str, Layout]:

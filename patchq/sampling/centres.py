@@ -36,7 +36,15 @@ class Uniform:
     """The rule of `tio.UniformSampler`, and the base of all rules."""
 
     size: Triple
-    pads = False
+
+    @property
+    def pad_value(self) -> float | str | None:
+        """What fills the images of a volume that is smaller than the patch. None if such a volume is refused."""
+        return None
+
+    def remarks(self, metadata: Metadata) -> list[str]:
+        """What the user should be told about how it treats such a volume."""
+        return []
 
     def anywhere(self, shape: Sequence[int], draws: Sequence[float]) -> Triple:
         i, j, k = (
@@ -73,6 +81,10 @@ class Weighted(Uniform):
             return self._empty()
         strata, shares, planes = zip(*rows, strict=True)
         return Index(np.array(strata, float), np.cumsum(shares, dtype=float), np.cumsum(planes, 1, dtype=float))
+
+    def narrowed(self, index: Index) -> Index:
+        """The index to draw from. What is decided only here needs no index of its own in the cache."""
+        return index
 
     def place(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
         """A patch's start. With the borders cut off, a centre's position is its patch's start."""

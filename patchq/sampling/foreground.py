@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import math
+import numbers
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from patchq.adapter import PatchSampler, Subject
-from patchq.adapter.convert import crops_of, volume_of
+from patchq.adapter.convert import volume_of
 from patchq.adapter.copying import own_subject
 from patchq.errors import ArgumentError
-from patchq.records import Patch
+from patchq.records import Metadata
 from patchq.sampling.centres import Index, Weighted, exactly
+from patchq.sampling.cropping import crops, padded
 from patchq.sampling.space import common_shape
-from patchq.voxels import Array, Triple, tensor_of, values_of
+from patchq.voxels import ORIGIN, Array, Triple, tensor_of, values_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,35 @@ class Foreground(Weighted):
     """The rule of `ForegroundSampler`."""
 
     share: float
-    pads = True
+    weights: Mapping[float, float]
+    """Of the classes that do not weigh 1."""
+    fill: float | str
+
+    @property
+    def pad_value(self) -> float | str:
+        return self.fill
+
+    def remarks(self, metadata: Metadata) -> list[str]:
+        remarks, followed = [], self.image_name(metadata)
+        if self.name is None and sum(image.is_label for image in metadata.images.values()) > 1:
+            remarks.append(
+                f"A subject has several label maps, and ForegroundSampler follows the first, {followed!r}. "
+                "Pass label_name to choose."
+            )
+        if self.weights.get(0) and metadata.images[followed].shape[0] == 1:
+            remarks.append(
+                "class_weights has a weight for 0, which is the background and is never drawn as a class. "
+                "Lower foreground for more patches away from the classes."
+            )
+        return remarks
+
+    def narrowed(self, index: Index) -> Index:
+        if not self.weights:
+            return index
+        weights = np.array([self.weights.get(label, 1.0) for label in index.strata.tolist()])
+        if not (drawn := weights > 0).any():
+            return self._empty()
+        return Index(index.strata[drawn], np.cumsum(weights[drawn] / weights.max()), index.planes[drawn])
 
     def place(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
         anywhere = self.anywhere(data.shape[1:], draws)
@@ -68,17 +101,21 @@ class Foreground(Weighted):
 class ForegroundSampler(PatchSampler):  # type: ignore[misc]
     """Centres a share of the patches on the foreground, and places the rest uniformly.
 
-    The class is picked evenly among those present, then one of its voxels. Near the border the patch is moved
-    inside the volume. An empty label gives uniform patches, and a volume smaller than the patch is padded with
-    zeros on both sides, which makes `location` start below 0.
+    A class is picked among those present, then one of its voxels. Near the border the patch is moved inside the
+    volume. A label with no class to pick gives uniform patches, and a volume smaller than the patch is padded on
+    both sides, which makes `location` start below 0.
 
     Args:
         patch_size: One size or three, in voxels.
         label_name: The label map to follow. By default the subject's first.
         foreground: The share of patches centred on the foreground.
+        class_weights: Each label value's or channel's weight among the classes present. Those not listed weigh 1.
+        ignore: A label value or channel, or several, that is never picked.
+        pad_value: What intensity images are padded with: a number, or each channel's "minimum". Labels get 0.
 
     Raises:
-        ArgumentError: If `patch_size` is not one or three positive integers, or `foreground` is not from 0 to 1.
+        ArgumentError: If `patch_size` is not one or three positive integers, `foreground` is not from 0 to 1, a
+            class is not an integer, a weight is negative, or `pad_value` is neither of its kinds.
 
     Example:
         >>> import torch, torchio as tio
@@ -89,8 +126,21 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         [26, 26, 26, 34, 34, 34]
     """
 
+    # These also serve the pickles of the first release.
+    class_weights: Mapping[int, float] | None = None
+    ignore: int | Iterable[int] | None = None
+    pad_value: float | Literal["minimum"] = 0
+    _said: frozenset[str] = frozenset()
+
     def __init__(
-        self, patch_size: int | Sequence[int], label_name: str | None = None, *, foreground: float = 0.33
+        self,
+        patch_size: int | Sequence[int],
+        label_name: str | None = None,
+        *,
+        foreground: float = 0.33,
+        class_weights: Mapping[int, float] | None = None,
+        ignore: int | Iterable[int] | None = None,
+        pad_value: float | Literal["minimum"] = 0,
     ) -> None:
         sizes = np.ravel(np.array(patch_size, object)).tolist()
         if len(sizes) not in (1, 3) or not all(hasattr(n, "__index__") and 0 < n < 1 << 16 for n in sizes):
@@ -103,6 +153,10 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
             raise ArgumentError(f"foreground must be a share from 0 to 1, not {foreground!r}.")
         self.label_name = label_name
         self.foreground = foreground
+        self.class_weights = class_weights
+        self.ignore = list(ignore) if isinstance(ignore, Iterator) else ignore
+        self.pad_value = pad_value
+        rule_of(self)  # This checks them.
 
     def __call__(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
         subject.load()
@@ -112,14 +166,56 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
     def _generate_patches(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
         rule, volume = rule_of(self), volume_of(subject)
         label = tensor_of(volume.voxels[rule.image_name(volume.metadata)])
-        index, values, crops = rule.index(label), values_of(label), crops_of(volume.metadata, rule.size)
+        for remark in set(rule.remarks(volume.metadata)) - self._said:
+            self._said |= {remark}
+            warnings.warn(remark, stacklevel=2)
+        index, values = rule.narrowed(rule.index(label)), values_of(label)
+        (crop,) = crops(0, volume, padded(volume, rule), rule, [ORIGIN])
         for _ in itertools.islice(itertools.count(), num_patches):
             start = rule.place(values, index, torch.rand(4, dtype=torch.float64).tolist())
-            yield own_subject(crops, Patch(0, crops, volume.voxels, start, is_cut=False).copy().tensors(), start)
+            yield own_subject(crop.metadata, crop._replace(start=start).copy().tensors(), start)
 
 
 def rule_of(sampler: ForegroundSampler) -> Foreground:
-    return Foreground(tuple(sampler.patch_size.tolist()), sampler.label_name, sampler.foreground)
+    size, fill = tuple(sampler.patch_size.tolist()), _plain(sampler.pad_value)
+    if fill != "minimum" and not _is_finite(fill):
+        raise ArgumentError(f'pad_value must be a finite number or "minimum", not {sampler.pad_value!r}.')
+    weights = _weights_of(sampler.class_weights) | dict.fromkeys(_ignored(sampler.ignore), 0.0)
+    return Foreground(size, sampler.label_name, sampler.foreground, weights, fill)
+
+
+def _weights_of(class_weights: Any) -> dict[float, float]:
+    if class_weights is None:
+        return {}
+    if not isinstance(class_weights, Mapping):
+        raise ArgumentError(f"class_weights must map label values to weights, as {{2: 5}} does, not {class_weights!r}.")
+    weights = {_class("class_weights", key): _plain(weight) for key, weight in class_weights.items()}
+    for key, weight in weights.items():
+        if not _is_finite(weight) or weight < 0:
+            raise ArgumentError(f"class_weights gives class {key} the weight {weight!r}. Use a number, 0 or more.")
+    return weights
+
+
+def _ignored(ignore: Any) -> list[float]:
+    if (ignore := _plain(ignore)) is None:
+        return []
+    is_several = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    return [_class("ignore", value) for value in (ignore if is_several else [ignore])]
+
+
+def _class(argument: str, value: Any) -> float:
+    if not _is_finite(value := _plain(value)) or value != int(value):
+        raise ArgumentError(f"{argument} names the class {value!r}. Give a label value or a channel, as an integer.")
+    return int(value)
+
+
+def _plain(value: Any) -> Any:
+    """Python's own form of a NumPy or torch value."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
 def _classes(labels: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from patchq.adapter.methods import has_replaced_methods
-from patchq.adapter.samplers import settings_of
+from patchq.adapter.samplers import name_of_map, settings_of
 from patchq.cache import container
 from patchq.cache.folder import Cache, CacheEntry
 from patchq.errors import ArgumentError
@@ -43,6 +43,11 @@ def rule_for(sampler: Any) -> Uniform | None:
     return ByClass(stock.size, stock.image_name, shares)
 
 
+def followed_by(sampler: Any) -> str | None:
+    """The image that a sampler has been told to follow, which a subclass of a known one says too."""
+    return getattr(sampler, "label_name", None) or name_of_map(sampler)
+
+
 class Placer:
     """Draws the starts of one visit's patches."""
 
@@ -62,9 +67,10 @@ class Placer:
             data = tensor_of(volume.voxels[rule.image_name(volume.metadata)])
             self._data = values_of(data)
             if cache is None or entry is None:
-                self._index = rule.index(data)
+                self._index = rule.narrowed(rule.index(data))
             else:
-                self._index = _stored_index(rule, data, entry, cache, metrics)
+                self._index = rule.narrowed(_stored_index(rule, data, entry, cache, metrics))
+            metrics.warnings += rule.remarks(volume.metadata)
 
     def starts(self, numbers: Sequence[int]) -> list[Triple]:
         rule, patches = self._rule, uniforms(self._visit, numbers)

@@ -36,7 +36,7 @@ def common_shape(volume: Metadata) -> tuple[int, ...]:
 
 
 def require_fit(rule: Uniform, shape: Sequence[int]) -> None:
-    if not rule.pads and any(n < p for n, p in zip(shape, rule.size, strict=True)):
+    if rule.pad_value is None and any(n < p for n, p in zip(shape, rule.size, strict=True)):
         raise SubjectError(
             f"It is {dimensions(shape)}, smaller than the {dimensions(rule.size)} patch. "
             "Use patchq.ForegroundSampler, which pads, or add tio.CropOrPad to the transform."

@@ -104,7 +104,7 @@ class Examiner(VisitHandler):
             with found.catching("too small"):
                 require_fit(rule, next(iter(volume.voxels.values())).shape[1:])
         placeable = len(found.problems) == before
-        if rule is not None and rule.pads:
+        if rule is not None and rule.pad_value is not None:
             return placeable  # It is made for empty labels.
         followed = None
         with contextlib.suppress(SubjectError):

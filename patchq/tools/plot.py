@@ -14,11 +14,13 @@ from patchq.errors import ArgumentError, PatchqError, error_like
 from patchq.pipeline.setup import Setup
 from patchq.plan.schedule import Schedule
 from patchq.records import Metadata, Patch, Volume
+from patchq.sampling.placing import followed_by
 from patchq.stats import Metrics
 from patchq.voxels import Array, tensor_of, values_of
 
 try:
     from matplotlib import colormaps, pyplot
+    from matplotlib.patches import Patch as Swatch
     from matplotlib.patches import Rectangle
 except ImportError as error:
     raise error_like(PatchqError, ImportError, "queue.plot() needs matplotlib. Install patchq's plot extra.") from error
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = 6
+_OPACITY = 0.35
+_BOX = "gold"
 
 
 def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
@@ -42,34 +46,73 @@ def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
     )
     for axes in grid.flat:
         axes.set_axis_off()
-    opened, metrics = None, Metrics()
+    opened, metrics, overlay = None, Metrics(), _Overlay(followed_by(setup.maker.sampler))
     for place, turn in sorted(zip(places, itertools.count())):  # So that each volume is opened once.
         visit = visits[which := bisect.bisect_right(ends, place)]
         if opened is None or opened.visit is not visit:
             opened = setup.maker.open(visit, metrics)
         (patch,) = opened.patches([visit.numbers[place - ends[which]]], metrics)
         row, column = divmod(turn, columns)
-        _draw(grid[2 * row, column], grid[2 * row + 1, column], patch, opened.volume)
+        _draw(grid[2 * row, column], grid[2 * row + 1, column], patch, opened.volume, overlay)
+    overlay.add_legend(figure)
     return figure
 
 
-def _draw(above: Any, below: Any, patch: Patch, volume: Volume) -> None:
+class _Overlay:
+    """Colours the label map that the sampler follows, or else the first, and remembers what it has shown."""
+
+    def __init__(self, followed: str | None) -> None:
+        self._followed = followed
+        self._shown: set[tuple[str, int]] = set()
+
+    def label_in(self, metadata: Metadata) -> str | None:
+        labels = [name for name, image in metadata.images.items() if image.is_label]
+        return self._followed if self._followed in labels else next(iter(labels), None)
+
+    def colours(self, name: str, plane: Array) -> Array:
+        """RGBA for a plane of (C, H, W) label values. Of channels that overlap, the last is shown."""
+        if len(plane) == 1:
+            classes = np.rint(plane[0]).astype(int)
+            is_class = classes > 0
+        else:
+            classes = len(plane) - 1 - plane[::-1].argmax(axis=0)
+            is_one_hot = np.allclose(plane.sum(axis=0), 1) and plane[0].any()
+            is_class = classes > 0 if is_one_hot else plane.max(axis=0) >= 0.5
+        self._shown.update((name, value) for value in np.unique(classes[is_class]).tolist())
+        colours = _colour(classes)
+        colours[..., 3] = _OPACITY * is_class
+        return colours
+
+    def add_legend(self, figure: Figure) -> None:
+        swatches = [Swatch(color=_colour(np.array(value)).tolist(), alpha=0.7) for _, value in sorted(self._shown)]
+        names = [f"{name} {value}" for name, value in sorted(self._shown)]
+        handles = [*swatches, Swatch(fill=False, color=_BOX)]
+        legend = figure.legend(handles, [*names, "patch"], loc="outside lower center", ncols=_COLUMNS, frameon=False)
+        for text in legend.get_texts():
+            text.set(parse_math=False, fontsize=9)
+
+
+def _colour(classes: Array) -> Array:
+    return np.array(colormaps["tab10"]((classes - 1) % 10))
+
+
+def _draw(above: Any, below: Any, patch: Patch, volume: Volume, overlay: _Overlay) -> None:
     shape = next(iter(patch.metadata.images.values())).shape[1:]
     # Look along the last axis, or along the one that a 2D patch lacks.
     axis = next((axis for axis in (2, 1, 0) if shape[axis] == 1), 2)
-    _show(above, patch.metadata, patch.tensors(), axis, shape[axis] // 2)
+    _show(above, patch.metadata, patch.tensors(), axis, shape[axis] // 2, overlay)
     stem = stem_of(patch.metadata)
     above.set_title(f"{patch.subject}: {stem}" if stem else f"subject {patch.subject}", fontsize=9, parse_math=False)
     if (location := location_of(patch)) is not None:
         start, stop = np.reshape(location, (2, 3))
         whole = {name: tensor_of(voxels) for name, voxels in volume.voxels.items()}
-        _show(below, volume.metadata, whole, axis, (start[axis] + stop[axis]) // 2)
+        _show(below, volume.metadata, whole, axis, (start[axis] + stop[axis]) // 2, overlay)
         corner, size = np.delete(start, axis) - 0.5, np.delete(stop - start, axis)
-        below.add_patch(Rectangle(tuple(corner), size[0], size[1], fill=False, color="gold", linewidth=1.5))
+        below.add_patch(Rectangle(tuple(corner), size[0], size[1], fill=False, color=_BOX, linewidth=1.5))
         below.set_title(f"at {tuple(start.tolist())}", fontsize=8)
 
 
-def _show(axes: Any, metadata: Metadata, data: dict[str, torch.Tensor], axis: int, position: int) -> None:
+def _show(axes: Any, metadata: Metadata, data: dict[str, torch.Tensor], axis: int, position: int, overlay: _Overlay) -> None:
     def plane(name: str) -> Array:
         return np.asarray(np.take(values_of(data[name]), position, axis=1 + axis, mode="clip"), float).swapaxes(1, 2)
 
@@ -79,9 +122,5 @@ def _show(axes: Any, metadata: Metadata, data: dict[str, torch.Tensor], axis: in
     for name in [name for name, image in metadata.images.items() if not image.is_label][:1]:
         low, high = np.percentile(values := np.nan_to_num(plane(name)[0]), (0.5, 99.5))
         axes.imshow(values, cmap="gray", vmin=low, vmax=high, **style)
-    for name in [name for name, image in metadata.images.items() if image.is_label][:1]:
-        values = np.nan_to_num(plane(name))
-        classes = np.rint(values[0]).astype(int) if len(values) == 1 else values.argmax(axis=0)
-        colours = colormaps["tab10"]((classes - 1) % 10)
-        colours[..., 3] = 0.35 * (classes > 0)
-        axes.imshow(colours, **style)
+    if (label := overlay.label_in(metadata)) is not None:
+        axes.imshow(overlay.colours(label, np.nan_to_num(plane(label))), **style)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchq.adapter import Image, Subject
-from patchq.adapter.convert import crops_of, subject_of, whole_subject, with_item
+from patchq.adapter.convert import subject_of, whole_subject, with_item
 from patchq.adapter.copying import patch_of
 from patchq.adapter.samplers import needs_one_space
 from patchq.adapter.steps import name_of, steps_of
@@ -21,6 +21,7 @@ from patchq.isolation.scope import isolated
 from patchq.plan.schedule import Visit
 from patchq.plan.seeds import Use, sequence
 from patchq.records import Patch, Volume
+from patchq.sampling import cropping
 from patchq.sampling.centres import Weighted
 from patchq.sampling.placing import Placer, rule_for
 from patchq.sampling.space import common_shape
@@ -28,7 +29,7 @@ from patchq.stats import Metrics
 from patchq.transforms.deferred import Demand
 from patchq.visits import boxes
 from patchq.visits.source import Loaded, VolumeSource
-from patchq.voxels import Triple
+from patchq.voxels import PaddedVoxels, Triple
 
 if TYPE_CHECKING:
     from patchq.adapter.augment.warp import Surroundings
@@ -64,13 +65,9 @@ class PatchMaker:
         """The patches that another process has placed in a cache entry. None if the entry has gone since."""
         if (loaded := self.source.cached_volume(visit, key)) is None:
             return None
-        return self.crops(visit, self.with_count(visit, loaded.volume), starts)
-
-    def crops(self, visit: Visit, volume: Volume, starts: Sequence[Triple]) -> list[Patch]:
-        """Patches that are not cut yet, and so cost nothing but keep their volume in memory."""
         assert self.rule is not None
-        metadata = crops_of(volume.metadata, self.rule.size)
-        return [Patch(visit.subject, metadata, volume.voxels, start, is_cut=False) for start in starts]
+        volume = self.with_count(visit, loaded.volume)
+        return cropping.crops(visit.subject, volume, cropping.padded(volume, self.rule), self.rule, starts)
 
     def with_count(self, visit: Visit, volume: Volume) -> Volume:
         """Give every subject `num_samples` if any has it, so that any loader can collate them."""
@@ -109,6 +106,7 @@ class OpenVisit:
         self.in_cache = loaded.entry is not None and maker.rule is not None and maker.patch_transform is None
         """Whether its patches are no more than boxes in a cache entry, which cost nothing to hold."""
         self._surroundings: Surroundings | None = None
+        self._padded: dict[str, PaddedVoxels] = {}
         self._sampled: Iterator[Subject] = iter(())
         self._next_number = 0
         self._demand = maker.demand(visit)
@@ -119,6 +117,7 @@ class OpenVisit:
             self._sampler_generators, self._transform_generators = maker.generators(metrics)
             if maker.rule is not None:
                 self._placer = Placer(maker.rule, visit, self.volume, maker.source.cache, loaded.entry, metrics)
+                self._padded = cropping.padded(self.volume, maker.rule)
             elif needs_one_space(maker.sampler):
                 common_shape(self.volume.metadata)  # TorchIO's own message gives no gap and no fix.
 
@@ -139,8 +138,10 @@ class OpenVisit:
 
     def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
         """The patches with these numbers. Without a patch transform, their voxels may be the volume's own."""
-        maker = self._maker
-        crops = [] if maker.rule is None else maker.crops(self.visit, self.volume, self.starts(numbers, metrics))
+        maker, crops = self._maker, []
+        if maker.rule is not None:
+            starts = self.starts(numbers, metrics)
+            crops = cropping.crops(self.visit.subject, self.volume, self._padded, maker.rule, starts)
         if self._demand is not None and boxes.deferred_in(self.volume.voxels):
             for crop in crops:
                 with maker.blaming(self.visit), metrics.timing("sample"):
@@ -190,7 +191,7 @@ class OpenVisit:
         from patchq.adapter.augment.warp import Surroundings
 
         if self._surroundings is None:
-            self._surroundings = Surroundings(self.subject)
+            self._surroundings = Surroundings(self.subject, self._padded)
         is_plain_crop = self._maker.rule is not None or self._surroundings.holds(patch)
         around, timed = (
             self._surroundings if is_plain_crop else None,

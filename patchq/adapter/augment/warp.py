@@ -13,7 +13,7 @@ from patchq.adapter.augment.geometry import interpolation_of, mapping_of, pad_va
 from patchq.adapter.subjects import images_of, voxels
 from patchq.transforms.mapping import Mapping
 from patchq.transforms.resample import KERNELS, resample, resample_with_itk
-from patchq.voxels import ORIGIN, Array, Box, contiguous, flipped, padding_for
+from patchq.voxels import ORIGIN, Array, Box, PaddedVoxels, contiguous, flipped
 
 
 class Recipe(NamedTuple):
@@ -26,8 +26,8 @@ class Recipe(NamedTuple):
 class Surroundings:
     """A visit's volume, in the form that the kernel reads."""
 
-    def __init__(self, volume: tio.Subject) -> None:
-        self._images = images_of(volume)
+    def __init__(self, volume: tio.Subject, padded: dict[str, PaddedVoxels] | None = None) -> None:
+        self._images, self._padded = images_of(volume), padded or {}
         self._arrays: dict[str, Array] = {}
 
     def holds(self, patch: tio.Subject) -> bool:
@@ -47,10 +47,8 @@ class Surroundings:
     def array(self, name: str, size: Sequence[int]) -> Array:
         """The image, padded as the sampler pads it if it is smaller than the patch."""
         if name not in self._arrays:
-            data = contiguous(voxels(self._images[name]).detach())
-            padding = padding_for(data.shape[1:], size)
-            if any(after for _, after in padding):
-                data = torch.nn.functional.pad(data, [n for pair in reversed(padding) for n in pair])
+            padded = self._padded.get(name)
+            data = contiguous(voxels(self._images[name]).detach()) if padded is None else padded.whole(size)
             self._arrays[name] = (data.float() if data.dtype in (torch.float16, torch.bfloat16) else data).numpy()
         return self._arrays[name]
 

@@ -1,0 +1,48 @@
+"""Crops of a volume, which is padded first if it is smaller than they are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from patchq.adapter.convert import crops_of
+from patchq.errors import SubjectError
+from patchq.records import Patch, Volume
+from patchq.sampling.centres import Uniform
+from patchq.voxels import PaddedVoxels, Triple, Voxels, tensor_of
+
+
+def crops(subject: int, volume: Volume, padding: Mapping[str, Voxels], rule: Uniform, starts: Sequence[Triple]) -> list[Patch]:
+    """Patches that are not cut yet, and so cost nothing but keep their volume in memory.
+
+    `padding` is what `padded` gave.
+    """
+    metadata, voxels = crops_of(volume.metadata, rule.size, rule.pad_value), {**volume.voxels, **padding}
+    return [Patch(subject, metadata, voxels, start, is_cut=False) for start in starts]
+
+
+def padded(volume: Volume, rule: Uniform) -> dict[str, PaddedVoxels]:
+    """The images that the rule's patches overhang."""
+    value = rule.pad_value
+    return {
+        name: PaddedVoxels(volume.voxels[name], _fill(name, volume.voxels[name], 0 if image.is_label else value))
+        for name, image in volume.metadata.images.items()
+        if value is not None and any(n < p for n, p in zip(image.shape[1:], rule.size, strict=True))
+    }
+
+
+def _fill(name: str, voxels: Voxels, value: float | str) -> torch.Tensor:
+    """The padding of each channel, or one for all."""
+    if isinstance(value, str):
+        data = tensor_of(voxels)
+        # torch finds no minimum of its wider unsigned types, and a NaN would be every minimum.
+        data = data.nan_to_num(torch.inf) if data.is_floating_point() else data.double()
+        return data.amin(dim=(1, 2, 3)).to(voxels.dtype)
+    fill = torch.tensor(value, dtype=torch.float64, device="cpu").to(voxels.dtype)
+    if not (fill.isfinite() if fill.is_floating_point() else fill.item() == value):
+        raise SubjectError(
+            f"{name!r} is {str(voxels.dtype).removeprefix('torch.')}, which cannot hold pad_value={value!r}. "
+            'Use pad_value="minimum", or convert the image to float in the transform.'
+        )
+    return fill
