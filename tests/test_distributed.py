@@ -112,6 +112,23 @@ def test_frameworks_shard_once_reshuffle_and_resume(folder, job, frameworks):
             assert [len(own) for own in cases[f"refused {split}"]] == [2, 1]
 
 
+def test_a_checkpoint_has_the_same_validation_sums_on_1_2_and_3_ranks(folder):
+    torch.save(torch.nn.Conv3d(1, 2, 3).state_dict(), folder / "checkpoint.pt")
+    sums = Counter()
+    for ranks in (1, 2, 3):
+        for old in folder.glob("rank*.jsonl"):
+            old.unlink()
+        python(*torchrun_arguments(ranks), JOBS / "validation.py", folder, env=CPU)
+        cases = records(folder, ranks)
+        assert len(cases.pop("sanity")[0]) == 2
+        for split, epoch in itertools.product(("shard", "sampler"), range(3)):
+            shares = [subjects_in(own, epoch) for own in cases[f"lightning {split} training"]]
+            assert {share.total() for share in shares} == {24 // ranks} and set(sum(shares, Counter())) == {1, 3, 5, 8}
+        sums.update(tuple(record["sums"]) for case in cases if "training" not in case for record in cases[case][-1])
+    (((patches, score), passes),) = sums.items()
+    assert (patches, passes) == (49, 3 * 2 * (2 + 4)) and score > 0
+
+
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize(
     "split", [lambda: {"shard": World(1, 2)}, lambda: {"subject_sampler": DistributedSampler(range(6), 2, 1)}]

@@ -124,8 +124,8 @@ class SubjectOrder:
         distinct, times = np.unique(indices, return_counts=True)
         if len(distinct) < len(indices):
             raise ArgumentError(
-                f"evaluation=True serves each subject once, and the subject sampler gives {distinct[times.argmax()]} "
-                f"{times.max()} times. Remove the repeats."
+                f"evaluation=True serves each subject once, and the subject sampler gives index "
+                f"{distinct[times.argmax()]} more than once. Remove the repeats."
             )
         return distinct if self.splits else indices
 
