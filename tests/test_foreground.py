@@ -65,7 +65,9 @@ def small_ct(folder=None):
     if folder is not None:
         for name, kept in subject.get_images_dict(intensity_only=False).items():
             kept.save(folder / f"{name}.nii.gz")
-        subject = tio.Subject(image=tio.ScalarImage(folder / "image.nii.gz"), label=tio.LabelMap(folder / "label.nii.gz"))
+        subject = tio.Subject(
+            image=tio.ScalarImage(folder / "image.nii.gz"), label=tio.LabelMap(folder / "label.nii.gz")
+        )
     return subject, image, label
 
 
@@ -170,7 +172,11 @@ def said(action):
 
 def test_it_says_once_which_of_several_labels_it_follows(workers):
     def two_epochs(*arguments, **options):
-        return said(lambda: stream(make_queue(two_labels(), sampler=ForegroundSampler(*arguments, **options), num_workers=workers), 2))
+        return said(
+            lambda: stream(
+                make_queue(two_labels(), sampler=ForegroundSampler(*arguments, **options), num_workers=workers), 2
+            )
+        )
 
     (message,) = two_epochs(4)
     assert "follows the first, 'label'" in message and two_epochs(4, "label") == []
@@ -182,12 +188,17 @@ def test_it_says_once_which_of_several_labels_it_follows(workers):
 
 @pytest.mark.parametrize("kind", [ForegroundSampler, Subclass, tio.LabelSampler])
 def test_plot_overlays_the_label_that_the_sampler_follows_with_a_legend(kind):
-    queue = make_queue(two_labels(), sampler=kind(5, "_$tumour$", **({} if kind is tio.LabelSampler else {"foreground": 1})))
+    queue = make_queue(
+        two_labels(), sampler=kind(5, "_$tumour$", **({} if kind is tio.LabelSampler else {"foreground": 1}))
+    )
     figure = queue.plot(3)
     figure.canvas.draw()
     pyplot.close()
     (legend,) = figure.legends
-    assert [(text.get_text(), text.get_parse_math()) for text in legend.texts] == [("_$tumour$ 5", False), ("patch", False)]
+    assert [(text.get_text(), text.get_parse_math()) for text in legend.texts] == [
+        ("_$tumour$ 5", False),
+        ("patch", False),
+    ]
     for patch, axes in zip(queue, figure.axes[:3], strict=False):
         overlay, inside = axes.images[1].get_array(), patch["_$tumour$"].numpy()[0, :, :, 2].T > 0
         assert inside.any() and np.array_equal(overlay[..., 3] > 0, inside)

@@ -37,7 +37,7 @@ def _shared_out(total: int, weights: Weights, key: int) -> Ints:
     """Each one's share of `total`, rounded up or down without bias, so that they add up to it."""
     ends = np.cumsum(weights / weights.max())
     rounded = np.minimum(ends / ends[-1] * total + _fractions(1, key), total).astype(np.int64)
-    return np.diff(rounded, prepend=0)
+    return np.asarray(np.diff(rounded, prepend=0))
 
 
 def _first_half(patches: Ints, sizes: Ints, key: int) -> Ints:

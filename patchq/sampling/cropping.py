@@ -13,7 +13,9 @@ from patchq.sampling.centres import Uniform
 from patchq.voxels import PaddedVoxels, Triple, Voxels, tensor_of
 
 
-def crops(subject: int, volume: Volume, padding: Mapping[str, Voxels], rule: Uniform, starts: Sequence[Triple]) -> list[Patch]:
+def crops(
+    subject: int, volume: Volume, padding: Mapping[str, Voxels], rule: Uniform, starts: Sequence[Triple]
+) -> list[Patch]:
     """Patches that are not cut yet, and so cost nothing but keep their volume in memory.
 
     `padding` is what `padded` gave.

@@ -112,7 +112,9 @@ def _draw(above: Any, below: Any, patch: Patch, volume: Volume, overlay: _Overla
         below.set_title(f"at {tuple(start.tolist())}", fontsize=8)
 
 
-def _show(axes: Any, metadata: Metadata, data: dict[str, torch.Tensor], axis: int, position: int, overlay: _Overlay) -> None:
+def _show(
+    axes: Any, metadata: Metadata, data: dict[str, torch.Tensor], axis: int, position: int, overlay: _Overlay
+) -> None:
     def plane(name: str) -> Array:
         return np.asarray(np.take(values_of(data[name]), position, axis=1 + axis, mode="clip"), float).swapaxes(1, 2)
 

@@ -38,7 +38,9 @@ class Model(lightning.LightningModule):
     def sums_of(self, batch):
         """Patches, and voxels of class 1 weighted by their values. Integers add up alike in any order."""
         images = batch["image"]["data"]
-        return torch.stack([torch.tensor(len(images)), (self(images).argmax(1) * images[:, 0, 1:3, 1:3, 1:3].long()).sum()])
+        return torch.stack(
+            [torch.tensor(len(images)), (self(images).argmax(1) * images[:, 0, 1:3, 1:3, 1:3].long()).sum()]
+        )
 
     def training_step(self, batch):
         note(rank, case=f"{self.case} training", epoch=self.current_epoch, patches=identities(batch))
