@@ -8,6 +8,7 @@ from patchq.loader import SubjectsLoader
 from patchq.plan.schedule import Plan
 from patchq.plan.shards import ShardSampler, take_shard
 from patchq.plan.world import World
+from patchq.prediction import predict
 from patchq.queue import Queue
 from patchq.sampling.foreground import ForegroundSampler
 from patchq.stats import Stats
@@ -31,6 +32,7 @@ __all__ = [
     "World",
     "cacheable",
     "load_subjects",
+    "predict",
     "take_shard",
     "testing",
 ]

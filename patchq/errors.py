@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 E = TypeVar("E", bound="PatchqError")
@@ -109,6 +111,16 @@ def described(error: BaseException) -> str:
     if str(error) or not (frames := traceback.extract_tb(error.__traceback__)):
         return f"{type(error).__name__}: {error}"
     return f"{type(error).__name__} in {frames[-1].name} ({frames[-1].filename}, line {frames[-1].lineno})"
+
+
+@contextlib.contextmanager
+def blaming(subject: Callable[[], str]) -> Iterator[None]:
+    """Make any error in the block a `SubjectError` that begins with the subject's name."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, SubjectError) else described(error)
+        raise error_like(SubjectError, type(error), f"{subject()}: {cause}") from error
 
 
 def whole_number(name: str, value: Any, minimum: int = 0, maximum: float = math.inf) -> int:

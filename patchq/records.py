@@ -51,6 +51,13 @@ class Metadata:
         return sum(image.nbytes for image in self.images.values())
 
 
+class Grid(NamedTuple):
+    """Where an image's voxels lie in the world."""
+
+    shape: Triple
+    affine: Array
+
+
 class Volume(NamedTuple):
     """A loaded and transformed subject."""
 

@@ -16,6 +16,15 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def one_thread():
+    """Beside another test process, torch's threads spend a tiny model's time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(params=[0, 2], ids=["in-process", "workers"])
 def workers(request):
     return request.param

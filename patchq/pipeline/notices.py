@@ -15,6 +15,7 @@ from patchq.pipeline import callers
 from patchq.pipeline.setup import Setup
 from patchq.plan.clock import Clock
 from patchq.plan.position import Position
+from patchq.visits.source import VolumeSource
 
 ON_A_THREAD = (
     "A queue without workers is being read on a thread other than the main one. Its transforms share the process's "
@@ -41,7 +42,7 @@ class Notices:
             warnings.warn(message, stacklevel=2)
 
     def log_cache(self, setup: Setup) -> None:
-        for level, message in _about_cache(setup):
+        for level, message in about_cache(setup.maker.source):
             if message not in self._said:
                 self._said.add(message)
                 logging.getLogger("patchq").log(level, "%s", message)
@@ -95,11 +96,11 @@ def out_of_step(rank: int, epoch: int) -> str:
     )
 
 
-def _about_cache(setup: Setup) -> Iterator[tuple[int, str]]:
+def about_cache(source: VolumeSource) -> Iterator[tuple[int, str]]:
     """Log levels and messages."""
-    if setup.maker.source.cache is None:
+    if source.cache is None:
         return
-    for origin in setup.catalogue.origins.values():
+    for origin in source.catalogue.origins.values():
         if origin.stock:
             head = Head.of(steps_of(origin.transform))
             yield logging.WARNING if head.vouchable else logging.INFO, str(head)

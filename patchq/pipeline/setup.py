@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,8 +40,8 @@ class Setup:
         )
         self.catalogue = Catalogue(given.subjects_dataset, given.samples_per_volume)
         self.planner = self._planner(order, world)
-        folder = None if given.cache_dir is None else Path(given.cache_dir).expanduser().absolute()
-        self.maker = PatchMaker(VolumeSource(self.catalogue, folder), given.sampler, given.patch_transform, world.rank)
+        source = VolumeSource(self.catalogue, given.cache_dir)
+        self.maker = PatchMaker(source, given.sampler, given.patch_transform, world.rank)
         self._latest: tuple[Any, Schedule] | None = None
 
     def replanned(self, **shares: Any) -> Setup:

@@ -21,7 +21,7 @@ from patchq.errors import ArgumentError
 from patchq.records import Metadata
 from patchq.sampling.centres import Index, Weighted, exactly
 from patchq.sampling.cropping import crops, padded
-from patchq.sampling.space import common_shape
+from patchq.sampling.space import common_shape, patch_size_of
 from patchq.voxels import ORIGIN, Array, Triple, tensor_of, values_of
 
 
@@ -142,13 +142,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         ignore: int | Iterable[int] | None = None,
         pad_value: float | Literal["minimum"] = 0,
     ) -> None:
-        sizes = np.ravel(np.array(patch_size, object)).tolist()
-        if len(sizes) not in (1, 3) or not all(hasattr(n, "__index__") and 0 < n < 1 << 16 for n in sizes):
-            raise ArgumentError(
-                f"patch_size must be one integer or three, from 1 to 65535, not {patch_size!r}. "
-                "For 2D slices, give a third size of 1."
-            )
-        super().__init__(sizes * (3 // len(sizes)))
+        super().__init__(patch_size_of(patch_size))
         if not isinstance(foreground, int | float) or not 0 <= foreground <= 1:
             raise ArgumentError(f"foreground must be a share from 0 to 1, not {foreground!r}.")
         self.label_name = label_name

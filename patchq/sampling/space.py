@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from patchq.adapter.convert import in_same_space
-from patchq.errors import SubjectError
+from patchq.errors import ArgumentError, SubjectError
 from patchq.records import Metadata
 from patchq.sampling.centres import Uniform
-from patchq.voxels import dimensions
+from patchq.voxels import Triple, dimensions
+
+
+def patch_size_of(value: Any) -> Triple:
+    """A user's `patch_size`, checked."""
+    sizes = np.ravel(np.array(value, object)).tolist()
+    if len(sizes) not in (1, 3) or not all(hasattr(n, "__index__") and 0 < n < 1 << 16 for n in sizes):
+        raise ArgumentError(
+            f"patch_size must be one integer or three, from 1 to 65535, not {value!r}. "
+            "For 2D slices, give a third size of 1."
+        )
+    i, j, k = map(int, sizes * (3 // len(sizes)))
+    return i, j, k
 
 
 def common_shape(volume: Metadata) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from patchq.adapter.steps import name_of, steps_of
 from patchq.adapter.subjects import images_of, require_subject, shallow_copy, voxels
 from patchq.cache.readahead import read_ahead
 from patchq.datasets.catalogue import NUM_SAMPLES
-from patchq.errors import SubjectError, described, error_like
+from patchq.errors import SubjectError, blaming
 from patchq.isolation.generators import GeneratorFinder, OwnGenerator
 from patchq.isolation.scope import isolated
 from patchq.plan.schedule import Visit
@@ -87,14 +87,9 @@ class PatchMaker:
     def name(self, visit: Visit) -> str:
         return f"{self.source.catalogue.name(visit.subject)} on rank {self.rank}"
 
-    @contextlib.contextmanager
-    def blaming(self, visit: Visit) -> Iterator[None]:
+    def blaming(self, visit: Visit) -> contextlib.AbstractContextManager[None]:
         """Put the subject, its files and the rank into any error."""
-        try:
-            yield
-        except Exception as error:
-            cause = str(error) if isinstance(error, SubjectError) else described(error)
-            raise error_like(SubjectError, type(error), f"{self.name(visit)}: {cause}") from error
+        return blaming(lambda: self.name(visit))
 
 
 class OpenVisit:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import errno
 import functools
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,9 +51,9 @@ class VolumeSource:
     Only the voxels of a volume that was asked for as `private` may be changed in place.
     """
 
-    def __init__(self, catalogue: Catalogue, cache_dir: Path | None) -> None:
+    def __init__(self, catalogue: Catalogue, cache_dir: str | os.PathLike[str] | None) -> None:
         self.catalogue = catalogue
-        self.cache = None if cache_dir is None else Cache(cache_dir)
+        self.cache = None if cache_dir is None else Cache(Path(cache_dir).expanduser().absolute())
         self._heads: dict[int, tuple[int, Head]] = {}
         self._finders: dict[int, GeneratorFinder] = {}
 

@@ -1,0 +1,158 @@
+"""Carry finished planes of logits back to the scan's own grid: interpolate them, and only then choose."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from patchq.errors import SubjectError
+from patchq.inference.outputs import Output
+from patchq.inference.slab import Planes
+from patchq.records import Grid
+from patchq.voxels import Array
+
+_ROUNDING = 1e-3  # Of a voxel. Files keep their affines in float32.
+_AT_ONCE = 1 << 21  # Logits, which then stay in the processor's cache. An accelerator takes `_AT_ONCE << 4`.
+
+
+def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: Output) -> torch.Tensor:
+    """The result on the `scan`'s grid, from the `planes` of a volume on `grid`."""
+    result = output.background.view(-1, 1, 1, 1).expand(-1, *scan.shape).clone(memory_format=torch.contiguous_format)
+    way = _Way(grid, scan)
+    carry = _carry_oblique if way.scan_axes is None else _carry_aligned
+    if not sum(carry(finished, way, output, result) for finished in planes):
+        raise SubjectError(
+            "By their affines, the transformed image and the scan have no voxel in common. "
+            "Make each step that moves the image set its affine to match."
+        )
+    return result
+
+
+class _Way:
+    """Where each voxel of the scan lies in the volume that the network saw."""
+
+    def __init__(self, grid: Grid, scan: Grid) -> None:
+        matrix = np.linalg.solve(grid.affine, scan.affine)
+        self.steps, self.origin = matrix[:3, :3], matrix[:3, 3]
+        self.shape, self.scan_shape = grid.shape, scan.shape
+        # A lone slice is as thick as its spacing, and a resampling leaves its one plane anywhere within that.
+        self.margin = 0.5 + _ROUNDING + 0.5 * np.abs(self.steps[:, np.equal(scan.shape, 1)]).sum(axis=1)
+        along = np.abs(self.steps).argmax(axis=1)
+        drift = np.abs(self.steps) * np.subtract(scan.shape, 1)
+        drift[range(3), along] = 0
+        self.scan_axes: list[int] | None = along.tolist() if len(set(along)) == 3 and drift.max() < _ROUNDING else None
+        """The scan's axis along each of the volume's, unless they are oblique."""
+
+    def is_inside(self, axis: int, places: Array) -> Array:
+        return np.asarray((places > -self.margin[axis]) & (places < self.shape[axis] - 1 + self.margin[axis]))
+
+    def clamped(self, axis: int, places: Array) -> Array:
+        """Those within rounding of a voxel are put on it, so that a crop or a flip changes no value."""
+        nearest = places.round()
+        return np.asarray(np.where(abs(places - nearest) < _ROUNDING, nearest, places).clip(0, self.shape[axis] - 1))
+
+
+class _Taps(NamedTuple):
+    """Neighbouring voxels of the scan along one axis, and their rising places in the volume."""
+
+    indices: Array
+    places: Array
+
+    def part(self, which: slice | Array) -> _Taps:
+        return _Taps(self.indices[which], self.places[which])
+
+    @property
+    def in_scan(self) -> slice:
+        return slice(int(self.indices.min()), int(self.indices.max()) + 1)
+
+    def read(self, logits: torch.Tensor, dim: int) -> torch.Tensor:
+        below, above = np.floor(self.places).astype(np.int64), np.ceil(self.places).astype(np.int64)
+        if np.array_equal(self.places, below[0] + np.arange(len(below))):
+            return logits.narrow(dim, int(below[0]), len(below))
+        logits = logits.narrow(dim, int(below[0]), int(above[-1] - below[0]) + 1)
+        low, high = (_select(logits, dim, torch.from_numpy(at - below[0]).to(logits.device)) for at in (below, above))
+        shares = torch.from_numpy(self.places - below).to(logits.dtype).to(logits.device)
+        return low.lerp_(high, shares.view(-1, *[1] * (3 - dim)))
+
+
+def _select(logits: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
+    """`index_select`, which on the CPU is slow along the last axis."""
+    if dim < logits.ndim - 1:
+        return logits.index_select(dim, indices)
+    return logits.gather(dim, indices.expand(*logits.shape[:-1], -1))
+
+
+def _carry_aligned(planes: Planes, way: _Way, output: Output, result: torch.Tensor) -> int:
+    """Interpolate along one axis after another. Returns the voxels written."""
+    assert way.scan_axes is not None
+    taps = []
+    for axis, scan_axis in enumerate(way.scan_axes):
+        step = way.steps[axis, scan_axis]
+        indices = np.arange(way.scan_shape[scan_axis])[:: 1 if step > 0 else -1]
+        places = way.origin[axis] + step * indices
+        taps.append(_Taps(indices, way.clamped(axis, places)).part(way.is_inside(axis, places)))
+    ready = taps[planes.axis].part(_is_ready(taps[planes.axis].places, planes))
+    taps[planes.axis] = ready._replace(places=ready.places - planes.first)
+    if not (voxels := math.prod(len(one.places) for one in taps)):
+        return 0
+    turned = result.permute(0, *(1 + axis for axis in way.scan_axes))
+    backwards = [1 + axis for axis, scan_axis in enumerate(way.scan_axes) if way.steps[axis, scan_axis] < 0]
+    rows = max(1, _at_once(planes) * len(taps[0].places) // voxels)
+    for row in range(0, len(taps[0].places), rows):
+        parts, logits = [taps[0].part(slice(row, row + rows)), *taps[1:]], planes.logits
+        for axis in (0, 2, 1):  # The last axis is the slowest to read along, so it comes before the voxels multiply.
+            logits = parts[axis].read(logits, 1 + axis)
+        turned[(slice(None), *(part.in_scan for part in parts))] = output.of(logits).flip(backwards).cpu()
+    return voxels
+
+
+def _carry_oblique(planes: Planes, way: _Way, output: Output, result: torch.Tensor) -> int:
+    """Interpolate each voxel of the scan that lies between these planes. Returns the voxels written."""
+    written, logits = 0, planes.logits[None]
+    last = np.maximum(np.subtract(logits.shape[2:], 1), 1)
+    for indices in _near(planes, way):
+        places = [sum(map(np.multiply, way.steps[axis], indices), way.origin[axis]) for axis in range(3)]
+        is_due = np.all([way.is_inside(axis, places[axis]) for axis in range(3)], axis=0)
+        places = [way.clamped(axis, places[axis]) for axis in range(3)]
+        if not (is_due := is_due & _is_ready(places[planes.axis], planes)).any():
+            continue
+        places[planes.axis] = places[planes.axis] - planes.first
+        grid = torch.from_numpy(np.stack([2 * places[a][is_due] / last[a] - 1 for a in (2, 1, 0)], axis=-1)).float()
+        read = torch.nn.functional.grid_sample(
+            logits, grid.to(logits.device)[None, None, None], padding_mode="border", align_corners=True
+        )
+        result[(slice(None), *torch.from_numpy(indices[:, is_due]))] = output.of(read[0, :, 0, 0]).cpu()
+        written += len(grid)
+    return written
+
+
+def _near(planes: Planes, way: _Way) -> Iterator[Array]:
+    """(3, n) indices of the scan's voxels in a band around these planes, a few columns across the band at a time."""
+    steps = way.steps[planes.axis]
+    across = int(np.abs(steps).argmax())
+    others = [axis for axis in range(3) if axis != across]
+    columns = np.indices([way.scan_shape[axis] for axis in others]).reshape(2, -1)
+    band = np.array([planes.first - way.margin[planes.axis], planes.new.stop - 1 + way.margin[planes.axis]])
+    ends = (band[:, None] - way.origin[planes.axis] - steps[others] @ columns) / steps[across]
+    firsts = np.floor(ends.min(axis=0)).clip(0, way.scan_shape[across]).astype(np.int64)
+    counts = (np.ceil(ends.max(axis=0)) + 1).clip(0, way.scan_shape[across]).astype(np.int64) - firsts
+    at_once = max(1, _at_once(planes) // max(1, int(counts.max())))
+    for start in range(0, len(counts), at_once):
+        own = counts[start : start + at_once]
+        column = start + np.repeat(np.arange(len(own)), own)
+        depth = firsts[column] + np.arange(len(column)) - np.repeat(np.cumsum(own) - own, own)
+        yield np.insert(columns[:, column], across, depth, axis=0)
+
+
+def _is_ready(places: Array, planes: Planes) -> Array:
+    """Whether the later of a place's two planes is among the new ones."""
+    return np.asarray((places > planes.new.start - 1) & (places <= planes.new.stop - 1))
+
+
+def _at_once(planes: Planes) -> int:
+    """In voxels."""
+    return (_AT_ONCE if planes.logits.is_cpu else _AT_ONCE << 4) // max(4, len(planes.logits))

@@ -1,0 +1,67 @@
+"""Where a volume's windows lie, and how much each of their voxels counts."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from patchq.voxels import Triple, padding_for
+
+_DEVIATIONS = 8  # Of the Gaussian, across a window.
+
+
+class Span(NamedTuple):
+    """A window along one axis."""
+
+    start: int
+    """Below 0 where the volume is padded."""
+    in_volume: slice
+    in_window: slice
+    unseen: slice
+    """The part of `in_volume` that no earlier span covers."""
+    weights: torch.Tensor
+    """Of the voxels in the volume. Those of all spans add up to 1 at each voxel, so no sum needs dividing."""
+
+
+Window = tuple[Span, ...]
+
+
+class Windows:
+    """The windows of one volume, in an order that leaves its planes along `axis` behind one by one."""
+
+    def __init__(self, shape: Triple, size: Triple, overlap: float) -> None:
+        self.shape, self.size = shape, size
+        self.axis = min(range(3), key=lambda axis: size[axis] / shape[axis])
+        """The one that makes a slab smallest."""
+        self._spans = [_spans(length, width, overlap) for length, width in zip(shape, size, strict=True)]
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self._spans))
+
+    def __iter__(self) -> Iterator[Window]:
+        for span in self._spans[self.axis]:
+            yield from itertools.product(*([span] if a == self.axis else self._spans[a] for a in range(3)))
+
+
+def _spans(length: int, width: int, overlap: float) -> list[Span]:
+    """The fewest that overlap by at least this share, spread evenly from end to end."""
+    if length <= width:
+        ((before, _),) = padding_for([length], [width])
+        whole, ones = slice(0, length), torch.ones(length, dtype=torch.float32)
+        return [Span(-before, whole, slice(before, before + length), whole, ones)]
+    step = max(1, math.floor(round(width * (1 - overlap), 6)))
+    starts = np.linspace(0, length - width, -(-(length - width) // step) + 1).round().astype(int).tolist()
+    bell = np.exp(-0.5 * ((np.arange(width) - (width - 1) / 2) * _DEVIATIONS / width) ** 2)
+    total = np.zeros(length)
+    for start in starts:
+        total[start : start + width] += bell
+    places = [slice(start, start + width) for start in starts]
+    return [
+        Span(at.start, at, slice(0, width), slice(seen, at.stop), torch.from_numpy(bell / total[at]).float())
+        for at, seen in zip(places, [0, *(at.stop for at in places)], strict=False)
+    ]

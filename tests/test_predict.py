@@ -1,0 +1,236 @@
+"""predict's windows, what it does to a model, and what it refuses."""
+
+import functools
+import logging
+import re
+import weakref
+
+import pytest
+import torch
+import torchio as tio
+from hypothesis import given
+from hypothesis import strategies as st
+from predictions import assert_chosen_from, blend, neighbourly, predicted, scan
+
+from patchq import ArgumentError, SubjectError, predict
+from patchq.inference import predictor, regrid
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def triples(lowest, highest):
+    return st.tuples(*[st.integers(lowest, highest)] * 3)
+
+
+@given(
+    triples(1, 13),
+    triples(4, 8) | st.sampled_from([(5, 6, 1), (1, 7, 4)]),
+    st.sampled_from([0, 0.25, 0.3, 0.5, 0.7]),
+    st.integers(1, 5),
+    st.sampled_from([(), (), (0,), (2,), (1, 2), (0, 1, 2)]),
+    st.integers(1, 2),
+)
+def test_it_equals_a_full_volume_blend(shape, size, overlap, batch_size, mirror, channels):
+    model, subject = neighbourly(channels), scan(shape, channels)
+    options = {"overlap": overlap, "batch_size": batch_size, "mirror": mirror}
+    wanted = blend(model, subject.image.data, size, overlap, mirror)
+    logits, labels = (predicted(model, subject, size, output=kind, **options) for kind in ("logits", "labels"))
+    assert (type(logits), type(labels), labels.shape) == (tio.ScalarImage, tio.LabelMap, (1, *shape))
+    torch.testing.assert_close(logits.data, wanted, atol=1e-5, rtol=1e-4)
+    assert torch.equal(labels.data[0].long(), logits.data.argmax(0))
+
+
+def test_windows_that_move_by_one_voxel_are_blended():
+    model, subject = neighbourly(), scan((12, 5, 4))
+    found = predicted(model, subject, 4, overlap=0.99, output="logits")
+    torch.testing.assert_close(found.data, blend(model, subject.image.data, (4, 4, 4), 0.99))
+
+
+@pytest.mark.parametrize("shape", [(60, 9, 8), (9, 60, 8), (9, 8, 60)])
+def test_the_slab_runs_along_the_axis_that_makes_it_smallest(shape, monkeypatch):
+    shapes, blended = [], predictor.blended
+    monkeypatch.setattr(predictor, "blended", lambda *given: shapes.append(given[2]._shape) or blended(*given))
+    monkeypatch.setattr(regrid, "_AT_ONCE", 64)
+    model, subject = neighbourly(), scan(shape)
+    assert_chosen_from(predicted(model, subject).data, blend(model, subject.image.data, (6, 6, 6)))
+    assert shapes == [(3, *(7 if n == 60 else n for n in shape))]
+
+
+@pytest.mark.parametrize(("classes", "dtype"), [(2, torch.uint8), (256, torch.uint8), (257, torch.int16)])
+def test_labels_have_the_narrowest_dtype(classes, dtype):
+    values = torch.arange(2 * 8 * 17).reshape(1, 2, 8, 17) % classes
+    subject = tio.Subject(image=tio.ScalarImage(tensor=values.short()))
+    labels = predicted(lambda x: -(x - torch.arange(classes).view(1, -1, 1, 1, 1)).abs(), subject)
+    assert labels.data.dtype == dtype and torch.equal(labels.data.long(), values)
+
+
+def test_a_single_logit_is_cut_at_zero_and_a_tie_goes_to_the_first_class():
+    subject = scan()
+    assert torch.equal(predicted(lambda x: x, subject).data, (subject.image.data > 0).byte())
+    assert torch.equal(predicted(lambda x: torch.cat([-x, x, x], 1), subject).data, (subject.image.data > 0).byte())
+
+
+def test_a_2d_network_predicts_slices():
+    conv, subject = torch.nn.Conv2d(1, 3, 3, padding=1), scan()
+    found = predicted(lambda x: conv(x[..., 0])[..., None], subject, (13, 11, 1), batch_size=4, output="logits")
+    torch.testing.assert_close(found.data, conv(subject.image.data.permute(3, 0, 1, 2)).permute(1, 2, 3, 0).detach())
+
+
+def test_a_model_may_change_its_input():
+    subject = scan()
+    before = subject.image.data.clone()
+    torch.testing.assert_close(predicted(lambda x: x.mul_(2), subject, mirror=(0, 2), output="logits").data, 2 * before)
+    assert torch.equal(subject.image.data, before)
+
+
+class Watched(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.frozen = torch.nn.Conv3d(1, 2, 1), torch.nn.BatchNorm3d(2), torch.nn.Dropout()
+        self.frozen.eval()
+        self.seen = set()
+
+    def forward(self, images):
+        logits = self.frozen(self.norm(self.conv(images)))
+        self.seen.add((any(part.training for part in self.modules()), torch.is_grad_enabled(), logits.dtype))
+        return logits
+
+
+def first_of(model, images):
+    return [model(images)][0]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x), lambda m: functools.partial(first_of, m)],
+    ids=["module", "method", "closure", "partial"],
+)
+def test_a_module_is_in_eval_mode_only_while_it_is_called(wrap):
+    model = Watched()
+    for _ in predict(wrap(model), [scan(), scan()], 6, progress=False):
+        assert [part.training for part in model.modules()] == [True, True, True, False] and torch.is_grad_enabled()
+    assert model.seen == {(False, False, torch.float32)} and model.norm.num_batches_tracked == 0
+
+
+def test_the_models_own_error_passes_as_it_is_and_its_mode_is_restored():
+    model = Watched()
+    with pytest.raises(RuntimeError, match="channels") as caught:
+        predicted(model, scan(channels=2))
+    assert type(caught.value) is RuntimeError and model.training and not model.frozen.training
+
+
+def test_the_callers_autocast_reaches_the_model_and_training_goes_on_under_it():
+    model, subject = Watched(), scan()
+    wanted = predicted(model, subject, output="logits").data
+    model.seen.clear()
+    with torch.autocast("cpu", torch.bfloat16):
+        found = predicted(model, subject, output="logits").data
+        assert model.seen == {(False, False, torch.bfloat16)}
+        model.conv(subject.image.data[None]).sum().backward()
+    torch.testing.assert_close(found, wanted, atol=0.2, rtol=0.05)
+    assert model.conv.weight.grad is not None
+
+
+def test_windows_get_the_dtype_of_the_models_parameters():
+    model, subject = neighbourly(), scan()
+    wanted = predicted(model, subject, output="logits").data
+    torch.testing.assert_close(predicted(model.double(), subject, output="logits").data, wanted)
+
+
+def test_a_result_is_the_callers_own():
+    results = predict(neighbourly(), [scan(seed=0), scan(seed=1)], 6, output="logits", progress=False)
+    _, first = next(results)
+    kept, gone = first.data.clone(), weakref.ref(next(results)[1].data)
+    assert gone() is None and torch.equal(first.data, kept)
+    first.data.add_(torch.ones((), requires_grad=True)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("model", "found"),
+    [
+        (lambda x: (x, x), "a tuple. Pass a function that picks"),
+        (lambda x: {"out": x}, "a dict"),
+        (lambda x: None, "a NoneType"),
+        (lambda x: x.numpy(), "a ndarray"),
+        (lambda x: x.argmax(1, keepdim=True), "torch.int64 values"),
+        (lambda x: x[:, 0], "1×6×6×6"),
+        (lambda x: x[..., 1:-1], "1×1×6×6×4"),
+        (lambda x: torch.cat([x, x]), "2×1×6×6×6"),
+        (lambda x: x.expand(-1, 2 + int(x.sum() > 0), -1, -1, -1), "classes after"),
+        (lambda x: x * torch.nan, "NaN"),
+    ],
+)
+def test_anything_but_logits_is_refused(model, found):
+    with pytest.raises(ArgumentError, match=f"(?i)subject 0.*{re.escape(found)}"):
+        predicted(model, scan())
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        *({"overlap": value} for value in (1, -0.1, 48, "half", float("nan"))),
+        *({"patch_size": value} for value in (0, (8, 8), 2.5, None, 10**9)),
+        *({"mirror": value} for value in (3, (0, -1), "LR", True, None)),
+        *({"model": value} for value in (None, torch.nn.Identity)),
+        *({"device": value} for value in ("meta", "gpu")),
+        {"batch_size": 0},
+        {"output": "probabilities"},
+        {"num_workers": -1},
+        {"shard": 2},
+        {"cache_dir": 3},
+        {"subjects_dataset": None},
+    ],
+    ids=str,
+)
+def test_a_wrong_argument_is_refused_by_name_at_the_call(wrong):
+    with pytest.raises(ArgumentError, match=next(iter(wrong))):
+        predict(**{"model": neighbourly(), "subjects_dataset": [scan()], "patch_size": 6, **wrong})
+
+
+def test_what_cannot_fit_is_refused_with_its_size_after_one_call():
+    calls = []
+
+    def model(images):
+        calls.append(len(images))
+        return images.expand(-1, 10**9, -1, -1, -1)
+
+    with pytest.raises(SubjectError, match=r"(?i)subject 0.*needs 2.5 TiB.*smaller patch_size") as caught:
+        predicted(model, scan())
+    assert isinstance(caught.value, MemoryError) and calls == [1]
+
+
+def test_a_batch_that_cannot_fit_is_refused_before_any_call():
+    with pytest.raises(SubjectError, match=r"(?i)subject 0.*needs .* TiB.*smaller patch_size"):
+        predicted(lambda images: pytest.fail("The model was called."), scan(), 20_000)
+
+
+def test_the_bar_counts_subjects(capsys):
+    list(predict(neighbourly(), [scan(), scan()], 6))
+    assert "/2 subjects" in capsys.readouterr().err
+    list(predict(neighbourly(), [scan()], 6, progress=False))
+    assert capsys.readouterr().err == ""
+
+
+@needs_cuda
+@pytest.mark.parametrize("transform", [None, tio.Resample(1.3)])
+def test_a_gpu_gives_the_cpus_logits(transform):
+    model, subject, options = neighbourly(), scan(), {"mirror": (0,), "batch_size": 3, "output": "logits"}
+    wanted = predicted(model, subject, 6, transform, **options).data
+    found = predicted(model.cuda(), subject, 6, transform, **options).data
+    torch.testing.assert_close(found, wanted, atol=1e-2, rtol=1e-2)
+    assert_chosen_from(predicted(model, subject, 6, transform, mirror=(0,), batch_size=3, device="cuda").data, found)
+
+
+@needs_cuda
+def test_a_slab_that_does_not_fit_on_the_gpu_is_blended_on_the_cpu(caplog):
+    subject, signs = scan((256, 256, 256)), torch.linspace(-1, 1, 32, device="cuda").view(1, -1, 1, 1, 1)
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + (150 << 20)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with caplog.at_level(logging.WARNING, "patchq"):
+            labels = predicted(lambda x: x * signs, subject, 32, overlap=0, device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.equal(labels.data, 31 * (subject.image.data > 0).byte()) and "Blending on the CPU" in caplog.text
