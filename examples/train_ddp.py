@@ -1,6 +1,6 @@
-"""Train a small 3D U-Net on patches, on every rank of a torchrun job.
+"""Train a small 3D U-Net on patches and predict whole scans with it, on every rank of a torchrun job.
 
-torchrun --nproc-per-node 2 examples/train_ddp.py [--data DIR] [--checkpoint FILE]
+torchrun --nproc-per-node 2 examples/train_ddp.py [--data DIR] [--checkpoint FILE] [--predict DIR]
 """
 
 import argparse
@@ -11,22 +11,22 @@ import torch
 import torch.distributed as dist
 import torchio as tio
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DistributedSampler
 from tqdm import tqdm
 from unet import UNet, dice_and_cross_entropy
 
-from patchq import ForegroundSampler, Queue, ShardSampler, SubjectsLoader, load_subjects
+from patchq import ForegroundSampler, Queue, StateError, SubjectsLoader, load_subjects, predict
 
+SAMPLES = Path(__file__).parent.parent / "data_samples"
 PREPROCESS = tio.Compose([tio.ToCanonical(), tio.ZNormalization()])
 AUGMENT = tio.Compose([tio.RandomFlip("LR"), tio.RandomAffine(0.1, 10, p=0.5), tio.RandomNoise(std=0.1, p=0.5)])
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    samples = Path(__file__).parent.parent / "data_samples"
-    parser.add_argument("--data", type=Path, default=samples, help="a Decathlon or nnU-Net folder, or a table")
+    parser.add_argument("--data", type=Path, default=SAMPLES, help="a Decathlon or nnU-Net folder, or a table")
     parser.add_argument("--classes", type=int, help="with the background; by default read from the labels")
     parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--steps", type=int, help="in an epoch; by default enough for every subject's patches")
     parser.add_argument("--patch-size", type=int, default=24, help="a multiple of 4")
     parser.add_argument("--samples-per-volume", type=int, default=16)
     parser.add_argument("--batch-size", type=int, default=4)
@@ -35,46 +35,41 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cache-dir", type=Path, default=Path("patchq-cache"))
     parser.add_argument("--checkpoint", type=Path, help="saved as training goes, and resumed from if it exists")
     parser.add_argument("--save-every", type=int, default=50, help="steps between checkpoints")
+    parser.add_argument("--predict", type=Path, metavar="DIR", help="write the held-out subjects' labels there")
     return parser.parse_args()
 
 
 def make_loader(subjects: list[tio.Subject], args: argparse.Namespace, device: torch.device) -> SubjectsLoader:
-    dataset = tio.SubjectsDataset(subjects, transform=PREPROCESS)
-    queue = Queue(
-        dataset,
-        max_length=64,
-        samples_per_volume=args.samples_per_volume,
-        sampler=ForegroundSampler(args.patch_size),
-        subject_sampler=DistributedSampler(dataset, seed=args.seed),
-        num_workers=args.workers,
-        uneven="pad",  # For tables in which subjects have their own num_samples.
-        cache_dir=args.cache_dir,
-        patch_transform=AUGMENT,
-    )
+    batch, patches = args.batch_size * dist.get_world_size(), len(subjects) * args.samples_per_volume
+    dataset, sampler = tio.SubjectsDataset(subjects, PREPROCESS), ForegroundSampler(args.patch_size)
+    epoch = {"shard": True, "order_seed": args.seed, "patches_per_epoch": batch * (args.steps or -(-patches // batch))}
+    work = {"num_workers": args.workers, "cache_dir": args.cache_dir, "patch_transform": AUGMENT}
+    queue = Queue(dataset, 64, args.samples_per_volume, sampler, **epoch, **work)
     return SubjectsLoader(queue, batch_size=args.batch_size, device=device)
 
 
-@torch.no_grad()
-def validate(model: UNet, subjects: list[tio.Subject], patch_size: int, device: torch.device) -> float:
-    """The mean Dice of whole volumes. No rank is padded, so each subject counts once."""
-    total = torch.zeros((), device=device)
-    for index in ShardSampler(subjects, shuffle=False, pad=False):
-        subject = PREPROCESS(subjects[index])
-        subject = tio.CropOrPad([max(n, patch_size) for n in subject.spatial_shape])(subject)
-        grid = tio.GridSampler(subject, patch_size, patch_overlap=patch_size // 8 * 2)
-        aggregator = tio.GridAggregator(grid, overlap_mode="average")
-        for batch in SubjectsLoader(grid, batch_size=8):
-            aggregator.add_batch(model(batch["image"][tio.DATA].to(device)).softmax(1), batch[tio.LOCATION])
-        predicted, true = aggregator.get_output_tensor().argmax(0), subject["label"].data[0]
-        masks = [(predicted == c, true == c) for c in true.unique() if c > 0]
+def say(text: str) -> None:
+    print(f"{text}\n", end="", flush=True)  # One write, so that ranks do not mix their lines.
+
+
+def validate(when: str, model: UNet, subjects: list, args: argparse.Namespace, device: torch.device) -> None:
+    """Print the mean Dice of whole scans, each on its own grid."""
+    dataset, total = tio.SubjectsDataset(subjects, PREPROCESS), torch.zeros((), device=device)
+    for index, labels in predict(model, dataset, args.patch_size, batch_size=8, shard=True, cache_dir=args.cache_dir):
+        true = tio.LabelMap(subjects[index]["label"].path)
+        masks = [(labels.data == c, true.data == c) for c in true.data.unique() if c > 0]
         total += sum(2 * (p & t).sum() / (p.sum() + t.sum()) for p, t in masks) / max(1, len(masks))
+        if args.predict:
+            args.predict.mkdir(parents=True, exist_ok=True)
+            labels.save(args.predict / f"{index}_{true['stem']}.nii.gz")
     dist.all_reduce(total)
-    return total.item() / len(subjects)
+    if dist.get_rank() == 0:
+        say(f"{when}: Dice {total.item() / len(subjects):.3f} on {len(subjects)} held-out subjects")
 
 
 def count_classes(subjects: list[tio.Subject], device: torch.device) -> int:
-    own = ShardSampler(subjects, shuffle=False)
-    highest = torch.tensor(max(int(tio.LabelMap(subjects[i]["label"].path).data.max()) for i in own), device=device)
+    own = (tio.LabelMap(one["label"].path) for one in subjects[dist.get_rank() :: dist.get_world_size()])
+    highest = torch.tensor(max((int(label.data.max()) for label in own), default=0), device=device)
     dist.all_reduce(highest, dist.ReduceOp.MAX)
     return int(highest) + 1
 
@@ -99,7 +94,6 @@ def main() -> None:
     if gpus:
         torch.cuda.set_device(device)
     join_the_job("nccl" if gpus else "gloo")
-    rank = dist.get_rank()
     torch.manual_seed(args.seed)
 
     subjects = load_subjects(args.data)
@@ -109,22 +103,19 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     if args.checkpoint and args.checkpoint.exists():
-        for name, state in torch.load(args.checkpoint, map_location="cpu").items():
-            parts[name].load_state_dict(state)
+        saved = torch.load(args.checkpoint, map_location="cpu")
+        try:
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+        except StateError as error:  # Its epochs were laid out otherwise.
+            say(f"The checkpoint's epoch begins again. {error}")
+            loader.set_epoch(saved["loader"]["epoch"])
     parallel, queue = DistributedDataParallel(model), loader.dataset
-
-    def report(when: str) -> None:
-        dice = validate(model, held_out, args.patch_size, device)
-        if rank == 0:
-            print(f"{when}: Dice {dice:.3f} on {len(held_out)} held-out subjects\n", end="", flush=True)
-
-    report("start")
+    validate("start", model, held_out, args, device)
     for epoch in range(queue.epoch, args.epochs):
         loader.set_epoch(epoch)
-        print(
-            f"rank {rank}, epoch {epoch}: {len(loader)} steps, subjects {queue.plan().subjects}\n", end="", flush=True
-        )
-        for step, batch in enumerate(tqdm(loader, f"epoch {epoch}", disable=rank > 0, leave=False), 1):
+        say(f"rank {dist.get_rank()}, epoch {epoch}: {len(loader)} steps, subjects {queue.plan().subjects}")
+        for step, batch in enumerate(tqdm(loader, f"epoch {epoch}", disable=dist.get_rank() > 0, leave=False), 1):
             loss = dice_and_cross_entropy(parallel(batch["image"][tio.DATA]), batch["label"][tio.DATA])
             optimizer.zero_grad()
             loss.backward()
@@ -132,7 +123,7 @@ def main() -> None:
             if step % args.save_every == 0:
                 save(parts, args.checkpoint)
         save(parts, args.checkpoint)
-        report(f"epoch {epoch}")
+        validate(f"epoch {epoch}", model, held_out, args, device)
     dist.destroy_process_group()
 
 

@@ -27,7 +27,7 @@ from helpers import (
 from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from patchq import World
+from patchq import World, load_subjects
 
 JOBS = ROOT / "tests/jobs"
 UNEVEN = dict(enumerate([1, 2, 3, 4, 5, 6, 7, 20]))
@@ -150,18 +150,29 @@ def test_torchdata_resumes_from_its_own_state(split, drop_last):
         assert stream(resumed, 3 - step // len(loader)) == batches[step:]
 
 
-def test_the_example_learns_and_resumes(tmp_path):
-    def run(epochs):
-        options = ("--epochs", epochs, "--checkpoint", "state.pt")
+def test_the_example_learns_resumes_and_writes_the_labels_that_it_scored(tmp_path):
+    def run(epochs, *options):
+        options = ("--epochs", epochs, "--checkpoint", "state.pt", *options)
         return python(*torchrun_arguments(2), ROOT / "examples/train_ddp.py", *options, cwd=tmp_path, env=CPU)
 
-    first, second = run(1), run(2)
-    (start, learnt), (loaded, _) = (
-        list(map(float, re.findall(r"Dice ([\d.]+)", output))) for output in (first, second)
+    first, second, third = run(1), run(2), run(3, "--steps", 2, "--predict", "out")
+    (start, learnt), (loaded, kept), (again, last) = (
+        list(map(float, re.findall(r"Dice ([\d.]+)", output))) for output in (first, second, third)
     )
-    assert loaded == learnt > start + 0.3 and "epoch 0: 20 steps" not in second
+    assert loaded == learnt > start + 0.3 and "epoch 0: 20 steps" not in second and "begins again" not in second
     shares = [json.loads(share) for share in re.findall(r"epoch 1: 20 steps, subjects (\[.*\])", second)]
     assert sorted(itertools.chain(*shares)) == list(range(10))
+    assert again == kept and "begins again" in third and re.findall(r"epoch (\d): 2 steps", third) == ["2", "2"]
+
+    scores = []
+    for path, subject in zip(
+        sorted((tmp_path / "out").iterdir()), load_subjects(ROOT / "data_samples")[::6], strict=True
+    ):
+        found, true = tio.LabelMap(path), subject["label"]
+        assert frozen(found.affine) == frozen(true.affine)
+        pairs = [(found.data == c, true.data == c) for c in true.data.unique()[1:]]
+        scores.append(sum(2 * (p & t).sum() / (p.sum() + t.sum()) for p, t in pairs) / len(pairs))
+    assert sum(scores) / 2 == pytest.approx(last, abs=1e-3)
 
 
 def test_the_example_ends_with_an_unbroken_runs_weights_after_a_rank_is_killed(tmp_path):
