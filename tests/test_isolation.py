@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import torch
 import torchio as tio
 from helpers import make_queue, make_subjects, stream
@@ -227,3 +228,13 @@ def test_queues_on_two_threads_do_not_change_each_others_patches():
     expected = list(map(stream, copy.deepcopy(queues)))
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(stream, queues, itertools.repeat(1))) == expected
+
+
+def test_a_transform_may_hold_an_object_of_simpleitk():
+    held = sitk.TranslationTransform(3, (7, 0, 0))
+
+    def shift(subject):
+        subject["offset"] = held.GetOffset()[0]
+        return subject
+
+    assert {patch["offset"] for patch in make_queue(transform=shift)} == {7}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -73,7 +74,7 @@ def _in_instance(thing: Any, kind: type) -> Parts:
     elif issubclass(kind, list | tuple | deque):
         yield from ((f"[{place}]", item) for place, item in enumerate(list(itertools.islice(thing, _MOST_ITEMS))))
     label = "" if _package_of(kind) in _PLAIN_LIBRARIES else f"({kind.__name__})"
-    if kind.__dictoffset__:
+    with contextlib.suppress(AttributeError):
         attributes = list(object.__getattribute__(thing, "__dict__").items())
         yield from ((f"{label}.{name}", value) for name, value in attributes)
     if label:
