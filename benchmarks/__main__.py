@@ -35,7 +35,7 @@ def trial(name: str, contestant: str, workers: int | str, data: Path) -> list:
     work = WORKLOADS[name]
     scratch = data / "scratch" / f"{contestant} {workers}"
     if contestant == "nnU-Net":
-        scratch = data / f"nnunet_{work.zoom}_{work.subjects}"
+        scratch = data / f"nnunet_{work.zoom}_{work.subjects}_{work.resampled:d}"
     scratch.mkdir(parents=True, exist_ok=True)
     os.sync()
     return [sys.executable, "-m", "benchmarks.trial", name, contestant, str(workers), data, scratch]

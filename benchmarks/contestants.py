@@ -29,6 +29,7 @@ def torchio_parts(pairs: Pairs, work: Workload) -> tuple[list, list, list, tio.d
     normalise = (
         [tio.Resample(1.1), tio.ZNormalization(tio.ZNormalization.mean)] if work.heavy else [tio.ZNormalization()]
     )
+    normalise += [tio.Resample(1.1)] if work.resampled else []
     if work.tutorial:
         return subjects, tutorial_steps(pairs), [], tio.UniformSampler(work.patch)
     return (
@@ -67,7 +68,7 @@ def ported(steps: list, stage: int) -> tuple[list, list]:
     return (steps[:6], [flip, warp, noise, tio.OneHot(3)]) if stage >= 4 else (steps, [])
 
 
-def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path, stage: int = 1) -> Epoch:
+def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path, stage: int = 1, **more: bool) -> Epoch:
     import patchq
 
     subjects, preprocess, augment, sampler = torchio_parts(pairs, work)
@@ -79,7 +80,8 @@ def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path, stage
         options, preprocess = {"cache_dir": scratch} if work.cached_alone else {}, preprocess + augment
     dataset = tio.SubjectsDataset(subjects, composed(preprocess))
     loader = patchq.SubjectsLoader(
-        patchq.Queue(dataset, work.max_length, work.per_volume, sampler, num_workers=workers, **options), work.batch
+        patchq.Queue(dataset, work.max_length, work.per_volume, sampler, num_workers=workers, **options, **more),
+        work.batch,
     )
     return lambda: (batch["image"][tio.DATA] for batch in loader)
 
@@ -217,6 +219,7 @@ def copy_limit(pairs: Pairs, work: Workload, workers: int, scratch: Path) -> Epo
 CONTESTANTS: dict[str, Callable[[Pairs, Workload, int, Path], Epoch]] = {
     "patchq": with_patchq,
     **{f"patchq, stage {stage}": partial(with_patchq, stage=stage) for stage in (2, 3, 4)},
+    "patchq, compressed": partial(with_patchq, cache_compression=True),
     "tio.Queue": with_torchio,
     "tio.Queue, on patches": partial(with_torchio, on_patches=True),
     "MONAI CacheDataset": partial(with_monai, in_memory=True),

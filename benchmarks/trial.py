@@ -139,7 +139,9 @@ def main(name: str, contestant: str, workers: str, data: str, folder: str, laps:
     contestant, _, commit = contestant.partition(" at ")
     if commit:
         sys.path.insert(0, str(Path(data, commit)))
-    library = importlib.import_module(LIBRARIES.get(contestant.split()[0], "torchio"))  # Imports are not timed.
+    library = importlib.import_module(LIBRARIES.get(contestant.split()[0].strip(","), "torchio"))  # Not timed.
+    if "compressed" in contestant:
+        importlib.import_module("blosc2")
     assert commit in library.__file__
 
     def make() -> Epoch:

@@ -24,6 +24,8 @@ class Workload:
     """The transforms are those of TorchIO's tutorial."""
     heavy: bool = False
     """Preprocess with a resampling and a masked normalisation."""
+    resampled: bool = False
+    """Resample after normalising, which makes nearly every value distinct."""
     patch: tuple[int, int, int] = (96, 96, 96)
     batch: int = 2
     evict: bool = False
@@ -48,6 +50,7 @@ class Workload:
 
 CACHING = ("patchq", "tio.Queue", "nnU-Net", "MONAI CacheDataset", "MONAI PersistentDataset", "copy limit")
 AUGMENTING = ("patchq", "tio.Queue", "tio.Queue, on patches")
+PACKED = ("patchq, compressed", "nnU-Net")
 PORTED = tuple(f"patchq, stage {stage}" for stage in (2, 3, 4))
 USUAL = ("flip", "affine", "noise", "gamma")
 WORKLOADS = {
@@ -80,6 +83,12 @@ WORKLOADS = {
         augment=("flip", "affine", "gamma"),
         cached_alone=True,
     ),
+    "compressed": Workload(PACKED, preprocess=True),
+    "compressed-large": Workload(PACKED, subjects=4, zoom=2, preprocess=True),
+    "compressed-cold": Workload(PACKED, preprocess=True, evict=True),
+    "compressed-large-cold": Workload(PACKED, subjects=4, zoom=2, preprocess=True, evict=True),
+    "compressed-augment": Workload(PACKED, subjects=8, preprocess=True, augment=USUAL),
+    "compressed-resampled": Workload(PACKED, subjects=4, preprocess=True, resampled=True),
     "waits-files": Workload(("patchq", "tio.Queue"), step=0.1),
     "waits-cached": Workload(("patchq",), preprocess=True, patch=(128, 128, 128), step=0.05),
     "waits-augment": Workload(("patchq",), preprocess=True, augment=("flip", "affine", "noise"), step=0.06),

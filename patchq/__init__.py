@@ -1,7 +1,7 @@
 """An exact, fast, DDP-aware patch queue for 3D medical segmentation: a drop-in for `torchio.Queue`."""
 
 from patchq import old_names, testing
-from patchq.cache.fingerprint import cacheable
+from patchq.cache.vouching import cacheable
 from patchq.datasets.folders import load_subjects
 from patchq.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
 from patchq.loader import SubjectsLoader

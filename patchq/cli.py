@@ -3,7 +3,9 @@
 import contextlib
 import enum
 import json
+import math
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +13,7 @@ from typing import Annotated
 import typer
 
 from patchq.adapter.samplers import stock_sampler
-from patchq.cache import folder as cache
+from patchq.cache import upkeep
 from patchq.datasets.folders import load_subjects
 from patchq.errors import PatchqError
 from patchq.machine import pretty_size
@@ -22,7 +24,7 @@ from patchq.tools.check import check as run_check
 
 # Plain output, so that brackets in a file's name are never taken for markup.
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-cache_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Show or clear a cache folder.")
+cache_app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Show, prune or clear a cache folder.")
 app.add_typer(cache_app, name="cache")
 
 Folder = Annotated[Path, typer.Argument(exists=True, file_okay=False, metavar="DIR", help="A queue's cache_dir.")]
@@ -46,6 +48,7 @@ def check(
     max_length: Annotated[int, typer.Option(min=1)] = 64,
     batch_size: Annotated[int, typer.Option(min=1)] = 1,
     num_workers: Annotated[int, typer.Option(min=0, help="For each rank. With 0, the check uses spare cores.")] = 0,
+    cache_compression: Annotated[bool, typer.Option("--cache-compression", help="Size a compressed cache.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Report every problem in a dataset, and what a run will take. Exits with 1 if there are problems."""
@@ -65,6 +68,7 @@ def check(
             num_workers=num_workers,
             seed=0,
             shard=World(0, world_size),
+            cache_compression=cache_compression,
         )
         report = run_check(engine_of(queue).setup(), 0, batch_size)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
@@ -73,20 +77,42 @@ def check(
 
 @cache_app.command()
 def info(folder: Folder) -> None:
-    """List the entries, each with its size and the file that it was made from."""
+    """List the entries by transform, with their sizes and last use."""
     with _plain_errors():
-        entries = cache.survey(folder)
-    for key, size, source in entries:
-        print(f"{key[:12]}  {pretty_size(size):>10}  {source}")
-    print(f"{len(entries)} entries, {pretty_size(sum(size for _, size, _ in entries))}")
+        groups = upkeep.survey(folder)
+    for transform, entries in groups.items():
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(max(entry.used for entry in entries)))
+        print(f"{transform}: {_total(entries)}, last used {used}")
+        for entry in entries:
+            print(f"{entry.key[:12]}  {pretty_size(entry.size):>10}  {entry.source}")
+        print()
+    print(_total([entry for entries in groups.values() for entry in entries]))
+
+
+@cache_app.command()
+def prune(
+    folder: Folder,
+    unused_days: Annotated[float, typer.Option(min=0, help="Keep what any job has used within this many days.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove the entries that are no longer used. Jobs may go on running."""
+    if math.isnan(unused_days):
+        raise typer.BadParameter("give a number.", param_hint="--unused-days")
+    with _plain_errors():
+        entries, size = upkeep.remove(folder, time.time() - 86400 * unused_days, dry_run=dry_run)
+    print(f"{'Would remove' if dry_run else 'Removed'} {entries} entries, {pretty_size(size)}")
 
 
 @cache_app.command()
 def clear(folder: Folder) -> None:
     """Remove the entries. Other files, and entries that are being written, are left alone."""
     with _plain_errors():
-        entries, size = cache.clear(folder)
+        entries, size = upkeep.remove(folder)
     print(f"Removed {entries} entries, {pretty_size(size)}")
+
+
+def _total(entries: list[upkeep.Entry]) -> str:
+    return f"{len(entries)} entries, {pretty_size(sum(entry.size for entry in entries))}"
 
 
 @contextlib.contextmanager

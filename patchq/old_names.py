@@ -16,8 +16,8 @@ _MOVED = {
     "patchq.plan.clock.Position": "patchq.plan.position.Position",
     "patchq.plan.order._EpochWatch": "patchq.plan.epoch_hook.EpochWatch",
     "patchq.stats.Work": "patchq.stats.Metrics",
-    "patchq.volumes.fingerprint.Cacheable": "patchq.cache.fingerprint.Cacheable",
-    "patchq.volumes.fingerprint.cacheable": "patchq.cache.fingerprint.cacheable",
+    "patchq.volumes.fingerprint.Cacheable": "patchq.cache.vouching.Cacheable",
+    "patchq.volumes.fingerprint.cacheable": "patchq.cache.vouching.cacheable",
     "patchq.volumes.folders.load_subjects": "patchq.datasets.folders.load_subjects",
 }
 

@@ -63,7 +63,7 @@ def predict(
         shard: True gives each subject to one of the job's ranks, a `World` does so as that rank, and False says
             that every rank has its own subjects already.
         num_workers: Processes that each prepare a subject while the model works. They end with the loop.
-        cache_dir: The folder of a queue's cache, whose entries are used and filled.
+        cache_dir: The folder of a queue's cache, whose entries are used, compressed or not, and filled.
         progress: Show a bar on rank 0.
 
     Raises:
@@ -118,7 +118,7 @@ def predict(
 
 def _source_of(dataset: Any, cache_dir: str | os.PathLike[str] | None, image_name: str) -> VolumeSource:
     parts_of(dataset)  # This refuses what is no dataset.
-    source = VolumeSource(Catalogue(dataset, 1), cache_dir)
+    source = VolumeSource(Catalogue(dataset, 1), cache_dir, compression=None)
     for origin in source.catalogue.distinct_origins():
         if faults := list(faults_in_transform(origin.transform, image_name)):
             raise ArgumentError("\n".join(["predict cannot use the dataset's transform.", *dict.fromkeys(faults)]))

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FIRST_RELEASES_FIELDS = ("_clock", "_order", "_prefetch_factor", "_worker_init_fn")
-_LATER_ARGUMENTS = {"patches_per_epoch": None, "subject_weights": None, "evaluation": False}
+_LATER_ARGUMENTS = {"patches_per_epoch": None, "subject_weights": None, "evaluation": False, "cache_compression": False}
 
 
 class Queue(IterableDataset[Subject]):
@@ -61,6 +61,7 @@ class Queue(IterableDataset[Subject]):
         subject_weights: A number for each subject: its share of an epoch's patches, met to within one visit.
         evaluation: Serve the same patches in every pass and on any number of ranks, unshuffled and unpadded.
         cache_dir: A folder for volumes after the transform's deterministic steps, from which patches are then read.
+        cache_compression: Keep those volumes in compressed blocks, without loss. It saves disk, and costs time.
         patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
         on_error: Whether to "raise" when a subject fails, or to "skip" it and let others fill its places.
         timeout: Seconds that a worker may take to start, or for one subject.
@@ -102,6 +103,7 @@ class Queue(IterableDataset[Subject]):
         subject_weights: Sequence[float] | NDArray[Any] | torch.Tensor | None = None,
         evaluation: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_compression: bool = False,
         patch_transform: Callable[[Subject], Subject] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float | None = None,
@@ -127,6 +129,7 @@ class Queue(IterableDataset[Subject]):
         self.subject_weights = subject_weights
         self.evaluation = evaluation
         self.cache_dir = cache_dir
+        self.cache_compression = cache_compression
         self.patch_transform = patch_transform
         self.on_error = on_error
         self.timeout = timeout

@@ -28,3 +28,8 @@ def one_thread():
 @pytest.fixture(params=[0, 2], ids=["in-process", "workers"])
 def workers(request):
     return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "compressed"])
+def compression(request):
+    return request.param

@@ -175,6 +175,13 @@ def cached_queue(case, folder):
     return make_queue(2, cache_dir=folder, **case())
 
 
+def queue_of_files(**options):
+    """`fixtures/cache_v2` holds its entries, plain and compressed."""
+    subjects = patchq.load_subjects(ROOT / "data_samples")[:1]
+    transform = tio.Compose([tio.CropOrPad((34, 8, 8)), tio.Flip(0)])
+    return make_queue(subjects, transform=transform, sampler=ForegroundSampler(4), **options)
+
+
 def public_objects():
     """Each object to pickle, and a function that shows whether it is whole."""
 

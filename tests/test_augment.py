@@ -46,7 +46,7 @@ def both(transform, subject, size, seed):
     start = np.random.default_rng(seed).integers(0, np.subtract(subject.spatial_shape, size) + 1)
     patch = crop(subject, size, tuple(start.tolist()))
     torch.manual_seed(seed)
-    ours, after = augment(transform, patch, Surroundings(subject)), torch.get_rng_state()
+    ours, after = augment(transform, patch, Surroundings(volume_of(subject).voxels)), torch.get_rng_state()
     torch.manual_seed(seed)
     theirs = transform(copy.deepcopy(patch))
     assert torch.equal(after, torch.get_rng_state())
@@ -150,7 +150,7 @@ def test_other_interpolators_keep_the_meaning(image_interpolation):
     transform = tio.Affine(
         0.9, (9, -14, 20), 1, image_interpolation=image_interpolation, label_interpolation="label_gaussian"
     )
-    ours = augment(transform, crop(subject, (8, 8, 6), (7, 6, 6)), Surroundings(subject))
+    ours = augment(transform, crop(subject, (8, 8, 6), (7, 6, 6)), Surroundings(volume_of(subject).voxels))
     expected = tio.Crop((7, 6, 6))(transform(subject))
     assert torch.allclose(ours.image.data, expected.image.data, atol=2e-2)
     assert torch.equal(ours.label.data, expected.label.data)

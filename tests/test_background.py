@@ -139,7 +139,7 @@ def test_the_trainer_does_no_work_for_each_patch(tmp_path, options):
         for size in (1, 40)
     )
     assert many < few + 60  # One call for each patch would add 195.
-    loading = ("torchio", "filelock", "patchq.cache", "patchq.sampling", "patchq.pipeline.batcher")
+    loading = ("torchio", "patchq.cache", "patchq.sampling", "patchq.pipeline.batcher")
     assert [name for name in modules if name.startswith(loading)] == []
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 

@@ -3,14 +3,14 @@
 import importlib
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import tarfile
 
 import pytest
 import released
-import torchio as tio
-from helpers import ROOT, make_queue, make_subjects, python, stream
+from helpers import ROOT, make_subjects, python, stream
 from released import CACHED, EXACT, FIXTURES, LIBRARIES, ROUNDED, STATES, digest
 
 RELEASE = "b21a78c"
@@ -76,32 +76,55 @@ def test_a_queue_finds_and_uses_released_cache_entries(tmp_path, monkeypatch, na
     for library in LIBRARIES:  # Their versions are in the key.
         monkeypatch.setattr(importlib.import_module(library), "__version__", FACTS["environment"][library])
     folder = shutil.copytree(FIXTURES / RELEASE / "cache", tmp_path / "cache")
-    before = sorted(folder.iterdir())
+    before = sorted(folder.glob("*.patchq"))
     queue = released.cached_queue(CACHED[name], folder)
     assert digest(queue) == FACTS["cached"][name]
-    assert queue.stats.to_dict()["cache_hits"] == 2 and sorted(folder.iterdir()) == before
+    assert queue.stats.to_dict()["cache_hits"] == 2 and sorted(folder.glob("*.patchq")) == before
 
 
-FILL = """
-import sys, patchq, torchio as tio
-assert patchq.__file__.startswith(sys.argv[1])
-subjects = [tio.Subject(image=tio.ScalarImage(path)) for path in sys.argv[3:]]
-dataset = tio.SubjectsDataset(subjects, tio.Compose([tio.ToCanonical(), tio.ZNormalization()]))
-list(patchq.Queue(dataset, 4, 1, tio.UniformSampler(4), cache_dir=sys.argv[2]))
+@needs_same("torchio")
+@pytest.mark.parametrize("compression", [False, True])
+def test_a_queue_finds_and_uses_entries_of_format_2(tmp_path, monkeypatch, compression):
+    for library in LIBRARIES:
+        monkeypatch.setattr(importlib.import_module(library), "__version__", FACTS["environment"][library])
+    folder = shutil.copytree(FIXTURES / "cache_v2", tmp_path / "cache")
+    queue = released.queue_of_files(cache_dir=folder, cache_compression=compression)
+    assert stream(queue) == stream(released.queue_of_files()) and queue.stats.to_dict()["cache_hits"] == 1
+
+
+SCRIPT = """
+import sys, numpy as np, patchq, torchio as tio
+LEVEL = float(sys.argv[3])
+class Shift:
+    def __init__(self, by): self.by = by
+    def __call__(self, subject):
+        subject.image.set_data(subject.image.data + np.float32(self.by))
+        return subject
+subjects = [tio.Subject(image=tio.ScalarImage(path)) for path in sys.argv[4:]]
+for transform in [
+    tio.Compose([tio.ToCanonical(), tio.ZNormalization(lambda x: x > x.mean()), tio.Resample(sys.argv[4])]),
+    patchq.cacheable(Shift(2), 1),
+    patchq.cacheable(tio.Lambda(lambda x: x + LEVEL), 1),
+]:
+    dataset = tio.SubjectsDataset(subjects, transform)
+    queues = [
+        patchq.Queue(dataset, 4, 1, tio.UniformSampler(4), num_workers=workers, seed=0, cache_dir=folder)
+        for workers, folder in [(1, sys.argv[2]), (0, None)]
+    ]
+    for a, b in zip(*map(list, queues)):
+        assert a.image.data.equal(b.image.data) and len(a.history) == len(b.history)
+    print("hits", queues[0].stats.to_dict()["cache_hits"], patchq.__file__.startswith(sys.argv[1]))
 """
 
 
-def test_entries_that_the_release_makes_of_files_are_used(tmp_path, workers):
+def test_entries_that_the_release_makes_of_files_are_used_unless_their_key_was_blind(tmp_path):
     """Such a key holds the files' paths and times, so no fixture can stand for it."""
     archive = ["git", "-C", ROOT, "archive", "-o", tmp_path / "old.tar", RELEASE, "patchq"]
     if not shutil.which("git") or subprocess.run(archive, capture_output=True).returncode:
         pytest.skip("needs the project's git history")
     with tarfile.open(tmp_path / "old.tar") as tar:
-        tar.extractall(tmp_path, filter="data")
+        tar.extractall(old := tmp_path / "old", filter="data")
     paths = [subject.image.path for subject in make_subjects(3, tmp_path)]
-    python("-c", FILL, tmp_path, tmp_path / "cache", *paths, cwd=tmp_path)
-    subjects = [tio.Subject(image=tio.ScalarImage(path)) for path in paths]
-    options = {"transform": tio.Compose([tio.ToCanonical(), tio.ZNormalization()])}
-    queue = make_queue(subjects, cache_dir=tmp_path / "cache", num_workers=workers, **options)
-    assert stream(queue) == stream(make_queue(subjects, **options))
-    assert queue.stats.to_dict()["cache_hits"] == 3
+    then, now = (python("-c", SCRIPT, old, tmp_path / "cache", n, *paths, cwd=cwd) for n, cwd in [(1, old), (2, ROOT)])
+    assert re.findall(r"hits (.*)", then) == ["0 True"] * 3
+    assert re.findall(r"hits (.*)", now) == ["3 False", "3 False", "0 False"]

@@ -11,6 +11,7 @@ from scipy import stats
 
 from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader, World
 from patchq.sampling.centres import Labelled
+from patchq.voxels import ArrayVoxels
 
 
 def starts(subject, sampler, count):
@@ -198,4 +199,6 @@ def test_a_large_planes_voxels_are_drawn_in_their_flat_order(density):
     rule, voxels = Labelled((1, 1, 1), None), np.argwhere(label[0])
     index = rule.index(torch.from_numpy(label))
     for n in np.linspace(0, len(voxels) - 1, 50).astype(int):
-        assert rule.place(label, index, [0, 0, (n + 0.5) / len(voxels)]) == tuple(voxels[n])
+        assert rule.place(
+            ArrayVoxels(label, torch.from_numpy(label).dtype), index, [0, 0, (n + 0.5) / len(voxels)]
+        ) == tuple(voxels[n])

@@ -116,6 +116,21 @@ def with_values_of(source: tio.Subject, stored: Volume) -> Volume:
     return Volume(Metadata(type(source), items, attributes, history), stored.voxels)
 
 
+def with_paths_of(source: tio.Subject, stored: Volume, then: Mapping[str, str]) -> Volume:
+    """Stored images with the present paths of their sources, which `then` had these."""
+    now = images_of(source)
+    if all(image["path"] == then.get(name, image["path"]) for name, image in now.items()):
+        return stored
+    items = dict(stored.metadata.items)
+    for name, image in stored.metadata.images.items():
+        # A transform may have kept a copy under another name.
+        if known := [now[key] for key in (name, *now) if key in now and then[key] == image.items["path"]]:
+            own = {key: known[0][key] for key in ("path", "stem")}
+            attributes = {**image.attributes, "path": known[0].path}
+            items[name] = replace(image, items={**image.items, **own}, attributes=attributes)
+    return stored._replace(metadata=replace(stored.metadata, items=items))
+
+
 def with_item(volume: Volume, name: str, value: Any) -> Volume:
     """The volume with one more item, unless it has one of that name."""
     if name in volume.metadata.items:

@@ -29,6 +29,8 @@ _IMAGE_FIELDS = ("data", "affine", "path", "stem", "type", "reader", "check_nans
 class ImageFacts(NamedTuple):
     """All that decides what an image holds, its files' contents aside."""
 
+    keys: list[Any]
+    path: str
     settings: tuple[Any, ...]
     contents: list[Any] | None
     """The voxels and the affine, if it is loaded."""
@@ -87,7 +89,9 @@ def own_reader(image: tio.Image) -> Any:
 
 def facts_of(image: tio.Image) -> ImageFacts:
     return ImageFacts(
-        (list(image), image["path"], image["type"], image.check_nans),
+        list(image),
+        image["path"],
+        (image["type"], image.check_nans),
         [image["data"], image["affine"]] if is_loaded(image) else None,
         [item for item in (*image.items(), *vars(image).items()) if item[0] not in _IMAGE_FIELDS],
     )

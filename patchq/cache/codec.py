@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,12 @@ import numpy as np
 import torch
 
 from patchq.adapter import Subject, subjects
+from patchq.adapter.convert import volume_of
+from patchq.cache.blocks import ROW, Packed, PackedVoxels, pack
 from patchq.cache.container import Bytes
 from patchq.cache.fingerprint import Fingerprint, Uncertain
+from patchq.records import Volume
+from patchq.voxels import bits_dtype
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)}
 
@@ -20,13 +24,40 @@ class Codec:
     """Writes anything but a JSON scalar as `[tag, ...]`.
 
     Code is never stored. A class is named, and must be TorchIO's or one of `source`'s. A function is given by
-    its digest, and must be among `objects`.
+    its digest, and must be among what `objects` gives.
     """
 
-    def __init__(self, source: Subject, objects: Mapping[str, Any], blobs: list[Bytes]) -> None:
+    def __init__(self, source: Subject, objects: Callable[[], Mapping[str, Any]], blobs: list[Bytes]) -> None:
         self._classes = {kind.__qualname__: kind for kind in subjects.classes_in(source)}
         self._objects = objects
         self.blobs = blobs
+        self.checked_in_use: list[int] = []
+        """The numbers of the blobs that hold compressed blocks."""
+
+    def encode_volume(self, subject: Subject, *, compress: bool) -> dict[str, Any]:
+        if not compress:
+            return {"subject": self.encode(subject)}
+        subject, packed = subjects.shallow_copy(subject), {}
+        for name, image in subjects.images_of(subject).items():
+            packed[name] = pack(subjects.voxels(image))
+            dict.update(image, data=torch.empty(0))
+        value = self.encode(subject)
+        # All small blobs come before any blocks, so that opening an entry reads one stretch of it.
+        tables = [[self._keep(array.view(np.uint8)) for array in (one.values, one.rows)] for one in packed.values()]
+        self.checked_in_use = [self._keep(one.data) for one in packed.values()]
+        described = {
+            name: [one.shape, self.encode(one.dtype), one.edge, *small, large]
+            for (name, one), small, large in zip(packed.items(), tables, self.checked_in_use, strict=True)
+        }
+        return {"subject": value, "packed": described}
+
+    def decode_volume(self, value: Mapping[str, Any]) -> Volume:
+        packed = {}
+        for name, (shape, dtype, edge, *numbers) in value.get("packed", {}).items():
+            dtype, (values, rows, data) = self.decode(dtype), (self.blobs[number] for number in numbers)
+            tables = values.copy().view(bits_dtype(dtype)), rows.copy().view(ROW)
+            packed[name] = PackedVoxels(Packed(tuple(shape), dtype, edge, *tables, data))
+        return volume_of(self.decode(value["subject"]), packed)
 
     def encode(self, value: Any, in_history: bool = False) -> Any:
         kind = type(value)
@@ -51,7 +82,7 @@ class Codec:
                 value.shape,
                 self._keep(raw),
             ]
-        if in_history and (digest := Fingerprint(value, strict=False).digest()) in self._objects:
+        if in_history and (digest := Fingerprint(value, strict=False).digest()) in self._objects():
             return ["object", digest]
         if self._classes.get(kind.__qualname__) is kind and isinstance(value, Subject):
             parts = self.encode(dict(value.items())), self.encode(subjects.attributes_of(value), in_history=True)
@@ -84,7 +115,7 @@ class Codec:
             array = self.blobs[parts[2]].copy().view(parts[0]).reshape(parts[1])
             return array if tag == "array" else array[()]
         if tag == "object":
-            return self._objects[parts[0]]
+            return self._objects()[parts[0]]
         build = subjects.stock_image if tag == "image" else subjects.assemble
         return build(self._classes[parts[0]], self.decode(parts[1], mapped=tag == "image"), self.decode(parts[2]))
 

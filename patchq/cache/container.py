@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import secrets
 import struct
 import time
-import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from isal import isal_zlib as zlib
 from numpy.typing import NDArray
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"PATCHQ\r\n"
 
 _PREFIX = struct.Struct("<8sIII")  # Magic, version, the header's length and its CRC.
@@ -36,6 +38,7 @@ class Container(NamedTuple):
     address: int
     """Where the file's first byte is mapped."""
     identity: Identity
+    version: int
 
 
 def identity_of(path: Path) -> Identity:
@@ -43,19 +46,20 @@ def identity_of(path: Path) -> Identity:
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def write(path: Path, value: Any, blobs: list[Bytes]) -> None:
-    """Publish the file whole or not at all."""
-    table, end = [], 0
-    for blob in blobs:
+def write(path: Path, value: Any, blobs: list[Bytes], checked_in_use: Collection[int] = ()) -> None:
+    """Publish the file whole or not at all. The blobs whose numbers are `checked_in_use` get no checksum here."""
+    table: list[dict[str, Any]] = []
+    end = 0
+    for number, blob in enumerate(blobs):
         start = _rounded(end, 64)
         end = start + blob.nbytes
-        table.append({"offset": start, "size": blob.nbytes, "crc32": zlib.crc32(blob.data)})
+        crc = None if number in checked_in_use else zlib.crc32(blob.data)
+        table.append({"offset": start, "size": blob.nbytes, "crc32": crc})
     stamp = int(time.time()) // 2 * 2 - 2  # In the past, and exact on every file system.
     header = json.dumps({"name": path.name, "mtime": stamp, "size": end, "blobs": table, "value": value}).encode()
     base = _rounded(_PREFIX.size + len(header), _PAGE)
-    part = path.with_name(path.name + ".part")
+    part = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")  # A writer may have no lock.
     try:
-        part.unlink(missing_ok=True)  # A killed writer's.
         with open(part, "xb") as file:
             file.write(_PREFIX.pack(MAGIC, VERSION, len(header), zlib.crc32(header)) + header)
             for row, blob in zip(table, blobs, strict=True):
@@ -72,7 +76,7 @@ def write(path: Path, value: Any, blobs: list[Bytes]) -> None:
         raise
 
 
-def read(path: Path) -> Container | None:
+def read(path: Path, *, verify: bool = True) -> Container | None:
     """Map the file, keeping no descriptor open. None if it is absent, short or broken."""
     try:
         identity = identity_of(path)
@@ -81,18 +85,20 @@ def read(path: Path) -> Container | None:
     except (OSError, RuntimeError, struct.error):
         return None
     text = whole[_PREFIX.size : _PREFIX.size + length].tobytes()
-    if (magic, version, zlib.crc32(text)) != (MAGIC, VERSION, crc):
+    if (magic, zlib.crc32(text)) != (MAGIC, crc) or not 1 <= version <= VERSION:
         return None
     header, base = json.loads(text), _rounded(_PREFIX.size + length, _PAGE)
     if header["name"] != path.name or base + header["size"] != len(whole):
         return None
     blobs = [whole[base + row["offset"] :][: row["size"]] for row in header["blobs"]]
-    # Reading every voxel would defeat the cache, so only a file that was touched or copied is checked.
-    if identity[2] != header["mtime"] * 10**9 and identity not in _verified:
-        if any(zlib.crc32(blob.data) != row["crc32"] for blob, row in zip(blobs, header["blobs"], strict=True)):
+    sums = [(blob, row["crc32"]) for blob, row in zip(blobs, header["blobs"], strict=True) if row["crc32"] is not None]
+    # Reading every voxel would defeat the cache, so plain voxels are checked only in a file that was touched or copied.
+    is_touched = identity[2] != header["mtime"] * 10**9 and identity not in _verified
+    if verify and (is_touched or len(sums) < len(blobs)):
+        if any(zlib.crc32(blob.data) != crc for blob, crc in sums):
             return None
         _verified.add(identity)
-    return Container(header["value"], blobs, whole.ctypes.data, identity)
+    return Container(header["value"], blobs, whole.ctypes.data, identity, version)
 
 
 def _rounded(size: int, multiple: int) -> int:

@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import builtins
-import dis
+import copy
 import enum
 import functools
 import hashlib
 import os
 import re
 import types
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from patchq.adapter import Image, Transform
-from patchq.adapter.steps import Vouched, is_fixed, is_random, name_of
+from patchq.adapter.steps import Vouched, is_fixed
 from patchq.adapter.subjects import facts_of, own_reader, paths_of
-from patchq.errors import ArgumentError, SubjectError, error_like
-from patchq.files.members import stamps
+from patchq.cache import code
+from patchq.cache.code import full_name, root_of
+from patchq.cache.sources import content_of, stamps_of
+from patchq.errors import SubjectError, error_like
+from patchq.files.members import extension, stamps
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
-_LIBRARIES = frozenset(
-    "builtins math operator _operator pathlib numpy scipy torch torchio nibabel SimpleITK".split()  # noqa: SIM905
-)
-_PLUMBING = ("logging", "threading", "multiprocessing", "patchq")
 _DEEPEST = 100
+_MOST_HASHED = 1 << 28  # Bytes of named files. An object may name a whole dataset, so the rest go by their stamps.
 _UNPREDICTABLE = re.compile(
     r"(?i:.*rand.*|.*dropout.*)|(log_)?normal_?|uniform_?|bernoulli_?|poisson|multinomial|exponential_|rvs"
     r"|distributions|default_rng|OneOf|.*NoiseImageFilter|eval|exec|getattr|globals|vars|input|id|hash|__import__"
@@ -43,32 +44,47 @@ class Uncertain(Exception):
     """Something may change its behaviour without changing its digest."""
 
 
+@dataclass
+class Seen:
+    """What a fingerprint has met on its way."""
+
+    objects: dict[int, Any] = field(default_factory=dict)
+    """The functions and images, which a history may mention."""
+    words: set[str] = field(default_factory=set)
+    """The names and strings in users' code."""
+    opaque: list[str] = field(default_factory=list)
+    """Each part that is not in the digest."""
+    vouched: bool = False
+    blind: bool = False
+    """Whether a `legacy` digest has left out something that today's would hold."""
+    hashed: int = 0
+
+
 class Fingerprint:
     """Feeds values into one digest.
 
-    A `strict` one raises `Uncertain` at what it cannot see through. A lenient one is for code that its author
-    vouches for: it takes the code and the parameters, and passes over the rest.
+    A `strict` one raises `Uncertain` at what it cannot see through. A lenient one is for code that its author vouches
+    for, and lists that as opaque. A `legacy` one is that of format version 1, and must never change.
     """
 
-    def __init__(self, *values: Any, strict: bool = True) -> None:
-        self.objects: list[Any] = []
-        """The functions and images met on the way, which a history may mention."""
-        self.vouched = False
-        self._strict, self._in_reader = strict, False
+    def __init__(self, *values: Any, strict: bool = True, legacy: bool = False, notes: Path | None = None) -> None:
+        """`notes` is the folder that remembers files' contents."""
+        self.seen = Seen()
+        self._strict, self._legacy, self._notes, self._in_reader = strict, legacy, notes, False
         self._hash = hashlib.sha256()
         self._open: list[int] = []
-        self._visited: dict[int, Any] = {}
+        self._visited: dict[int, tuple[int, Any]] = {}
+        self._named: list[Path] = []
         for value in values:
             self.add(value)
+        self._add_named_files()
 
     def digest(self) -> str:
         return self._hash.hexdigest()[:40]
 
     def add(self, value: Any) -> None:
         if isinstance(value, str | PurePath):
-            # Transforms take names of files, such as a Resample's target.
-            named = os.path.isfile(value) or (isinstance(value, PurePath) and os.path.isdir(value))
-            self._note(type(value).__name__, str(value), named and self._strict and stamps(Path(value)))
+            self._add_text(value)
         elif isinstance(value, (*_ATOMS, enum.Enum, np.generic, np.dtype)):
             self._note(type(value).__name__, value)
         elif id(value) in self._open:
@@ -78,14 +94,14 @@ class Fingerprint:
             self._add_compound(value)
             self._open.pop()
 
-    def add_image(self, image: Image) -> None:
+    def add_image(self, image: Image, *, is_source: bool = False) -> None:
         facts, reader = facts_of(image), own_reader(image)
-        self._note(_name(type(image)), *facts.settings)
+        self._note(full_name(type(image)), facts.keys, *([facts.path] if self._legacy else []), *facts.settings)
         if facts.contents is not None:
             self.add(facts.contents)
         else:
             try:
-                self._note([stamps(path) for path in paths_of(image)])
+                self._note([self._file(path, is_source) for path in paths_of(image)])
             except (FileNotFoundError, NotADirectoryError) as error:
                 if reader is None and self._strict:
                     message = f"{error.filename} does not exist. Restore it, or drop the subject."
@@ -105,27 +121,69 @@ class Fingerprint:
         if self._strict:
             raise Uncertain(reason)
 
+    def _add_new(self, parts: dict[str, Any]) -> None:
+        """Add what format version 1 did not look for."""
+        if self._legacy:
+            self.seen.blind |= any(id(part) not in self.seen.objects for part in parts.values())
+            return
+        for name, part in parts.items():
+            self._note(name)
+            self.add(part)
+
+    def _add_text(self, text: str | PurePath) -> None:
+        """Transforms take names of files, such as a Resample's target."""
+        is_file = os.path.isfile(text)
+        is_folder = not is_file and isinstance(text, PurePath) and os.path.isdir(text)
+        self._note(type(text).__name__, str(text), (is_file or is_folder) and self._strict and self._file(Path(text)))
+        if is_file and not self._strict:
+            self._named.append(Path(text))
+        elif (
+            not self._strict and str(text).strip("./") and (is_folder or (os.sep in str(text) and os.path.isdir(text)))
+        ):
+            self.seen.opaque.append(f"the folder {text}")
+
+    def _add_named_files(self) -> None:
+        """A log would change the key at every call, and nothing tells it from a file that is read."""
+        writes = any(re.fullmatch(r"write.*|save.*|dump|to_csv|touch|[aw]b?\+?", word) for word in self.seen.words)
+        for path in dict.fromkeys(self._named):
+            if writes or not os.access(path, os.R_OK):
+                self.seen.opaque.append(f"the file {path}, which it may write")
+            else:
+                self._add_new({"file": ascii(self._file(path)).encode()})
+
+    def _file(self, path: Path, is_source: bool = False) -> Any:
+        if self._legacy:
+            return stamps(path)
+        found = stamps_of(path)
+        self.seen.hashed += 0 if is_source else sum(size for _, _, size, *_ in found)
+        if not is_source and self.seen.hashed > _MOST_HASHED:
+            return found
+        return [extension(Path(name)) for name, *_ in found[:1]], content_of(found, self._notes)
+
+    def _add_bytes(self, raw: Any) -> None:
+        self._hash.update(raw if self._legacy else xxhash.xxh3_128_digest(raw))
+
     def _add_compound(self, value: Any) -> None:
         if callable(value) or isinstance(value, Image):
-            self.objects.append(value)
+            self.seen.objects[id(value)] = value
         if isinstance(value, Image):
             self.add_image(value)
-        elif isinstance(value, torch.Tensor):
+        elif isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_meta:
             self._note("tensor", value.dtype, value.shape)
-            self._hash.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            self._add_bytes(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self._note("array", value.dtype, value.shape)
-            self._hash.update(value.tobytes())
+            self._add_bytes(value.tobytes())
         elif isinstance(value, list | tuple | dict):
             self._note(type(value).__name__, len(value))
             for item in value.items() if isinstance(value, dict) else value:
                 self.add(item)
+            if not self._strict and code.maker_of(str(type(value).__module__)) == "user":
+                self._add_new(code.parts_of(type(value)) | getattr(value, "__dict__", {}))
         elif isinstance(value, set | frozenset):
-            self._note("set", sorted(Fingerprint(item, strict=self._strict).digest() for item in value))
-        elif isinstance(value, Cacheable):
-            self.vouched = True
-            self._note("vouched", value.version, value.parameters())
-            self.objects += Fingerprint(value.transform, strict=False).objects
+            self._note("set", sorted(map(self._apart, value)))
+        elif isinstance(value, Vouched):
+            self._add_vouched(value)
         elif isinstance(value, functools.partial):
             self.add([value.func, value.args, value.keywords])
         elif isinstance(value, types.MethodType):
@@ -133,42 +191,85 @@ class Fingerprint:
         elif isinstance(value, types.CodeType):
             self._note(value.co_code, value.co_names, value.co_varnames, value.co_argcount)
             self.add(value.co_consts)
-        elif _from_library(value):
-            self._add_library(value)
+        elif code.is_named_in_library(value):
+            self._note(full_name(value))
+            self._check_names(full_name(value).split(".")[-1 if self._in_reader else 0 :])
+            if not isinstance(owner := getattr(value, "__self__", None), types.ModuleType | type | None):
+                self.add(owner)
         elif isinstance(value, types.FunctionType):
             self._add_function(value)
         else:
             self._add_object(value)
 
-    def _add_library(self, value: Any) -> None:
-        self._note(_name(value))
-        self._check_names(_name(value).split(".")[-1:] if self._in_reader else _name(value).split("."))
-        owner = getattr(value, "__self__", None)
-        if not isinstance(owner, types.ModuleType | type | None):
-            self.add(owner)
+    def _apart(self, value: Any) -> str:
+        other = copy.copy(self)
+        other._hash, other._visited = hashlib.sha256(), dict(self._visited)
+        other.add(value)
+        return other.digest()
+
+    def _add_vouched(self, value: Any) -> None:
+        parameters, seen = value.parameters(), self.seen
+        self._note("vouched", value.version, parameters.legacy_digest if self._legacy else parameters.digest)
+        seen.vouched, seen.blind = True, seen.blind or parameters.legacy_digest is None
+        seen.words |= parameters.words
+        seen.opaque += parameters.opaque
+        seen.objects |= Fingerprint(value.transform, strict=False, legacy=self._legacy).seen.objects
+
+    def _is_first_visit(self, value: Any) -> bool:
+        """An object may reach the whole program, through a trainer. So each part is taken once."""
+        if len(self._open) > _DEEPEST:
+            self.seen.opaque.append(f"what lies over {_DEEPEST} references deep")
+            return False
+        if is_first := id(value) not in self._visited:
+            self._visited[id(value)] = len(self._visited), value
+        elif not self._legacy:
+            self._note("again", self._visited[id(value)][0])
+        return is_first
 
     def _add_object(self, value: Any) -> None:
         kind = value if isinstance(value, type | types.ModuleType) else type(value)
-        self._note(_name(kind))
-        if not (isinstance(value, Transform) and is_fixed(value)):
-            self._doubt(f"it depends on {_name(kind)}, whose behaviour cannot be told from its values")
-            # A user's object may reach the whole program, through a logger or a trainer. Take each part once.
-            aside = _root(_name(kind)) in _PLUMBING or len(self._open) > _DEEPEST
-            if kind is value or aside or id(value) in self._visited:
-                return
-            self._visited[id(value)] = value
-            methods = ("__call__", "apply_transform")
-            self.add([getattr(kind, name) for name in methods if name in dir(kind)])
-        self.add(getattr(value, "__dict__", None))
+        name = full_name(kind)
+        self._note(name if self._legacy else name.replace("__mp_main__", "__main__"))
+        if isinstance(value, Transform) and is_fixed(value):
+            self.add(vars(value))
+            return
+        self._doubt(f"it depends on {name}, whose behaviour cannot be told from its values")
+        if root_of(name) in code.PLUMBING or not self._is_first_visit(value):
+            return
+        if kind is value:
+            if isinstance(value, types.ModuleType) and code.maker_of(name) == "user":
+                self.seen.opaque.append(f"the module {name}")
+            self._add_new(code.parts_of(kind))
+            return
+        attributes = getattr(value, "__dict__", None)
+        try:
+            state = code.state_of(value)
+        except Exception:
+            holders = [type(self._visited[key][1]).__name__ for key in self._open if key in self._visited]
+            self.seen.opaque.append(f"the state of its {' > '.join(holders[-3:])}")
+            state = {}
+        if self._legacy:
+            self.add([getattr(kind, method) for method in ("__call__", "apply_transform") if method in dir(kind)])
+            self.add(attributes)
+            self._add_new({key: part for key, part in code.parts_of(kind).items() if key not in (attributes or ())})
+            self.seen.blind |= any(key not in (attributes or ()) for key in state)
+        else:
+            self._add_new({"its class": kind, **(state or attributes or {})})
 
     def _add_function(self, function: types.FunctionType) -> None:
+        if not (self._strict or self._legacy or self._is_first_visit(function)):
+            return
         captured = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
         self.add([function.__code__, function.__defaults__, function.__kwdefaults__, captured, vars(function)])
+        self.seen.words.update(code.words_in(function))
         if not self._strict:
+            read, unseen = code.globals_of(function)
+            self.seen.opaque += unseen
+            self._add_new(read | code.release_of(str(function.__globals__.get("__name__"))))
             return
-        for operation, name in _names_used(function.__code__):
+        for operation, name in code.names_in(function.__code__):
             self._check_names([name])
-            if operation == "STORE_GLOBAL" or (operation == "IMPORT_NAME" and _root(name) not in _LIBRARIES):
+            if operation == "STORE_GLOBAL" or (operation == "IMPORT_NAME" and root_of(name) not in code.LIBRARIES):
                 self._doubt(f"{function.__qualname__} imports or changes {name}")
             if operation == "LOAD_GLOBAL":
                 self.add(function.__globals__.get(name, getattr(builtins, name, None)))
@@ -177,83 +278,3 @@ class Fingerprint:
         for name in names:
             if _UNPREDICTABLE.fullmatch(name) or (_READS_FILES.fullmatch(name) and not self._in_reader):
                 self._doubt(f"it uses {name}, whose result may differ from call to call")
-
-
-class Cacheable(Vouched):
-    """A transform that its user has vouched for, with the version that they gave it."""
-
-    def __init__(self, transform: Callable[..., Any], version: str | int) -> None:
-        self.transform, self.version = transform, version
-        self._parameters = self._after_call = ""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.parameters()
-        try:
-            return self.transform(*args, **kwargs)
-        finally:
-            self._after_call = Fingerprint(self.transform, strict=False).digest()
-
-    def __repr__(self) -> str:
-        return f"cacheable({self.transform!r}, version={self.version!r})"
-
-    def parameters(self) -> str:
-        """A digest that follows the user's changes, but not the transform's own bookkeeping."""
-        now = Fingerprint(self.transform, strict=False).digest()
-        if now != self._after_call:
-            self._parameters = self._after_call = now
-        return self._parameters
-
-
-def cacheable(transform: Callable[..., Any], version: str | int) -> Callable[..., Any]:
-    """Vouch that `transform` always gives the same result for the same subject, so that it can be cached.
-
-    Its own code, attributes and captured values are part of the cache key. Change `version` when anything
-    else that it depends on changes: a helper, a global, a file. It also wraps readers and masking methods.
-
-    Args:
-        transform: Any callable, a TorchIO transform of your own included.
-        version: A string or a number, which is part of the key.
-
-    Raises:
-        ArgumentError: If `transform` is not callable or is one of TorchIO's random ones, or `version` is of
-            another type.
-
-    Example:
-        >>> import torchio as tio
-        >>> halve = cacheable(tio.Lambda(lambda voxels: voxels / 2), version=1)
-        >>> transform = tio.Compose([halve, tio.ZNormalization(), tio.RandomFlip()])  # The first two are cached.
-        >>> halve.version
-        1
-    """
-    if not callable(transform):
-        raise ArgumentError(f"cacheable() needs a callable, not {transform!r}.")
-    if not isinstance(version, str | int | float):
-        raise ArgumentError(f"The version must be a string or a number, not {version!r}.")
-    if is_random(transform):
-        raise ArgumentError(f"{name_of(transform)} is random: caching it would repeat one draw in every epoch.")
-    return Cacheable(transform, version)
-
-
-def _root(module: str) -> str:
-    return module.partition(".")[0]
-
-
-def _name(value: Any) -> str:
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    module = getattr(value, "__module__", None) or getattr(value, "__objclass__", type(value)).__module__
-    return f"{module}.{getattr(value, '__qualname__', getattr(value, '__name__', ''))}"
-
-
-def _from_library(value: Any) -> bool:
-    named = isinstance(value, types.ModuleType) or (callable(value) and hasattr(value, "__name__"))
-    return named and _root(_name(value)) in _LIBRARIES and "<" not in _name(value)
-
-
-def _names_used(code: types.CodeType) -> Iterator[tuple[str, str]]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasname:
-            yield instruction.opname, instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_used(constant)

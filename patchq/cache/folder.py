@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import re
+import hashlib
+import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from patchq.cache import container
+from patchq.cache import container, locks
 from patchq.cache.container import Bytes, Container
 from patchq.records import Volume
 from patchq.stats import Metrics
 
 _KEPT_MAPPED = 128
-_OWN_FILE = re.compile(r"([0-9a-f]{40})(\.[0-9a-f]{16})?\.patchq(\.part|\.lock)?")
+_USE_NOTED_EVERY = 3600  # Seconds.
 
 
 @dataclass(eq=False)
@@ -30,32 +28,46 @@ class CacheEntry:
     path: Path
     file: Container
     volume: Volume
+    used: float
+    """The latest time of use that the folder knows of."""
     indexes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_compressed(self) -> bool:
+        return "packed" in self.file.value
 
 
 class Cache:
     """Opens, locks and stores the entries of one folder, and keeps the latest ones mapped."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, compression: bool | None = False) -> None:
+        """With a `compression` of None it uses entries of both kinds, and writes plain ones."""
+        self.folder, self.compression = folder, compression
         self.writable = True
         self._mapped: OrderedDict[str, CacheEntry] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self.folder,)
+        return Cache, (self.folder, self.compression)
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.patchq"
+
+    def keys(self, key: str) -> list[str]:
+        """Those that a subject's entry may have here. The first is for a new one."""
+        if self.compression is False:
+            return [key]
+        compressed = hashlib.sha256(f"{key} compressed".encode()).hexdigest()[:40]
+        return [compressed] if self.compression else [key, compressed]
 
     def open(self, key: str, decode: Callable[[Container], Volume], private: bool) -> CacheEntry | None:
         """A `private` entry has its own copy-on-write mapping, for code that may change voxels in place."""
         if not private and (known := self._mapped.pop(key, None)):
             with contextlib.suppress(OSError):
                 if container.identity_of(known.path) == known.file.identity:
-                    return self._mapped.setdefault(key, known)
+                    return self._mapped.setdefault(key, _in_use(known))
         if (file := container.read(path := self.path(key))) is None:
             return None
-        entry = CacheEntry(key, path, file, decode(file))
+        entry = _in_use(CacheEntry(key, path, file, decode(file), used=file.identity[2] / 1e9))
         if not private:
             self._mapped[key] = entry
             if len(self._mapped) > _KEPT_MAPPED:
@@ -64,66 +76,45 @@ class Cache:
 
     @contextlib.contextmanager
     def locked(self, key: str, metrics: Metrics) -> Iterator[None]:
-        """Hold the right to write `key` and its indexes. The system frees a killed holder's lock."""
-        with contextlib.ExitStack() as stack:
-            if self.writable:
-                with self._forgiving(metrics):
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    stack.enter_context(FileLock(f"{self.path(key)}.lock").acquire(poll_interval=0.02))
+        """Keep other processes from building the same entry meanwhile, as far as that is possible."""
+        if self.writable:
+            with self._forgiving(metrics):
+                self.folder.mkdir(parents=True, exist_ok=True)
+        with locks.holding(self.path(key), locks.PATIENCE if self.writable else 0) as is_free:
+            if self.writable and not is_free:
+                metrics.warnings.append(
+                    f"Another process has held a lock in the cache {self.folder} for {locks.PATIENCE:g} s, so the "
+                    "entry is built here too. If that is a job which was stopped, resume or end it."
+                )
             yield
 
-    def store(self, name: str, value: Any, blobs: list[Bytes], metrics: Metrics) -> None:
+    def store(
+        self, name: str, value: Any, blobs: list[Bytes], metrics: Metrics, checked_in_use: Collection[int] = ()
+    ) -> None:
         if self.writable:
             # The file is not found if the cache is cleared at this moment, which is no reason to stop writing.
             with self._forgiving(metrics), contextlib.suppress(FileNotFoundError):
-                container.write(self.path(name), value, blobs)
+                container.write(self.path(name), value, blobs, checked_in_use)
 
     @contextlib.contextmanager
     def _forgiving(self, metrics: Metrics) -> Iterator[None]:
         try:
             yield
-        except (OSError, NotImplementedError) as error:
+        except OSError as error:
             self.writable = False
             metrics.warnings.append(
-                f"Cannot write to the cache in {self.folder} ({getattr(error, 'strerror', None) or error}). "
+                f"Cannot write to the cache in {self.folder} ({error.strerror or error}). "
                 "Its entries are still used, and other subjects are preprocessed at every visit. "
                 "Free some space, or choose another cache_dir."
             )
 
 
-def survey(folder: Path) -> list[tuple[str, int, str]]:
-    """Each entry's key, its bytes with its indexes, and the files that it was made from."""
-    rows = []
-    for key, paths in _own_files(folder).items():
-        with contextlib.suppress(FileNotFoundError):
-            if size := sum(map(os.path.getsize, paths)):
-                file = container.read(Cache(folder).path(key))
-                source = "(unfinished or broken)" if file is None else ", ".join(file.value["sources"])
-                rows.append((key, size, source or "(a subject in memory)"))
-    return sorted(rows, key=lambda row: row[2])
-
-
-def clear(folder: Path) -> tuple[int, int]:
-    """Remove all entries but those being written. Returns how many went, and their bytes."""
-    entries = freed = 0
-    for key, paths in _own_files(folder).items():
-        entry = Cache(folder).path(key)
-        lock = Path(f"{entry}.lock")
-        with contextlib.suppress(Timeout), FileLock(lock, timeout=0):
-            for path in [*paths, lock]:
-                with contextlib.suppress(FileNotFoundError):
-                    size = os.path.getsize(path)
-                    path.unlink()
-                    entries, freed = entries + (path == entry), freed + size
-    return entries, freed
-
-
-def _own_files(folder: Path) -> dict[str, list[Path]]:
-    """The files in `folder` that patchq wrote, by their entry's key."""
-    found: dict[str, list[Path]] = {}
-    for path in sorted(folder.iterdir()):
-        if (match := _OWN_FILE.fullmatch(path.name)) and path.is_file() and not path.is_symlink():
-            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-                if match[3] == ".lock" or container.MAGIC.startswith(file.read(len(container.MAGIC))):
-                    found.setdefault(match[1], []).append(path)
-    return found
+def _in_use(entry: CacheEntry) -> CacheEntry:
+    """Note the time in a file of its own. The entry's own time tells whether it was edited, and access times lie."""
+    if (now := time.time()) - entry.used > _USE_NOTED_EVERY:
+        entry.used, mark = now, Path(f"{entry.path}.used")
+        with contextlib.suppress(OSError):
+            if not mark.exists() or now - mark.stat().st_mtime > _USE_NOTED_EVERY:
+                mark.unlink(missing_ok=True)  # It may be another user's.
+                mark.touch()
+    return entry

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import nibabel
@@ -14,16 +15,19 @@ import SimpleITK
 import torch
 
 from patchq.adapter import Image, Subject
-from patchq.adapter.steps import is_fixed, is_random, name_of
-from patchq.adapter.subjects import attributes_of, images_of, loads_as_usual, torchio_version
-from patchq.cache.container import VERSION
+from patchq.adapter.steps import is_fixed, is_random, name_of, steps_of
+from patchq.adapter.subjects import attributes_of, images_of, loads_as_usual, own_reader, torchio_version
 from patchq.cache.fingerprint import Fingerprint, Uncertain
 
+_ASKS_FOR_THE_FOLDER = frozenset(
+    "path PATH parent parents parts dirname split replace with_name with_stem with_suffix".split()  # noqa: SIM905
+)
 
-def _versions() -> list[str]:
+
+def _versions(own: int) -> list[str]:
     """Any of these may change a voxel's last bit, and the cache must never change a patch."""
     installed = [torchio_version(), *(library.__version__ for library in (torch, numpy, scipy, SimpleITK, nibabel))]
-    return [str(VERSION), *(version.partition("+")[0] for version in installed)]
+    return [str(own), *(version.partition("+")[0] for version in installed)]
 
 
 @dataclass(frozen=True)
@@ -31,31 +35,28 @@ class Head:
     """A transform's steps up to the first that cannot be cached."""
 
     steps: list[Any]
-    fingerprint: Fingerprint
-    ending: str
+    prints: list[Fingerprint]
+    """One for each step."""
+    ending: str = ""
     """Which transform ended the head, and why."""
-    vouchable: bool
+    vouchable: bool = False
     """Whether `cacheable` could make it longer."""
 
     @classmethod
-    def of(cls, steps: list[Any]) -> Head:
-        if all(map(is_fixed, steps)):
-            with contextlib.suppress(Uncertain, OSError):  # The usual case, for which one fingerprint is enough.
-                return cls._cut(steps, "", vouchable=False)
+    def of(cls, steps: list[Any], restless: Collection[int] = ()) -> Head:
+        """It also ends before any step whose `id` is among the `restless`."""
+        prints: list[Fingerprint] = []
         for length, step in enumerate(steps):
-            if is_random(step):
-                return cls._cut(steps[:length], f"{name_of(step)} is random", vouchable=False)
+            if is_random(step) or id(step) in restless:
+                why = "is random" if is_random(step) else "keeps changing"
+                return cls(steps[:length], prints, f"{name_of(step)} {why}")
             try:
                 if not is_fixed(step):
                     raise Uncertain("it is not known to be deterministic")
-                Fingerprint(step)
+                prints.append(Fingerprint(step))
             except (Uncertain, OSError) as reason:
-                return cls._cut(steps[:length], f"{name_of(step)} cannot be cached: {reason}", vouchable=True)
-        return cls._cut(steps, "", vouchable=False)
-
-    @classmethod
-    def _cut(cls, steps: list[Any], ending: str, vouchable: bool) -> Head:
-        return cls(steps, Fingerprint(_versions(), steps), ending, vouchable)
+                return cls(steps[:length], prints, f"{name_of(step)} cannot be cached: {reason}", vouchable=True)
+        return cls(steps, prints)
 
     def __str__(self) -> str:
         cached = ", ".join(map(name_of, self.steps))
@@ -66,30 +67,92 @@ class Head:
             text += " If it is deterministic, wrap it in patchq.cacheable()."
         return text
 
-    @property
+    @functools.cached_property
     def sees_attributes(self) -> bool:
         """TorchIO's own transforms touch only images, so a subject's other items can stay out of the cache."""
-        return self.fingerprint.vouched
+        return any(one.seen.vouched for one in self.prints)
 
-    def key(self, subject: Subject) -> str:
+    @functools.cached_property
+    def digest(self) -> str:
+        return Fingerprint(_versions(2), [one.digest() for one in self.prints]).digest()
+
+    def key(self, subject: Subject, notes: Path, warnings: list[str]) -> str:
         """Raises `Uncertain`, or `OSError` if a file is missing."""
+        fingerprint = self._with_subject(Fingerprint(self.digest.encode(), notes=notes), subject)
+        images, met = images_of(subject).values(), [one.seen for one in (*self.prints, fingerprint)]
+        warnings += [warning for seen in met for warning in seen.opaque]
+        if self.sees_attributes or any(map(own_reader, images)):  # Users' code may go by where a file is.
+            by_folder = any(seen.words & _ASKS_FOR_THE_FOLDER for seen in met)
+            fingerprint.add(ascii([image["path" if by_folder else "stem"] for image in images]).encode())
+        return fingerprint.digest()
+
+    def legacy_key(self, subject: Subject) -> str | None:
+        """That of format version 1, unless it was blind to a part of the transform."""
+        fingerprint = self._with_subject(Fingerprint(self._legacy.digest().encode(), legacy=True), subject)
+        return None if self._legacy.seen.blind or fingerprint.seen.blind else fingerprint.digest()
+
+    def objects(self, *, legacy: bool) -> dict[str, Any]:
+        """What a stored history may refer to, by digest."""
+        return self._legacy_objects if legacy else self._objects
+
+    def _with_subject(self, fingerprint: Fingerprint, subject: Subject) -> Fingerprint:
         if not loads_as_usual(subject):
             raise Uncertain("its class loads images in its own way")
-        fingerprint = Fingerprint(self._digest.encode(), type(subject).__qualname__.encode())
+        fingerprint.add(type(subject).__qualname__.encode())
         for name, image in images_of(subject).items():
             fingerprint.add(name.encode())
-            fingerprint.add_image(image)
+            fingerprint.add_image(image, is_source=True)
         if self.sees_attributes:
             plain = [(k, v) for k, v in subject.items() if not isinstance(v, Image)]
             fingerprint.add([list(subject), plain, attributes_of(subject)])
-        return fingerprint.digest()
+        return fingerprint
 
     @functools.cached_property
-    def _digest(self) -> str:
-        return self.fingerprint.digest()
+    def _legacy(self) -> Fingerprint:
+        return Fingerprint(_versions(1), self.steps, legacy=True)
 
     @functools.cached_property
-    def objects(self) -> dict[str, Any]:
-        """What a stored history may refer to, by digest."""
-        distinct = {id(thing): thing for thing in self.fingerprint.objects}.values()
-        return {Fingerprint(thing, strict=False).digest(): thing for thing in distinct}
+    def _objects(self) -> dict[str, Any]:
+        things = {key: thing for one in self.prints for key, thing in one.seen.objects.items()}.values()
+        return {Fingerprint(thing, strict=False).digest(): thing for thing in things}
+
+    @functools.cached_property
+    def _legacy_objects(self) -> dict[str, Any]:
+        return {
+            Fingerprint(thing, strict=False, legacy=True).digest(): thing
+            for thing in self._legacy.seen.objects.values()
+        }
+
+
+class HeadWatch:
+    """Keeps one transform's head up to date, and ends it before a step whose key would fill the disk."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self._epoch: int | None = None
+        self._head = Head([], [])
+        self._changed: set[int] = set()
+        """The steps that have changed since an epoch last found them as they were."""
+        self._restless: dict[int, Any] = {}
+
+    def head(self, transform: Any, epoch: int, *, again: bool) -> Head:
+        """It is fingerprinted once an epoch, and whenever `again`."""
+        if again or epoch != self._epoch:
+            before = {id(step): one.digest() for step, one in zip(self._head.steps, self._head.prints, strict=True)}
+            head = Head.of(steps_of(transform), self._restless)
+            pairs = zip(head.steps, head.prints, strict=True)
+            changed = {id(step): step for step, one in pairs if before.get(id(step)) not in (None, one.digest())}
+            if twice := {key: step for key, step in changed.items() if key in self._changed}:
+                self._restless |= twice
+                self.warnings += map(_keeps_changing, twice.values())
+                head = Head.of(steps_of(transform), self._restless)
+            self._changed = changed.keys() | (self._changed if epoch == self._epoch else set())
+            self._head, self._epoch = head, epoch
+        return self._head
+
+
+def _keeps_changing(step: Any) -> str:
+    return (
+        f"{name_of(step)} is no longer cached, since its state keeps changing and each change would store the dataset "
+        "again. If it is a method of a model, move it to a function or an object that holds only its own parameters."
+    )

@@ -6,6 +6,9 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from patchq.cache.blocks import PackedVoxels
 from patchq.cache.folder import CacheEntry
 from patchq.voxels import ArrayVoxels, Triple
 
@@ -35,6 +38,9 @@ def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Non
 def _runs(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Iterator[tuple[range, int]]:
     """For each box and channel: where its rows start in each plane, and how many bytes they span."""
     for voxels in entry.volume.voxels.values():
+        if isinstance(voxels, PackedVoxels):
+            yield from _blocks(voxels, entry.file.address, starts, size)
+            continue
         assert isinstance(voxels, ArrayVoxels)
         channels, width, height, depth = voxels.shape
         row = depth * voxels.dtype.itemsize
@@ -44,6 +50,19 @@ def _runs(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Iterator
             for channel in range(channels):
                 first = base + (channel * width + i) * plane + j * row
                 yield range(first, first + min(size[0], width) * plane, plane), min(size[1], height) * row
+
+
+def _blocks(voxels: PackedVoxels, address: int, starts: Sequence[Triple], size: Triple) -> Iterator[tuple[range, int]]:
+    """The same for compressed blocks, of which those along the last axis lie end to end."""
+    packed, base = voxels.packed, voxels.packed.data.ctypes.data - address
+    rows = packed.rows.reshape(packed.shape[0], *(-(-n // packed.edge) for n in packed.shape[1:]))
+    needed = np.zeros(rows.shape, bool)
+    for start in starts:
+        spans = (slice(max(a, 0) // packed.edge, -(-(a + n) // packed.edge)) for a, n in zip(start, size, strict=True))
+        needed[(slice(None), *spans)] = True
+    for first, end in np.flatnonzero(np.diff(needed.ravel(), prepend=False, append=False)).reshape(-1, 2):
+        (low, *_), (high, length, *_) = packed.rows[first].item(), packed.rows[end - 1].item()
+        yield range(base + low, base + low + 1), high + length - low
 
 
 def _in_memory(descriptor: int, offset: int) -> bool:

@@ -45,6 +45,7 @@ class Arguments:
     subject_weights: Weights | None
     evaluation: bool
     cache_dir: str | os.PathLike[str] | None
+    cache_compression: bool
     patch_transform: Any
     on_error: str
     timeout: float | None
@@ -69,6 +70,7 @@ def validate(given: Arguments, order: SubjectOrder | None) -> None:
         ("shard", isinstance(given.shard, bool | World | None), "True, False, None or a patchq.World"),
         ("evaluation", isinstance(given.evaluation, bool | np.bool_), "True or False"),
         ("cache_dir", isinstance(given.cache_dir, str | os.PathLike | None), "a path"),
+        ("cache_compression", isinstance(given.cache_compression, bool | np.bool_), "True or False"),
         ("timeout", isinstance(given.timeout, int | float | None), "a number of seconds"),
     ):
         if not fits:

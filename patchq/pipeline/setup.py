@@ -40,7 +40,7 @@ class Setup:
         )
         self.catalogue = Catalogue(given.subjects_dataset, given.samples_per_volume)
         self.planner = self._planner(order, world)
-        source = VolumeSource(self.catalogue, given.cache_dir)
+        source = VolumeSource(self.catalogue, given.cache_dir, bool(given.cache_compression))
         self.maker = PatchMaker(source, given.sampler, given.patch_transform, world.rank)
         self._latest: tuple[Any, Schedule] | None = None
 

@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from patchq.errors import SubjectError, error_like
 from patchq.records import Metadata
-from patchq.voxels import Array, Triple, contiguous, dimensions, values_of
+from patchq.voxels import Array, Box, Triple, Voxels, contiguous, dimensions, tensor_of, values_of
 
 _BAND, _LISTED = 16384, 4096  # Voxels.
 
@@ -75,7 +75,7 @@ class Weighted(Uniform):
 
     def index(self, data: torch.Tensor) -> Index:
         self._validate(data)
-        rows = [row for row in self._tally(values_of(contiguous(self._valid(data)))) if row[1] > 0]
+        rows = [row for row in self._tally(values_of(contiguous(data[self._centres(data.shape).slices]))) if row[1] > 0]
         rows = [row for row in rows if row[2].any()]
         if not rows:
             return self._empty()
@@ -86,14 +86,16 @@ class Weighted(Uniform):
         """The index to draw from. What is decided only here needs no index of its own in the cache."""
         return index
 
-    def place(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
+    def place(self, image: Voxels, index: Index, draws: Sequence[float]) -> Triple:
         """A patch's start. With the borders cut off, a centre's position is its patch's start."""
-        return self._voxel(self._valid(data), index, draws)
+        return self._voxel(image, index, draws)
 
-    def _voxel(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
+    def _voxel(self, image: Voxels, index: Index, draws: Sequence[float]) -> Triple:
         stratum = _pick(index.shares, draws[0])
         plane = _pick(index.planes[stratum], draws[1])
-        totals, rows, value = index.planes[stratum], data[:, plane], index.strata[stratum].item()
+        (i, j, k), (_, height, depth) = self._centres(image.shape)
+        rows = values_of(tensor_of(image, (i + plane, j, k), (image.shape[0], 1, height, depth)))[:, 0]
+        totals, value = index.planes[stratum], index.strata[stratum].item()
         if self._weights(rows[:, :0], value).dtype == bool:
             count = int(totals[plane] - (totals[plane - 1] if plane else 0))
             voxel = self._nth_voxel(rows, value, int(draws[2] * count), count)
@@ -115,9 +117,10 @@ class Weighted(Uniform):
             to_pass -= here
         raise SubjectError("Its label changed while patches were being placed. Copy it before changing it in place.")
 
-    def _valid(self, data: Any) -> Any:
-        spans = (slice(p // 2, n - (p - 1) // 2) for n, p in zip(data.shape[1:], self.size, strict=True))
-        return data[(slice(None), *spans)]
+    def _centres(self, shape: Sequence[int]) -> Box:
+        """Where a patch's centre may lie in an image of this (C, W, H, D) shape."""
+        (_, width, height, depth), (p, q, r) = shape, self.size
+        return Box((p // 2, q // 2, r // 2), (width - p + 1, height - q + 1, depth - r + 1))
 
     def _validate(self, data: torch.Tensor) -> None:
         low, high = (float(bound) for bound in torch.aminmax(data))

@@ -22,7 +22,7 @@ from patchq.records import Metadata
 from patchq.sampling.centres import Index, Weighted, exactly
 from patchq.sampling.cropping import crops, padded
 from patchq.sampling.space import common_shape, patch_size_of
-from patchq.voxels import ORIGIN, Array, Triple, tensor_of, values_of
+from patchq.voxels import ORIGIN, Array, Box, Triple, Voxels, tensor_of
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,20 @@ class Foreground(Weighted):
             return self._empty()
         return Index(index.strata[drawn], np.cumsum(weights[drawn] / weights.max()), index.planes[drawn])
 
-    def place(self, data: Array, index: Index, draws: Sequence[float]) -> Triple:
-        anywhere = self.anywhere(data.shape[1:], draws)
+    def place(self, image: Voxels, index: Index, draws: Sequence[float]) -> Triple:
+        anywhere = self.anywhere(image.shape[1:], draws)
         if draws[3] >= self.share or not len(index.strata):
             return anywhere
         i, j, k = (
             min(max(centre - p // 2, 0), n - p) if n >= p else centred
             for centre, n, p, centred in zip(
-                self._voxel(data, index, draws), data.shape[1:], self.size, anywhere, strict=True
+                self._voxel(image, index, draws), image.shape[1:], self.size, anywhere, strict=True
             )
         )
         return i, j, k
 
-    def _valid(self, data: torch.Tensor) -> torch.Tensor:
-        return data
+    def _centres(self, shape: Sequence[int]) -> Box:
+        return Box(ORIGIN, (shape[1], shape[2], shape[3]))
 
     def _validate(self, data: torch.Tensor) -> None:
         pass
@@ -159,14 +159,14 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
 
     def _generate_patches(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
         rule, volume = rule_of(self), volume_of(subject)
-        label = tensor_of(volume.voxels[rule.image_name(volume.metadata)])
+        label = volume.voxels[rule.image_name(volume.metadata)]
         for remark in set(rule.remarks(volume.metadata)) - self._said:
             self._said |= {remark}
             warnings.warn(remark, stacklevel=2)
-        index, values = rule.narrowed(rule.index(label)), values_of(label)
+        index = rule.narrowed(rule.index(tensor_of(label)))
         (crop,) = crops(0, volume, padded(volume, rule), rule, [ORIGIN])
         for _ in itertools.islice(itertools.count(), num_patches):
-            start = rule.place(values, index, torch.rand(4, dtype=torch.float64).tolist())
+            start = rule.place(label, index, torch.rand(4, dtype=torch.float64).tolist())
             yield own_subject(crop.metadata, crop._replace(start=start).copy().tensors(), start)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
-import torch
 
 from patchq.adapter.methods import has_replaced_methods
 from patchq.adapter.samplers import name_of_map, settings_of
@@ -22,7 +21,7 @@ from patchq.sampling.centres import ByClass, Index, Labelled, Uniform, Weighted
 from patchq.sampling.foreground import Foreground, ForegroundSampler, rule_of
 from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
-from patchq.voxels import Triple, tensor_of, values_of
+from patchq.voxels import Triple, Voxels, tensor_of
 
 
 def rule_for(sampler: Any) -> Uniform | None:
@@ -64,22 +63,21 @@ class Placer:
         self._shape = common_shape(volume.metadata)
         require_fit(rule, self._shape)
         if isinstance(rule, Weighted):
-            data = tensor_of(volume.voxels[rule.image_name(volume.metadata)])
-            self._data = values_of(data)
+            self._image = volume.voxels[rule.image_name(volume.metadata)]
             if cache is None or entry is None:
-                self._index = rule.narrowed(rule.index(data))
+                self._index = rule.narrowed(rule.index(tensor_of(self._image)))
             else:
-                self._index = rule.narrowed(_stored_index(rule, data, entry, cache, metrics))
+                self._index = rule.narrowed(_stored_index(rule, self._image, entry, cache, metrics))
             metrics.warnings += rule.remarks(volume.metadata)
 
     def starts(self, numbers: Sequence[int]) -> list[Triple]:
         rule, patches = self._rule, uniforms(self._visit, numbers)
         if isinstance(rule, Weighted):
-            return [rule.place(self._data, self._index, draws) for draws in patches]
+            return [rule.place(self._image, self._index, draws) for draws in patches]
         return [rule.anywhere(self._shape, draws) for draws in patches]
 
 
-def _stored_index(rule: Weighted, data: torch.Tensor, entry: CacheEntry, cache: Cache, metrics: Metrics) -> Index:
+def _stored_index(rule: Weighted, image: Voxels, entry: CacheEntry, cache: Cache, metrics: Metrics) -> Index:
     """An index depends on the sampler, so it has a small file of its own and samplers share the voxels."""
     purpose = repr(("foreground", rule.name) if isinstance(rule, Foreground) else rule)
     if purpose not in entry.indexes:
@@ -88,9 +86,8 @@ def _stored_index(rule: Weighted, data: torch.Tensor, entry: CacheEntry, cache: 
             arrays = zip(file.blobs, file.value, strict=True)
             index = Index(*(blob.copy().view("<f8").reshape(shape) for blob, shape in arrays))
         else:
-            index = rule.index(data)
+            index = rule.index(tensor_of(image))
             blobs = [np.frombuffer(array.astype("<f8").tobytes(), np.uint8) for array in index]
-            with cache.locked(entry.key, metrics):
-                cache.store(name, [array.shape for array in index], blobs, metrics)
+            cache.store(name, [array.shape for array in index], blobs, metrics)
         entry.indexes[purpose] = index
     return cast(Index, entry.indexes[purpose])

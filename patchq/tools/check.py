@@ -89,7 +89,8 @@ def check(setup: Setup, epoch: int, batch_size: int) -> Report:
     catalogue, planner = setup.catalogue, setup.planner
     counts = zip(planner.eligible.tolist(), catalogue.counts[planner.eligible].tolist(), strict=True)
     visits = [Visit(index, (), count, planner.seed, (epoch, index)) for index, count in counts]
-    tickets = run_all(Examiner(setup.maker), visits, setup.workers or spare_cores(), setup.options)
+    examiner = Examiner(setup.maker, bool(setup.arguments.cache_compression))
+    tickets = run_all(examiner, visits, setup.workers or spare_cores(), setup.options)
     found: dict[int, Findings] = {
         ticket.request.subject: ticket.answer or Findings([("crash", str(ticket.error))])
         for ticket in tqdm(tickets, "Checking", len(visits), unit="subject")

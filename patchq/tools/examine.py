@@ -12,8 +12,12 @@ import nibabel
 import numpy as np
 import torch
 
+from patchq.adapter.convert import volume_of
 from patchq.adapter.reader_hook import checked_reads
+from patchq.adapter.steps import steps_of
 from patchq.adapter.subjects import images_of, is_loaded, paths_of, read_file
+from patchq.cache.blocks import pack
+from patchq.cache.head import Head
 from patchq.errors import SubjectError, described
 from patchq.files.members import extension
 from patchq.pipeline.memory import Footprint, widest_footprint
@@ -22,8 +26,8 @@ from patchq.records import Volume
 from patchq.sampling.centres import ByClass, Labelled, Weighted
 from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
-from patchq.visits.maker import OpenVisit, VisitHandler
-from patchq.voxels import tensor_of
+from patchq.visits.maker import OpenVisit, PatchMaker, VisitHandler
+from patchq.voxels import contiguous, tensor_of
 from patchq.workers.slots import Slots
 
 _PATCHES_TRIED = 4
@@ -56,6 +60,10 @@ class Findings:
 class Examiner(VisitHandler):
     """Reads, transforms and samples one subject in a worker, and notes all that is wrong with it."""
 
+    def __init__(self, maker: PatchMaker, compression: bool) -> None:
+        super().__init__(maker)
+        self._compression = compression
+
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
         found, metrics, failure = Findings(), Metrics(), Findings()
         loaded = None
@@ -71,7 +79,7 @@ class Examiner(VisitHandler):
         found.problems += [("ambiguous", warning) for warning in dict.fromkeys(metrics.warnings)]
         volume, images = loaded.volume, loaded.volume.metadata.images
         found.channels = {name: image.shape[0] for name, image in images.items()}
-        found.volume_bytes = volume.metadata.nbytes
+        found.volume_bytes = self._packed_size(request, volume) if self._compression else volume.metadata.nbytes
         if self._can_be_sampled(volume, found):
             with found.catching("sampling"):
                 tries = 1 if self.maker.patch_transform is None else min(request.quota, _PATCHES_TRIED)
@@ -85,6 +93,14 @@ class Examiner(VisitHandler):
         if not any(kind == "NaN" for kind, _ in found.problems):
             found.problems += _hidden_nans(self.maker.source.catalogue.files(request.subject))
         return found
+
+    def _packed_size(self, visit: Visit, volume: Volume) -> int:
+        """That of the volume after the head, since a random step such as noise changes it several times over."""
+        loader = self.maker.source.loader
+        steps = steps_of(loader.catalogue.locate(visit.subject)[0].transform)
+        if loader.stock_subject(visit) is not None and len((head := Head.of(steps)).steps) < len(steps):
+            volume = volume_of(loader.after_head(visit, head, Metrics(), thorough=False))
+        return sum(pack(contiguous(tensor_of(voxels))).nbytes for voxels in volume.voxels.values())
 
     def _read_each_file(self, visit: Visit, found: Findings) -> None:
         source = self.maker.source.catalogue.subjects[visit.subject]

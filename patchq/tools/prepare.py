@@ -22,13 +22,14 @@ class _Filler(VisitHandler):
 
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> tuple[int, list[str], str | None]:
         """The entry's size, any warnings, and the error if there was one."""
-        source, metrics = self.maker.source, Metrics()
+        entries, metrics = self.maker.source.entries, Metrics()
+        assert entries is not None
         try:
             with self.maker.blaming(request):
-                loaded = source.through_cache(request, metrics)
+                loaded = entries.get(request, metrics)
                 if loaded is None or loaded.entry is None:
                     return 0, metrics.warnings, None
-                if self.maker.rule is not None and not source.head(request).ending:
+                if self.maker.rule is not None and not entries.head(request).ending:
                     OpenVisit(self.maker, request, loaded, metrics)  # This stores the sampler's index.
         except SubjectError as error:
             return 0, metrics.warnings, str(error)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchq.voxels import Array, Triple
+from patchq.voxels import Array, Box, Triple
 
 
 class Bend(NamedTuple):
@@ -44,6 +44,19 @@ class Mapping:
         axes = [axis for axis in range(3) if self.matrices[0][axis, axis] < 0]
         plain = not self.bends and np.abs(self.matrices[0] - self._flip(axes)).max() < 1e-9
         return axes if plain else None
+
+    def reach(self, shape: Sequence[int], margin: int) -> Box:
+        """A box of a source of `shape` that holds every voxel within `margin` of those that the result is read at."""
+        centre = radius = (np.array(self.size) - 1) / 2
+        for matrix, bend in zip(self.matrices, [None, *self.bends], strict=True):
+            if bend is not None:  # A B-spline stays within its control points.
+                radius = radius + np.abs(bend.control).max(axis=(0, 1, 2))
+            centre, radius = matrix[:3, :3] @ centre + matrix[:3, 3], np.abs(matrix[:3, :3]) @ radius
+        last = np.subtract(shape, 1)
+        low = np.nan_to_num(centre - radius, nan=0).clip(0, last).astype(int) - margin
+        high = np.nan_to_num(centre + radius, nan=max(shape)).clip(0, last).astype(int) + 1 + margin
+        (i, j, k), (x, y, z) = np.maximum(low, 0).tolist(), np.minimum(high, shape).tolist()
+        return Box((i, j, k), (x - i, y - j, z - k))
 
     def _flip(self, axes: Sequence[int]) -> Array:
         matrix = np.eye(4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import SimpleITK as sitk
@@ -11,7 +12,7 @@ import torch
 
 from patchq.transforms import kernel
 from patchq.transforms.mapping import Mapping
-from patchq.voxels import ORIGIN, Array, Box, empty
+from patchq.voxels import ORIGIN, Array, Box, Triple, empty
 
 KERNELS = {"nearest": kernel.nearest, "linear": kernel.linear}
 
@@ -19,8 +20,26 @@ _BLOCK = 18432  # Voxels. Fewer make the calls cost more than the loops.
 _MARGIN = 16  # A B-spline's prefilter fades by 0.27 a voxel, so nothing is left of a crop's edge by then.
 
 
+class Part(NamedTuple):
+    """Says that the sources are only a part of their volume, which holds all that the mapping reaches."""
+
+    start: Triple
+    whole: tuple[int, ...]
+    """The volume's spatial shape."""
+
+
+def margin_of(kinds: Sequence[str]) -> int:
+    """How many voxels around a point these interpolations read, at most."""
+    return 2 if KERNELS.keys() >= set(kinds) else _MARGIN + 4
+
+
 def resample(
-    mapping: Mapping, sources: Sequence[Array], kinds: Sequence[str], box: Box, flips: Sequence[int] = ()
+    mapping: Mapping,
+    sources: Sequence[Array],
+    kinds: Sequence[str],
+    box: Box,
+    flips: Sequence[int] = (),
+    part: Part | None = None,
 ) -> tuple[list[torch.Tensor], Array]:
     """A float32 `box` for each source, and the flat indices of the voxels that fell outside the sources.
 
@@ -37,6 +56,8 @@ def resample(
         for channel, out_channel in zip(source, out.numpy(), strict=True)
     ]
     strides = _strides(shape, flips)
+    if part is not None:
+        shape, strides[3] = part.whole, -strides[:3].dot(part.start)
     steps, addressing = strides.view(np.uint64), strides.astype(float)
     (x, y, z), corners, ways = np.empty((3, block)), np.empty((2, block), np.uint64), np.empty((3, block), np.float32)
     inside = np.empty(count, bool)
@@ -67,11 +88,13 @@ def _strides(shape: Sequence[int], flips: Sequence[int]) -> Array:
     return strides
 
 
-def resample_with_itk(mapping: Mapping, source: Array, spacing: Sequence[float], interpolator: int, out: Array) -> None:
+def resample_with_itk(
+    mapping: Mapping, source: Array, spacing: Sequence[float], interpolator: int, out: Array, part: Part
+) -> None:
     """Fill `out` with an ITK interpolator, at the same coordinates, from a crop that holds them all."""
     coordinates = np.empty((3, math.prod(mapping.size)))
     _trace(mapping, Box(ORIGIN, mapping.size), 0, *coordinates)
-    last = np.array(source.shape[1:])[:, None] - 0.501
+    last = np.array(part.whole)[:, None] - 0.501
     coordinates = np.clip(np.nan_to_num(coordinates), -0.5, last)
     low = np.maximum(coordinates.min(axis=1).astype(int) - _MARGIN, 0)
     high = coordinates.max(axis=1).astype(int) + _MARGIN + 2
@@ -80,7 +103,7 @@ def resample_with_itk(mapping: Mapping, source: Array, spacing: Sequence[float],
     field.SetSpacing(spacing)
     transform = sitk.DisplacementFieldTransform(field)
     for channel, out_channel in zip(source, out, strict=True):
-        crop = sitk.GetImageFromArray(channel[tuple(map(slice, low, high))].T)
+        crop = sitk.GetImageFromArray(channel[tuple(map(slice, low - part.start, high - part.start))].T)
         crop.SetSpacing(spacing)
         resampled = sitk.Resample(
             crop, mapping.size, transform, interpolator, outputSpacing=spacing, outputPixelType=sitk.sitkFloat32

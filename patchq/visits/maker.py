@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchq.adapter import Image, Subject
-from patchq.adapter.convert import subject_of, whole_subject, with_item
+from patchq.adapter.convert import subject_of, volume_of, whole_subject, with_item
 from patchq.adapter.copying import patch_of
 from patchq.adapter.samplers import needs_one_space
 from patchq.adapter.steps import name_of, steps_of
@@ -28,7 +28,8 @@ from patchq.sampling.space import common_shape
 from patchq.stats import Metrics
 from patchq.transforms.deferred import Demand
 from patchq.visits import boxes
-from patchq.visits.source import Loaded, VolumeSource
+from patchq.visits.caching import Loaded
+from patchq.visits.source import VolumeSource
 from patchq.voxels import PaddedVoxels, Triple
 
 if TYPE_CHECKING:
@@ -63,9 +64,9 @@ class PatchMaker:
 
     def cached_patches(self, visit: Visit, key: str, starts: Sequence[Triple]) -> list[Patch] | None:
         """The patches that another process has placed in a cache entry. None if the entry has gone since."""
-        if (loaded := self.source.cached_volume(visit, key)) is None:
+        assert self.rule is not None and self.source.entries is not None
+        if (loaded := self.source.entries.open(visit, key)) is None:
             return None
-        assert self.rule is not None
         volume = self.with_count(visit, loaded.volume)
         return cropping.crops(visit.subject, volume, cropping.padded(volume, self.rule), self.rule, starts)
 
@@ -98,7 +99,8 @@ class OpenVisit:
     def __init__(self, maker: PatchMaker, visit: Visit, loaded: Loaded, metrics: Metrics) -> None:
         self._maker, self.visit, self.entry = maker, visit, loaded.entry
         self.volume = maker.with_count(visit, loaded.volume)
-        self.in_cache = loaded.entry is not None and maker.rule is not None and maker.patch_transform is None
+        is_mapped = loaded.entry is not None and not loaded.entry.is_compressed
+        self.in_cache = is_mapped and maker.rule is not None and maker.patch_transform is None
         """Whether its patches are no more than boxes in a cache entry, which cost nothing to hold."""
         self._surroundings: Surroundings | None = None
         self._padded: dict[str, PaddedVoxels] = {}
@@ -186,7 +188,8 @@ class OpenVisit:
         from patchq.adapter.augment.warp import Surroundings
 
         if self._surroundings is None:
-            self._surroundings = Surroundings(self.subject, self._padded)
+            volume = volume_of(self.subject) if self._maker.rule is None else self.volume  # A sampler may change it.
+            self._surroundings = Surroundings(volume.voxels, self._padded)
         is_plain_crop = self._maker.rule is not None or self._surroundings.holds(patch)
         around, timed = (
             self._surroundings if is_plain_crop else None,

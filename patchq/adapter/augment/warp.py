@@ -12,8 +12,8 @@ import torchio as tio
 from patchq.adapter.augment.geometry import interpolation_of, mapping_of, pad_value
 from patchq.adapter.subjects import images_of, voxels
 from patchq.transforms.mapping import Mapping
-from patchq.transforms.resample import KERNELS, resample, resample_with_itk
-from patchq.voxels import ORIGIN, Array, Box, PaddedVoxels, contiguous, flipped
+from patchq.transforms.resample import KERNELS, Part, margin_of, resample, resample_with_itk
+from patchq.voxels import ORIGIN, Array, ArrayVoxels, Box, PaddedVoxels, Voxels, contiguous, flipped, tensor_of
 
 
 class Recipe(NamedTuple):
@@ -26,8 +26,8 @@ class Recipe(NamedTuple):
 class Surroundings:
     """A visit's volume, in the form that the kernel reads."""
 
-    def __init__(self, volume: tio.Subject, padded: dict[str, PaddedVoxels] | None = None) -> None:
-        self._images, self._padded = images_of(volume), padded or {}
+    def __init__(self, images: dict[str, Voxels], padded: dict[str, PaddedVoxels] | None = None) -> None:
+        self._images, self._padded = images, padded or {}
         self._arrays: dict[str, Array] = {}
 
     def holds(self, patch: tio.Subject) -> bool:
@@ -37,20 +37,32 @@ class Surroundings:
             return False
         i0, j0, k0, i1, j1, k1 = map(int, location)
         images = images_of(patch)
-        return len({voxels(image).shape[1:] for image in self._images.values()}) == 1 and all(
+        return len({image.shape[1:] for image in self._images.values()}) == 1 and all(
             name in self._images
             and voxels(image).shape[1:] == (i1 - i0, j1 - j0, k1 - k0)
-            and torch.equal(voxels(image), voxels(self._images[name])[:, i0:i1, j0:j1, k0:k1])
+            and torch.equal(voxels(image), tensor_of(self._images[name])[:, i0:i1, j0:j1, k0:k1])
             for name, image in images.items()
         )
 
-    def array(self, name: str, size: Sequence[int]) -> Array:
+    def sources(self, names: Sequence[str], mapping: Mapping, margin: int) -> tuple[list[Array], Part]:
+        """These images: whole if they are in memory, and otherwise the part that the mapping reaches."""
+        images = [self._images[name] for name in names]
+        if self._padded or any(isinstance(image, ArrayVoxels) for image in images):
+            arrays = [self._whole(name, mapping.size) for name in names]
+            return arrays, Part(ORIGIN, arrays[0].shape[1:])
+        start, size = mapping.reach(whole := images[0].shape[1:], margin)
+        return [_readable(tensor_of(image, start, (image.shape[0], *size))) for image in images], Part(start, whole)
+
+    def _whole(self, name: str, size: Sequence[int]) -> Array:
         """The image, padded as the sampler pads it if it is smaller than the patch."""
         if name not in self._arrays:
             padded = self._padded.get(name)
-            data = contiguous(voxels(self._images[name]).detach()) if padded is None else padded.whole(size)
-            self._arrays[name] = (data.float() if data.dtype in (torch.float16, torch.bfloat16) else data).numpy()
+            self._arrays[name] = _readable(tensor_of(self._images[name]) if padded is None else padded.whole(size))
         return self._arrays[name]
+
+
+def _readable(data: torch.Tensor) -> Array:
+    return contiguous(data.float() if data.dtype in (torch.float16, torch.bfloat16) else data).numpy()
 
 
 def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -> dict[str, torch.Tensor]:
@@ -69,19 +81,19 @@ def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -
             made = [data.float() if resampling else data for data in datas]
         else:
             mapping.add_shift(patch[tio.LOCATION][:3].clamp(min=0).tolist())
-            sources = [around.array(recipes[name].source, mapping.size) for name in names]
-            made = _resample(mapping, sources, kinds, images, resampling[0])
+            sources, part = around.sources([recipes[name].source for name in names], mapping, margin_of(kinds))
+            made = _resample(mapping, sources, part, kinds, images, resampling[0])
         results.update(zip(names, made, strict=True))
     return results
 
 
 def _resample(
-    mapping: Mapping, sources: list[Array], kinds: list[str], images: list[tio.Image], first: tio.Transform
+    mapping: Mapping, sources: list[Array], part: Part, kinds: list[str], images: list[tio.Image], first: tio.Transform
 ) -> list[torch.Tensor]:
-    outs, outside = resample(mapping, sources, kinds, Box(ORIGIN, mapping.size))
+    outs, outside = resample(mapping, sources, kinds, Box(ORIGIN, mapping.size), part=part)
     for source, kind, image, out in zip(sources, kinds, images, outs, strict=True):
         if kind not in KERNELS:
-            resample_with_itk(mapping, source, image.spacing, first.get_sitk_interpolator(kind), out.numpy())
+            resample_with_itk(mapping, source, image.spacing, first.get_sitk_interpolator(kind), out.numpy(), part)
         if len(outside):
             for original, channel in zip(voxels(image), out.numpy(), strict=True):
                 channel.reshape(-1)[outside] = pad_value(first, image, original)

@@ -1,0 +1,136 @@
+"""An image as compressed blocks, of which only those that a box needs are unpacked."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from isal.isal_zlib import crc32
+
+from patchq.cache.container import Bytes
+from patchq.voxels import Array, Triple, Voxels, bits_dtype, bits_of, from_bits, values_of
+
+ROW = np.dtype([("start", "<u8"), ("size", "<u4"), ("crc32", "<u4"), ("base", "<u2")])
+
+_BLOCK = 32**3  # Voxels.
+_MOST_CODES = 1 << 16
+_KEPT = 1024  # Unpacked blocks of one image, for the other patches of a visit.
+
+
+class Packed(NamedTuple):
+    """One image's blocks: cubes of `edge` voxels, cut short at its far faces, in C order of channel and place."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    edge: int
+    values: Array
+    """Its distinct values, if the blocks hold codes into them, or else none."""
+    rows: Array
+    """A `ROW` for each block. Its `base` is added to its codes."""
+    data: Bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.rows.nbytes + self.data.nbytes
+
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return np.dtype(np.uint16) if len(self.values) else bits_dtype(self.dtype)
+
+    def blocks_in(self, start: Triple, size: Sequence[int]) -> Iterator[tuple[int, tuple[int, ...], Any, Any]]:
+        """Each block that a box meets: its number, its shape, and their common part in the block and in the box."""
+        edge = self.edge
+        axes: list[list[Any]] = []
+        for first, length, whole in zip(start, size, self.shape[1:], strict=True):
+            axes.append([])
+            for corner in range(first // edge * edge, first + length, edge):
+                low, high = max(first, corner), min(first + length, corner + edge)
+                spans = slice(low - corner, high - corner), slice(low - first, high - first)
+                axes[-1].append((corner // edge, min(edge, whole - corner), *spans))
+        ni, nj, nk = (-(-n // edge) for n in self.shape[1:])
+        for channel, *parts in itertools.product(range(self.shape[0]), *axes):
+            (i, j, k), shape, in_block, in_box = zip(*parts, strict=True)
+            yield ((channel * ni + i) * nj + j) * nk + k, shape, in_block, (channel, *in_box)
+
+
+def pack(image: torch.Tensor) -> Packed:
+    import blosc2  # It is slow to import, and most queues never need it.
+
+    array, edge = bits_of(image), 32
+    while edge < max(image.shape[1:]) and math.prod(min(n, edge) for n in image.shape[1:]) < _BLOCK:
+        edge *= 2
+    values, code = _coding_of(array, image.dtype)
+    packed = Packed(tuple(image.shape), image.dtype, edge, values, np.empty(0, ROW), np.empty(0, np.uint8))
+    shuffle = blosc2.Filter.BITSHUFFLE if len(values) else blosc2.Filter.SHUFFLE
+    codec = blosc2.Codec.LZ4HC if len(values) or array.itemsize == 1 else blosc2.Codec.ZSTD
+    options = {"codec": codec, "clevel": 5, "filters": [shuffle], "filters_meta": [0], "nthreads": 1}
+    rows, data = [], bytearray()
+    for *_, place in packed.blocks_in((0, 0, 0), image.shape[1:]):
+        block, base = np.ascontiguousarray(array[place]), 0
+        if len(values):
+            block = code(block)
+            block -= (base := block.min())
+        raw = blosc2.compress2(block.data, typesize=block.itemsize, blocksize=block.nbytes, **options)
+        rows.append((len(data), len(raw), crc32(raw), base))
+        data += raw
+    return packed._replace(rows=np.array(rows, ROW), data=np.frombuffer(data, np.uint8))
+
+
+def _coding_of(array: Array, dtype: torch.dtype) -> tuple[Array, Callable[[Array], Array]]:
+    """A scan keeps its few distinct values when it is normalised. Their ranks compress far better than they do."""
+    bits = np.empty(0, np.uint8)
+    if array.itemsize in (2, 4, 8):
+        flat = array.view(f"u{array.itemsize}").ravel()
+        for part in (flat[:: max(1, len(flat) // (4 * _MOST_CODES))], flat):  # A sample settles most that have many.
+            if len(bits := np.unique(part)) > _MOST_CODES:
+                bits = bits[:0]
+                break
+    values = bits.view(array.dtype) if len(bits) else np.empty(0, array.dtype)
+    order = np.argsort(values_of(from_bits(values, dtype)), kind="stable")
+    ranks = np.argsort(order).astype(np.uint16)
+    return values[order], lambda block: ranks[bits.searchsorted(block.view(bits.dtype))]
+
+
+class PackedVoxels:
+    """The `Voxels` of packed blocks. From the first block that is damaged, those that `repair` gives stand in."""
+
+    def __init__(self, packed: Packed, repair: Callable[[], Voxels] | None = None) -> None:
+        self.packed, self.shape, self.dtype, self._repair = packed, packed.shape, packed.dtype, repair
+        self._unpacked: dict[int, Array] = {}
+        self._repaired: Voxels | None = None
+
+    def read(self, start: Triple, out: Array) -> None:
+        if self._repaired is not None:
+            return self._repaired.read(start, out)
+        values = self.packed.values
+        stored = np.empty(out.shape, np.uint16) if len(values) else out
+        for number, shape, in_block, in_box in self.packed.blocks_in(start, out.shape[1:]):
+            if (block := self._unpacked.get(number)) is None and (block := self._unpack(number, shape)) is None:
+                assert self._repair is not None
+                self._repaired = self._repair()
+                return self._repaired.read(start, out)
+            stored[in_box] = block[in_block]
+        if len(values):
+            planes = max(1, _BLOCK // math.prod(out.shape[2:]))  # NumPy widens the codes, best within the cache.
+            for channel, first in itertools.product(range(len(out)), range(0, out.shape[1], planes)):
+                part = channel, slice(first, first + planes)
+                values.take(stored[part], out=out[part], mode="wrap")
+        return None
+
+    def _unpack(self, number: int, shape: tuple[int, ...]) -> Array | None:
+        import blosc2
+
+        start, size, crc, base = self.packed.rows[number].item()
+        if crc32(raw := self.packed.data[start : start + size].data) != crc:
+            return None
+        blosc2.decompress2(raw, block := np.empty(shape, self.packed.stored_dtype), nthreads=1)
+        if base:
+            block += np.uint16(base)
+        if len(self._unpacked) >= _KEPT:
+            self._unpacked.pop(next(iter(self._unpacked)), None)
+        self._unpacked[number] = block
+        return block

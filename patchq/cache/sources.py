@@ -1,0 +1,62 @@
+"""Know an image by what its files hold, and read them for that only once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import time
+from pathlib import Path
+
+import xxhash
+
+from patchq.cache.container import MAGIC
+from patchq.files.members import members
+
+Stamps = tuple[tuple[str, int, int, int, int], ...]
+"""Each file's path, inode, size, modification time and change time."""
+
+_NOTE = re.compile(re.escape(MAGIC) + rb"([0-9a-f]{32})")
+
+
+def stamps_of(path: Path) -> Stamps:
+    stats = ((os.path.abspath(file), os.stat(file)) for file in members(path))
+    return tuple((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
+
+
+def content_of(stamps: Stamps, folder: Path | None) -> str:
+    """A digest of these files. This process remembers it, and a note in a cache's `folder` tells it to others."""
+    # A file that was changed within the present tick of its clock may change again and keep its times.
+    now = time.time_ns()
+    is_fresh = any(abs(now - changed) < (2e7 if changed % 10**9 else 2e9) for *_, changed in stamps)
+    return _hashed(stamps) if is_fresh else _remembered(stamps, folder)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _remembered(stamps: Stamps, folder: Path | None) -> str:
+    if folder is None:
+        return _hashed(stamps)
+    real = [(os.path.realpath(name), *rest) for name, *rest in stamps]
+    note = folder / f"{hashlib.sha256(ascii(real).encode()).hexdigest()[:40]}.patchq.source"
+    with contextlib.suppress(OSError):
+        if found := _NOTE.fullmatch(note.read_bytes()):
+            with contextlib.suppress(OSError):
+                note.touch()  # So that it is not pruned.
+            return found[1].decode()
+    digest = _hashed(stamps)
+    with contextlib.suppress(OSError):  # Whoever else writes it at this moment writes the same.
+        folder.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(MAGIC + digest.encode())
+    return digest
+
+
+def _hashed(stamps: Stamps) -> str:
+    digest = xxhash.xxh3_128()
+    for name, *_ in stamps:
+        with open(name, "rb", buffering=0) as file:
+            while chunk := file.read(1 << 18):
+                digest.update(chunk)
+            digest.update(file.tell().to_bytes(8, "little"))
+    return digest.hexdigest()
