@@ -175,6 +175,13 @@ def tensor_of(voxels: Voxels, start: Triple = ORIGIN, shape: Sequence[int] | Non
     return from_bits(box, voxels.dtype)
 
 
+def values_in(voxels: Voxels, start: Triple, size: Triple) -> Array:
+    """The `values_of` a box, to read and not to change."""
+    if isinstance(voxels, ArrayVoxels) and voxels.dtype is not torch.bfloat16:
+        return voxels.box(start, size)
+    return values_of(tensor_of(voxels, start, (voxels.shape[0], *size)))
+
+
 def contiguous(data: torch.Tensor) -> torch.Tensor:
     """`data.contiguous()`, but faster for a volume that is still in its file's order."""
     if data.is_contiguous():

@@ -96,7 +96,7 @@ def test_only_the_blocks_that_a_patch_needs_are_unpacked(folder, monkeypatch, wa
     )
     list(queue)
     counts = collections.Counter(unpacked)
-    assert 1 <= counts[torch.float32] <= 8 and counts[torch.uint8] <= 8 + 4 * 4  # And one plane, to place the patch.
+    assert 1 <= counts[torch.float32] <= 12 and counts[torch.uint8] <= 12  # Of 80 and 40.
 
 
 @pytest.mark.parametrize("place", [-1, -3000, 4100], ids=["label", "image", "table"])

@@ -22,11 +22,11 @@ _KEPT = 1024  # Unpacked blocks of one image, for the other patches of a visit.
 
 
 class Packed(NamedTuple):
-    """One image's blocks: cubes of `edge` voxels, cut short at its far faces, in C order of channel and place."""
+    """One image's blocks: each has the shape `block`, cut short at its far faces, in C order of channel and place."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    edge: int
+    block: Triple
     values: Array
     """Its distinct values, if the blocks hold codes into them, or else none."""
     rows: Array
@@ -38,20 +38,24 @@ class Packed(NamedTuple):
         return self.values.nbytes + self.rows.nbytes + self.data.nbytes
 
     @property
+    def counts(self) -> list[int]:
+        """How many blocks lie along each axis."""
+        return [-(-n // edge) for n, edge in zip(self.shape[1:], self.block, strict=True)]
+
+    @property
     def stored_dtype(self) -> np.dtype:
         return np.dtype(np.uint16) if len(self.values) else bits_dtype(self.dtype)
 
     def blocks_in(self, start: Triple, size: Sequence[int]) -> Iterator[tuple[int, tuple[int, ...], Any, Any]]:
         """Each block that a box meets: its number, its shape, and their common part in the block and in the box."""
-        edge = self.edge
         axes: list[list[Any]] = []
-        for first, length, whole in zip(start, size, self.shape[1:], strict=True):
+        for first, length, whole, edge in zip(start, size, self.shape[1:], self.block, strict=True):
             axes.append([])
             for corner in range(first // edge * edge, first + length, edge):
                 low, high = max(first, corner), min(first + length, corner + edge)
                 spans = slice(low - corner, high - corner), slice(low - first, high - first)
                 axes[-1].append((corner // edge, min(edge, whole - corner), *spans))
-        ni, nj, nk = (-(-n // edge) for n in self.shape[1:])
+        ni, nj, nk = self.counts
         for channel, *parts in itertools.product(range(self.shape[0]), *axes):
             (i, j, k), shape, in_block, in_box = zip(*parts, strict=True)
             yield ((channel * ni + i) * nj + j) * nk + k, shape, in_block, (channel, *in_box)
@@ -60,11 +64,9 @@ class Packed(NamedTuple):
 def pack(image: torch.Tensor) -> Packed:
     import blosc2  # It is slow to import, and most queues never need it.
 
-    array, edge = bits_of(image), 32
-    while edge < max(image.shape[1:]) and math.prod(min(n, edge) for n in image.shape[1:]) < _BLOCK:
-        edge *= 2
+    array = bits_of(image)
     values, code = _coding_of(array, image.dtype)
-    packed = Packed(tuple(image.shape), image.dtype, edge, values, np.empty(0, ROW), np.empty(0, np.uint8))
+    packed = Packed(tuple(image.shape), image.dtype, _block_for(array), values, np.empty(0, ROW), np.empty(0, np.uint8))
     shuffle = blosc2.Filter.BITSHUFFLE if len(values) else blosc2.Filter.SHUFFLE
     codec = blosc2.Codec.LZ4HC if len(values) or array.itemsize == 1 else blosc2.Codec.ZSTD
     options = {"codec": codec, "clevel": 5, "filters": [shuffle], "filters_meta": [0], "nthreads": 1}
@@ -78,6 +80,14 @@ def pack(image: torch.Tensor) -> Packed:
         rows.append((len(data), len(raw), crc32(raw), base))
         data += raw
     return packed._replace(rows=np.array(rows, ROW), data=np.frombuffer(data, np.uint8))
+
+
+def _block_for(array: Array) -> Triple:
+    """Long rows are copied fastest, and a sampler reads one plane of a label. A thin image gets wider blocks."""
+    block, shape = [16, 64 if array.itemsize == 1 else 32, 64], array.shape[1:]
+    while math.prod(map(min, block, shape)) < min(_BLOCK // 2, math.prod(shape)):
+        block = [2 * edge for edge in block]
+    return block[0], block[1], block[2]
 
 
 def _coding_of(array: Array, dtype: torch.dtype) -> tuple[Array, Callable[[Array], Array]]:

@@ -46,17 +46,17 @@ class Codec:
         tables = [[self._keep(array.view(np.uint8)) for array in (one.values, one.rows)] for one in packed.values()]
         self.checked_in_use = [self._keep(one.data) for one in packed.values()]
         described = {
-            name: [one.shape, self.encode(one.dtype), one.edge, *small, large]
+            name: [one.shape, self.encode(one.dtype), one.block, *small, large]
             for (name, one), small, large in zip(packed.items(), tables, self.checked_in_use, strict=True)
         }
         return {"subject": value, "packed": described}
 
     def decode_volume(self, value: Mapping[str, Any]) -> Volume:
         packed = {}
-        for name, (shape, dtype, edge, *numbers) in value.get("packed", {}).items():
+        for name, (shape, dtype, block, *numbers) in value.get("packed", {}).items():
             dtype, (values, rows, data) = self.decode(dtype), (self.blobs[number] for number in numbers)
             tables = values.copy().view(bits_dtype(dtype)), rows.copy().view(ROW)
-            packed[name] = PackedVoxels(Packed(tuple(shape), dtype, edge, *tables, data))
+            packed[name] = PackedVoxels(Packed(tuple(shape), dtype, tuple(block), *tables, data))
         return volume_of(self.decode(value["subject"]), packed)
 
     def encode(self, value: Any, in_history: bool = False) -> Any:

@@ -55,10 +55,10 @@ def _runs(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Iterator
 def _blocks(voxels: PackedVoxels, address: int, starts: Sequence[Triple], size: Triple) -> Iterator[tuple[range, int]]:
     """The same for compressed blocks, of which those along the last axis lie end to end."""
     packed, base = voxels.packed, voxels.packed.data.ctypes.data - address
-    rows = packed.rows.reshape(packed.shape[0], *(-(-n // packed.edge) for n in packed.shape[1:]))
-    needed = np.zeros(rows.shape, bool)
+    needed = np.zeros((packed.shape[0], *packed.counts), bool)
     for start in starts:
-        spans = (slice(max(a, 0) // packed.edge, -(-(a + n) // packed.edge)) for a, n in zip(start, size, strict=True))
+        axes = zip(start, size, packed.block, strict=True)
+        spans = (slice(max(first, 0) // edge, -(-(first + n) // edge)) for first, n, edge in axes)
         needed[(slice(None), *spans)] = True
     for first, end in np.flatnonzero(np.diff(needed.ravel(), prepend=False, append=False)).reshape(-1, 2):
         (low, *_), (high, length, *_) = packed.rows[first].item(), packed.rows[end - 1].item()

@@ -16,7 +16,7 @@ import torch
 
 from patchq.errors import SubjectError, error_like
 from patchq.records import Metadata
-from patchq.voxels import Array, Box, Triple, Voxels, contiguous, dimensions, tensor_of, values_of
+from patchq.voxels import Array, Box, Triple, Voxels, contiguous, dimensions, values_in, values_of
 
 _BAND, _LISTED = 16384, 4096  # Voxels.
 
@@ -94,7 +94,7 @@ class Weighted(Uniform):
         stratum = _pick(index.shares, draws[0])
         plane = _pick(index.planes[stratum], draws[1])
         (i, j, k), (_, height, depth) = self._centres(image.shape)
-        rows = values_of(tensor_of(image, (i + plane, j, k), (image.shape[0], 1, height, depth)))[:, 0]
+        rows = values_in(image, (i + plane, j, k), (1, height, depth))[:, 0]
         totals, value = index.planes[stratum], index.strata[stratum].item()
         if self._weights(rows[:, :0], value).dtype == bool:
             count = int(totals[plane] - (totals[plane - 1] if plane else 0))
