@@ -214,3 +214,11 @@ def test_a_change_now_and_then_is_cached(subjects, folder):
     for scale.factor in (2, 3, 4):
         stream(queue, 2)
         assert hits(queue) == 3
+
+
+def test_a_released_pickle_of_a_function_that_has_been_called_is_cached(subjects, folder):
+    step = cacheable(lambda subject: subject, 1)
+    digest = step.parameters().legacy_digest
+    released = object.__new__(type(step))
+    vars(released).update(transform=step.transform, version=1, _parameters=digest, _after_call=digest)
+    assert_same_off_cold_and_warm(subjects, folder, transform=released)

@@ -187,3 +187,22 @@ def test_a_note_that_was_cut_short_is_not_believed(subjects, folder):
         note.write_bytes(note.read_bytes()[:-9])
     sources._remembered.cache_clear()
     assert stream(queue := make_queue(subjects, cache_dir=folder)) == wanted and hits(queue) == 3
+
+
+def read_store(store):
+    return np.load(f"{store}/level/voxels.npy")[None], np.eye(4)
+
+
+def read_beside(header):
+    return np.load(f"{header}.npy")[None], np.eye(4)
+
+
+@pytest.mark.parametrize(("reader", "voxels"), [(read_store, "scan/level/voxels.npy"), (read_beside, "scan.npy")])
+def test_subjects_whose_paths_only_point_to_their_voxels_never_share_an_entry(tmp_path, folder, reader, voxels):
+    subjects = []
+    for index in range(2):
+        (path := tmp_path / str(index) / voxels).parent.mkdir(parents=True)
+        np.save(path, arrays(index)[0])
+        (scan := tmp_path / str(index) / "scan").touch()
+        subjects.append(tio.Subject(image=tio.ScalarImage(scan, reader=reader)))
+    assert_same_off_cold_and_warm(subjects, folder)

@@ -135,16 +135,18 @@ class Fingerprint:
         is_file = os.path.isfile(text)
         is_folder = not is_file and isinstance(text, PurePath) and os.path.isdir(text)
         self._note(type(text).__name__, str(text), (is_file or is_folder) and self._strict and self._file(Path(text)))
-        if is_file and not self._strict:
+        if self._strict:
+            return
+        if is_file:
             self._named.append(Path(text))
-        elif (
-            not self._strict and str(text).strip("./") and (is_folder or (os.sep in str(text) and os.path.isdir(text)))
-        ):
+        elif str(text).strip("./") and (is_folder or (os.sep in str(text) and os.path.isdir(text))):
             self.seen.opaque.append(f"the folder {text}")
 
     def _add_named_files(self) -> None:
         """A log would change the key at every call, and nothing tells it from a file that is read."""
-        writes = any(re.fullmatch(r"write.*|save.*|dump|to_csv|touch|[aw]b?\+?", word) for word in self.seen.words)
+        words = self.seen.words
+        writes = any(re.fullmatch(r"write.*|save.*|dump|to_csv|touch", word) for word in words)
+        writes |= "open" in words and not words.isdisjoint(("a", "ab", "w", "wb"))
         for path in dict.fromkeys(self._named):
             if writes or not os.access(path, os.R_OK):
                 self.seen.opaque.append(f"the file {path}, which it may write")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,9 @@ import torch
 
 from patchq.adapter import Image, Subject
 from patchq.adapter.steps import is_fixed, is_random, name_of, steps_of
-from patchq.adapter.subjects import attributes_of, images_of, loads_as_usual, own_reader, torchio_version
+from patchq.adapter.subjects import attributes_of, images_of, loads_as_usual, own_reader, paths_of, torchio_version
 from patchq.cache.fingerprint import Fingerprint, Uncertain
+from patchq.files.members import has_known_members
 
 _ASKS_FOR_THE_FOLDER = frozenset(
     "path PATH parent parents parts dirname split replace with_name with_stem with_suffix".split()  # noqa: SIM905
@@ -81,9 +83,11 @@ class Head:
         fingerprint = self._with_subject(Fingerprint(self.digest.encode(), notes=notes), subject)
         images, met = images_of(subject).values(), [one.seen for one in (*self.prints, fingerprint)]
         warnings += [warning for seen in met for warning in seen.opaque]
-        if self.sees_attributes or any(map(own_reader, images)):  # Users' code may go by where a file is.
-            by_folder = any(seen.words & _ASKS_FOR_THE_FOLDER for seen in met)
-            fingerprint.add(ascii([image["path" if by_folder else "stem"] for image in images]).encode())
+        is_users = self.sees_attributes or any(map(own_reader, images))  # Their code may go by where a file is.
+        if not all(map(_is_its_content, images)) or (is_users and any(s.words & _ASKS_FOR_THE_FOLDER for s in met)):
+            fingerprint.add(ascii([list(map(os.path.abspath, paths_of(image))) for image in images]).encode())
+        elif is_users:
+            fingerprint.add(ascii([image["stem"] for image in images]).encode())
         return fingerprint.digest()
 
     def legacy_key(self, subject: Subject) -> str | None:
@@ -149,6 +153,11 @@ class HeadWatch:
             self._changed = changed.keys() | (self._changed if epoch == self._epoch else set())
             self._head, self._epoch = head, epoch
         return self._head
+
+
+def _is_its_content(image: Image) -> bool:
+    """Whether the files that are hashed hold its voxels. To TorchIO's own reader, a folder is a DICOM series."""
+    return all(has_known_members(path) or (own_reader(image) is None and path.is_dir()) for path in paths_of(image))
 
 
 def _keeps_changing(step: Any) -> str:

@@ -23,16 +23,18 @@ class Parameters(NamedTuple):
 class Cacheable(Vouched):
     """A transform that its user has vouched for, with the version that they gave it."""
 
+    _left_at = ""
+    """Its digest after its latest call. A released pickle has none."""
+
     def __init__(self, transform: Callable[..., Any], version: str | int) -> None:
         self.transform, self.version = transform, version
-        self._after_call = ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.parameters()
         try:
             return self.transform(*args, **kwargs)
         finally:
-            self._after_call = Fingerprint(self.transform, strict=False).digest()
+            self._left_at = Fingerprint(self.transform, strict=False).digest()
 
     def __repr__(self) -> str:
         return f"cacheable({self.transform!r}, version={self.version!r})"
@@ -40,9 +42,9 @@ class Cacheable(Vouched):
     def parameters(self) -> Parameters:
         """They follow the user's changes, but not the transform's own bookkeeping."""
         now = Fingerprint(self.transform, strict=False)
-        if now.digest() != self._after_call:
+        if now.digest() != self._left_at:
             legacy, parts = Fingerprint(self.transform, strict=False, legacy=True), list(dict.fromkeys(now.seen.opaque))
-            self._after_call = now.digest()
+            self._left_at = now.digest()
             self._parameters = Parameters(
                 now.digest(),
                 None if legacy.seen.blind else legacy.digest(),

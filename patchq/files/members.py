@@ -10,6 +10,11 @@ from pathlib import Path
 _NIFTI = re.compile(r"(.*)\.(nii|hdr|img)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _DATA_FILE = re.compile(rb"^(?:data ?file *:|ElementDataFile *=) *(.*?)\r?$", re.IGNORECASE | re.MULTILINE)
 
+_KNOWN = frozenset(
+    """.nii .hdr .img .nrrd .nhdr .mha .mhd .mgh .mgz .par .rec .head .brik .mnc .gipl .mrc .vtk .dcm .tif .tiff .png
+    .jpg .jpeg .bmp .npy .npz .pt""".split()  # noqa: SIM905
+)
+
 Stamp = tuple[str, int, int, int]
 
 
@@ -30,6 +35,11 @@ def members(path: Path) -> list[Path]:
     if os.path.isdir(path):
         return sorted(file for file in path.iterdir() if file.is_file())
     return [path]
+
+
+def has_known_members(path: Path) -> bool:
+    """Whether it is of a format whose `members` are sure to hold its voxels. Another may only point to them."""
+    return extension(path) in _KNOWN
 
 
 def stamps(path: Path) -> tuple[Stamp, ...]:
