@@ -1,5 +1,8 @@
 import os
 
+# Before torch reads it. Threads that spin while they wait take the cores from the other test process.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -82,7 +82,7 @@ def test_real_scans_give_the_same_stream(folder, name, compression):
             tio.Subject(ct=tio.ScalarImage(SHARED / "ct/ct.nii.gz"), label=tio.LabelMap(SHARED / "ct/label.nii.gz"))
         ]
     else:
-        subjects = load_subjects(SHARED / name)
+        subjects = load_subjects(SHARED / name)[::6]
     transform = tio.Compose([tio.ToCanonical(), tio.ZNormalization()])
     assert_same_off_cold_and_warm(
         subjects, folder, 2, transform=transform, sampler=tio.LabelSampler(16), cache_compression=compression

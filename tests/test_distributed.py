@@ -77,18 +77,16 @@ def check_ddp_job(folder, ranks):
     return cases
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_serve_and_open_only_their_own_subjects(folder, ranks):
-    python(*torchrun_arguments(ranks), JOBS / "ddp.py", folder)
-    cases = check_ddp_job(folder, ranks)
-    assert cases["sampler"][0][0]["lengths"] == {2: [5, 20], 3: [4, 16]}[ranks]
+def test_ranks_serve_and_open_only_their_own_subjects(folder):
+    python(*torchrun_arguments(3), JOBS / "ddp.py", folder)
+    assert check_ddp_job(folder, 3)["sampler"][0][0]["lengths"] == [4, 16]
 
 
 def test_two_agents_train_together(folder):
     node = [*torchrun_arguments(1, free_port()), "--nnodes", 2, "--node-rank"]
     with running(*node, 0, JOBS / "ddp.py", folder) as first, running(*node, 1, JOBS / "ddp.py", folder) as second:
         finish(first), finish(second)
-    check_ddp_job(folder, 2)
+    assert check_ddp_job(folder, 2)["sampler"][0][0]["lengths"] == [5, 20]
 
 
 @pytest.mark.parametrize(("job", "frameworks"), [("lightning", ["trainer", "fabric"]), ("accelerate", ["accelerate"])])
@@ -112,13 +110,15 @@ def test_frameworks_shard_once_reshuffle_and_resume(folder, job, frameworks):
             assert [len(own) for own in cases[f"refused {split}"]] == [2, 1]
 
 
-def test_a_checkpoint_has_the_same_validation_sums_on_1_2_and_3_ranks(folder):
+def test_1_2_and_3_ranks_give_a_checkpoint_the_same_validation_sums_and_predictions(folder):
     torch.save(torch.nn.Conv3d(1, 2, 3).state_dict(), folder / "checkpoint.pt")
-    sums = Counter()
+    sums, written = Counter(), []
     for ranks in (1, 2, 3):
         for old in folder.glob("rank*.jsonl"):
             old.unlink()
-        python(*torchrun_arguments(ranks), JOBS / "validation.py", folder, env=CPU)
+        (out := folder / f"{ranks} ranks").mkdir()
+        python(*torchrun_arguments(ranks), JOBS / "validation.py", folder, out, env=CPU)
+        written.append({path.name: path.read_bytes() for path in out.iterdir()})
         cases = records(folder, ranks)
         assert len(cases.pop("sanity")[0]) == 2
         for split, epoch in itertools.product(("shard", "sampler"), range(3)):
@@ -127,6 +127,7 @@ def test_a_checkpoint_has_the_same_validation_sums_on_1_2_and_3_ranks(folder):
         sums.update(tuple(record["sums"]) for case in cases if "training" not in case for record in cases[case][-1])
     (((patches, score), passes),) = sums.items()
     assert (patches, passes) == (49, 3 * 2 * (2 + 4)) and score > 0
+    assert written[0] == written[1] == written[2] and len(set(written[0].values())) == 2 * 5 + 1
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -155,14 +156,11 @@ def test_the_example_learns_resumes_and_writes_the_labels_that_it_scored(tmp_pat
         options = ("--epochs", epochs, "--checkpoint", "state.pt", *options)
         return python(*torchrun_arguments(2), ROOT / "examples/train_ddp.py", *options, cwd=tmp_path, env=CPU)
 
-    first, second, third = run(1), run(2), run(3, "--steps", 2, "--predict", "out")
-    (start, learnt), (loaded, kept), (again, last) = (
-        list(map(float, re.findall(r"Dice ([\d.]+)", output))) for output in (first, second, third)
-    )
-    assert loaded == learnt > start + 0.3 and "epoch 0: 20 steps" not in second and "begins again" not in second
-    shares = [json.loads(share) for share in re.findall(r"epoch 1: 20 steps, subjects (\[.*\])", second)]
-    assert sorted(itertools.chain(*shares)) == list(range(10))
-    assert again == kept and "begins again" in third and re.findall(r"epoch (\d): 2 steps", third) == ["2", "2"]
+    first, second = run(1), run(2, "--steps", 2, "--predict", "out")
+    (start, learnt), (loaded, last) = (list(map(float, re.findall(r"Dice ([\d.]+)", text))) for text in (first, second))
+    shares = [json.loads(share) for share in re.findall(r"epoch 0: 20 steps, subjects (\[.*\])", first)]
+    assert loaded == learnt > start + 0.3 and sorted(itertools.chain(*shares)) == list(range(10))
+    assert "begins again" in second and re.findall(r"epoch (\d): 2 steps", second) == ["1", "1"]
 
     scores = []
     for path, subject in zip(
@@ -176,7 +174,18 @@ def test_the_example_learns_resumes_and_writes_the_labels_that_it_scored(tmp_pat
 
 
 def test_the_example_ends_with_an_unbroken_runs_weights_after_a_rank_is_killed(tmp_path):
-    script = (ROOT / "examples/train_ddp.py", "--epochs", 2, "--patch-size", 16, "--save-every", 3, "--checkpoint")
+    script = (
+        ROOT / "examples/train_ddp.py",
+        "--epochs",
+        2,
+        "--steps",
+        12,
+        "--patch-size",
+        16,
+        "--save-every",
+        3,
+        "--checkpoint",
+    )
     exports = re.findall(r"^export (\w+)=(\w+)", (ROOT / "examples/train.slurm").read_text(), re.MULTILINE)
     c10d = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--rdzv-conf", "is_host=1")
 

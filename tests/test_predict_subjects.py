@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 import torchio as tio
-from helpers import ROOT, Log, alive, eventually, frozen, make_queue, make_subjects, python, torchrun_arguments
+from helpers import Log, alive, eventually, frozen, make_queue, make_subjects
 from predictions import neighbourly, scan
 
 from patchq import SubjectError, World, cacheable, predict
@@ -118,14 +118,3 @@ def test_a_job_that_does_not_say_whether_to_shard_is_warned(monkeypatch, recwarn
     assert not recwarn
     with pytest.warns(UserWarning, match="will predict every subject"):
         assert len(results(make_subjects(3))) == 3
-
-
-def test_jobs_of_1_2_and_3_ranks_write_identical_files(tmp_path):
-    for index in (4, 3, 2, 1, 0):  # Each has its own number of windows.
-        make_subjects(index + 1, tmp_path, (12 + 5 * index, 11, 10))
-    written = []
-    for ranks in (1, 2, 3):
-        (out := tmp_path / f"{ranks} ranks").mkdir()
-        python(*torchrun_arguments(ranks), ROOT / "tests/jobs/predicting.py", tmp_path, out)
-        written.append({path.name: path.read_bytes() for path in out.iterdir()})
-    assert written[0] == written[1] == written[2] and len(set(written[0].values())) == 2 * 5 + 1

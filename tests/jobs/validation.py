@@ -1,14 +1,17 @@
-"""Scores one checkpoint in a plain loop and under Lightning, between weighted epochs of a fixed length."""
+"""Scores one checkpoint in a plain loop and under Lightning, between weighted epochs, and then predicts."""
 
 import datetime
 import logging
+import sys
 import warnings
+from pathlib import Path
 
 import lightning
 import torch
 import torch.distributed as dist
 import torchio as tio
 from common import FOLDER, UNEVEN, dataset, identities, note
+from predicting import write_predictions
 
 from patchq import Queue, ShardSampler, SubjectsLoader
 
@@ -74,3 +77,5 @@ for name, split in SPLITS.items():
     model, validation = Model(f"lightning {name}"), loader(evaluation=True, num_workers=1, **split)
     trainer.fit(model, training, validation)
     trainer.validate(model, validation, verbose=False)
+
+write_predictions(Path(sys.argv[2]))
