@@ -56,9 +56,11 @@ class Packed(NamedTuple):
                 spans = slice(low - corner, high - corner), slice(low - first, high - first)
                 axes[-1].append((corner // edge, min(edge, whole - corner), *spans))
         ni, nj, nk = self.counts
-        for channel, *parts in itertools.product(range(self.shape[0]), *axes):
-            (i, j, k), shape, in_block, in_box = zip(*parts, strict=True)
-            yield ((channel * ni + i) * nj + j) * nk + k, shape, in_block, (channel, *in_box)
+        for channel, (i, di, from_i, to_i), (j, dj, from_j, to_j), (k, dk, from_k, to_k) in itertools.product(
+            range(self.shape[0]), *axes
+        ):
+            number = ((channel * ni + i) * nj + j) * nk + k
+            yield number, (di, dj, dk), (from_i, from_j, from_k), (channel, to_i, to_j, to_k)
 
 
 def pack(image: torch.Tensor) -> Packed:

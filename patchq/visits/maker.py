@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -30,10 +31,12 @@ from patchq.transforms.deferred import Demand
 from patchq.visits import boxes
 from patchq.visits.caching import Loaded
 from patchq.visits.source import VolumeSource
-from patchq.voxels import PaddedVoxels, Triple
+from patchq.voxels import ORIGIN, PaddedVoxels, Triple, Voxels, copy_box
 
 if TYPE_CHECKING:
     from patchq.adapter.augment.warp import Surroundings
+
+_WARPS_REACH = 3  # Patches' worth of voxels, for a turn of some 10 degrees.
 
 
 class PatchMaker:
@@ -107,6 +110,10 @@ class OpenVisit:
         self._sampled: Iterator[Subject] = iter(())
         self._next_number = 0
         self._demand = maker.demand(visit)
+        if loaded.entry is not None and loaded.entry.is_compressed and self._needs_most_voxels():
+            with metrics.timing("read"):
+                own: dict[str, Voxels] = {name: copy_box(v, ORIGIN, v.shape) for name, v in self.volume.voxels.items()}
+            self.volume = self.volume._replace(voxels=own)
         if self._demand is not None and boxes.deferred_in(self.volume.voxels):
             followed = [maker.rule.image_name(self.volume.metadata)] if isinstance(maker.rule, Weighted) else []
             self.volume = boxes.ready_to_sample(self.volume, self._demand, followed, metrics)
@@ -162,6 +169,14 @@ class OpenVisit:
                     reshaped = {name for name, _ in before ^ _shapes_of(subject)}
                 patch = patch_of(self.visit.subject, subject, self.volume.metadata)
             yield patch._replace(reshaped=tuple(reshaped))
+
+    def _needs_most_voxels(self) -> bool:
+        """Whether unpacking the volume once costs less than unpacking for each patch."""
+        if (rule := self._maker.rule) is None:
+            return False
+        reach = 1 if self._maker.patch_transform is None else _WARPS_REACH
+        wanted = self.visit.quota * reach * math.prod(rule.size)
+        return all(wanted > math.prod(voxels.shape[1:]) for voxels in self.volume.voxels.values())
 
     def _sample(self, number: int) -> Subject:
         """Run a user's sampler. It may keep state, as a grid does, so earlier patches are drawn and dropped."""
