@@ -5,6 +5,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
+from helpers import make_subjects
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MPLBACKEND", "agg")
@@ -31,6 +32,17 @@ def one_thread():
 @pytest.fixture(params=[0, 2], ids=["in-process", "workers"])
 def workers(request):
     return request.param
+
+
+@pytest.fixture
+def subjects(tmp_path):
+    return make_subjects(3, tmp_path)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """For a cache."""
+    return tmp_path / "cache"
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "compressed"])

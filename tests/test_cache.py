@@ -24,16 +24,6 @@ from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoade
 from patchq.cache import container, readahead, upkeep
 
 
-@pytest.fixture
-def subjects(tmp_path):
-    return make_subjects(3, tmp_path)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "cache"
-
-
 def halve_in_place(subject):
     subject.image.data.div_(2)
     return subject

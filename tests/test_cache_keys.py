@@ -16,7 +16,6 @@ from helpers import (
     AFFINE,
     frozen,
     make_queue,
-    make_subjects,
     python,
     stream,
 )
@@ -24,16 +23,6 @@ from helpers import (
 from patchq import ArgumentError, cacheable
 
 LEVEL = 5
-
-
-@pytest.fixture
-def subjects(tmp_path):
-    return make_subjects(3, tmp_path)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "cache"
 
 
 def landmarks(top):

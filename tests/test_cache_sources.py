@@ -24,16 +24,6 @@ from patchq import cacheable
 from patchq.cache import sources
 
 
-@pytest.fixture
-def subjects(tmp_path):
-    return make_subjects(3, tmp_path)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "cache"
-
-
 def test_a_source_rewritten_with_the_same_size_and_mtime_is_noticed(tmp_path, folder):
     path = tmp_path / "image.nii"
     nib.save(nib.Nifti1Image(arrays(0)[0], AFFINE), path)

@@ -27,16 +27,6 @@ from patchq.cache import container, locks, upkeep
 from patchq.cli import app
 
 
-@pytest.fixture
-def subjects(tmp_path):
-    return make_subjects(3, tmp_path)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "cache"
-
-
 def test_four_processes_build_each_entry_once(tmp_path, folder):
     subjects, log, barrier = make_subjects(8, tmp_path), Log(tmp_path / "log"), multiprocessing.Barrier(4)
     expected = stream(make_queue(subjects))

@@ -25,11 +25,6 @@ from patchq.voxels import bits_of, tensor_of
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.uint8, torch.int16, torch.int64]
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "cache"
-
-
 def scans(shape=(70, 66, 45), count=2):
     noise = torch.Generator().manual_seed(0)
     images = [torch.randint(-100, 100, (1, *shape), generator=noise).short() for _ in range(count)]
