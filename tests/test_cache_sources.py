@@ -22,6 +22,7 @@ from helpers import (
 
 from patchq import cacheable
 from patchq.cache import sources
+from patchq.files.watching import watching
 
 
 def test_a_source_rewritten_with_the_same_size_and_mtime_is_noticed(tmp_path, folder):
@@ -196,3 +197,13 @@ def test_subjects_whose_paths_only_point_to_their_voxels_never_share_an_entry(tm
         (scan := tmp_path / str(index) / "scan").touch()
         subjects.append(tio.Subject(image=tio.ScalarImage(scan, reader=reader)))
     assert_same_off_cold_and_warm(subjects, folder)
+
+
+def test_using_the_cache_does_not_look_like_a_change_to_the_data(tmp_path):
+    """Work done ahead is dropped when a file that it read has changed, and the cache touches its own files."""
+    subjects, reads = make_subjects(2, tmp_path), {}
+    time.sleep(0.05)
+    with watching(reads):
+        list(make_queue(subjects, cache_dir=tmp_path / "cache"))
+    assert list((tmp_path / "cache").glob("*.source"))
+    assert {name for name in reads if name.startswith(str(tmp_path))} == set(map(str, tmp_path.glob("*.nii.gz")))

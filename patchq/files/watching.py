@@ -16,7 +16,8 @@ from patchq.files.members import stamps
 Reads = dict[str, tuple[float, int | None]]
 """For each file, the monotonic time just before it was read, and a digest of its stamps then."""
 
-_NOT_DATA = (".py", ".pyc", ".nbi", ".nbc", ".patchq")
+_NOT_DATA = (".py", ".pyc", ".nbi", ".nbc", ".patchq", ".patchq.source")
+"""Code, and the cache's own files, whose times change as they are used."""
 
 _reads: Reads | None = None
 
