@@ -2,7 +2,7 @@
 
 from patchq import old_names, testing
 from patchq.cache.vouching import cacheable
-from patchq.datasets.folders import load_subjects
+from patchq.datasets.listing import load_subjects
 from patchq.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
 from patchq.loader import SubjectsLoader
 from patchq.plan.schedule import Plan

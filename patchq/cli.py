@@ -6,15 +6,19 @@ import json
 import math
 import re
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from patchq.adapter import Subject
 from patchq.adapter.samplers import stock_sampler
+from patchq.adapter.subjects import images_of, is_label
 from patchq.cache import upkeep
-from patchq.datasets.folders import load_subjects
+from patchq.datasets.cases import Choices
+from patchq.datasets.listing import listing_of
 from patchq.errors import PatchqError
 from patchq.machine import pretty_size
 from patchq.plan.world import World
@@ -38,9 +42,23 @@ class Sampler(str, enum.Enum):
     foreground = "foreground"
 
 
+class Split(str, enum.Enum):
+    """The choices of `check --split`."""
+
+    train = "train"
+    test = "test"
+
+
+class Missing(str, enum.Enum):
+    """The choices of `check --missing`."""
+
+    error = "raise"
+    zeros = "zeros"
+
+
 @app.command()
 def check(
-    data: Annotated[Path, typer.Argument(help="A Decathlon folder, an nnU-Net raw folder, or a CSV or TSV table.")],
+    data: Annotated[Path, typer.Argument(help="A Decathlon or nnU-Net folder, a JSON datalist, or a table.")],
     patch_size: Annotated[str, typer.Option(help="One size, or three as in 96,96,48.")] = "96",
     world_size: Annotated[int, typer.Option(min=1, help="The number of ranks, which split as with shard=True.")] = 1,
     sampler: Annotated[Sampler | None, typer.Option(help="By default label, or uniform if there are none.")] = None,
@@ -50,27 +68,33 @@ def check(
     num_workers: Annotated[int, typer.Option(min=0, help="For each rank. With 0, the check uses spare cores.")] = 0,
     cache_compression: Annotated[bool, typer.Option("--cache-compression", help="Size a compressed cache.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    split: Annotated[Split, typer.Option(help="Which of a folder's or a datalist's cases.")] = Split.train,
+    channels: Annotated[list[str] | None, typer.Option(help="The columns to stack as image, as in t1,t2.")] = None,
+    labels: Annotated[list[str] | None, typer.Option(help="The columns that are label maps.")] = None,
+    missing: Annotated[Missing, typer.Option(help="With zeros, an empty image cell gives zeros.")] = Missing.error,
+    encoding: Annotated[str | None, typer.Option(help="That of the table or description.")] = None,
 ) -> None:
     """Report every problem in a dataset, and what a run will take. Exits with 1 if there are problems."""
     if not re.fullmatch(r"[1-9]\d{0,3}([,x× ]+[1-9]\d{0,3}){2}|[1-9]\d{0,3}", patch_size.strip()):
         raise typer.BadParameter("give one size, or three as in 96,96,48.", param_hint="--patch-size")
     sizes = tuple(map(int, re.findall(r"\d+", patch_size)))
     with _plain_errors():
-        subjects = load_subjects(data)
-        sampler = sampler or (Sampler.label if any("label" in subject for subject in subjects) else Sampler.uniform)
-        size = sizes * 3 if len(sizes) == 1 else sizes
-        patch_sampler = ForegroundSampler(size) if sampler is Sampler.foreground else stock_sampler(sampler.value, size)
+        choices = Choices(split.value, _names(channels), _names(labels), missing is Missing.zeros, encoding)
+        with warnings.catch_warnings(record=True) as guesses:
+            listing = listing_of(data, choices)
+        for guess in (guess for guess in guesses if str(guess.message) not in listing.faults):
+            typer.echo(f"Warning: {guess.message}", err=True)
         queue = Queue(
-            subjects,
+            listing.subjects,
             max_length,
             samples_per_volume,
-            patch_sampler,
+            _patch_sampler(sampler, sizes * 3 if len(sizes) == 1 else sizes, listing.subjects),
             num_workers=num_workers,
             seed=0,
             shard=World(0, world_size),
             cache_compression=cache_compression,
         )
-        report = run_check(engine_of(queue).setup(), 0, batch_size)
+        report = run_check(engine_of(queue).setup(), 0, batch_size, listing)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     raise typer.Exit(0 if report.ok else 1)
 
@@ -109,6 +133,23 @@ def clear(folder: Folder) -> None:
     with _plain_errors():
         entries, size = upkeep.remove(folder)
     print(f"Removed {entries} entries, {pretty_size(size)}")
+
+
+def _names(options: list[str] | None) -> tuple[str, ...]:
+    return tuple(name.strip() for option in options or () for name in option.split(",") if name.strip())
+
+
+def _patch_sampler(choice: Sampler | None, size: tuple[int, ...], subjects: list[Subject]) -> Any:
+    labels = [name for name, image in images_of(subjects[0]).items() if is_label(image)]
+    followed = "label" if "label" in labels else next(iter(labels), None)
+    if choice is None and followed is not None:
+        is_labelled = all(subject.get(f"has_{followed}", True) for subject in subjects)
+        choice = Sampler.label if is_labelled else Sampler.foreground
+    if choice is Sampler.foreground:
+        return ForegroundSampler(size, followed)
+    return (
+        stock_sampler("label", size, label_name=followed) if choice is Sampler.label else stock_sampler("uniform", size)
+    )
 
 
 def _total(entries: list[upkeep.Entry]) -> str:

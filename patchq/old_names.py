@@ -18,7 +18,7 @@ _MOVED = {
     "patchq.stats.Work": "patchq.stats.Metrics",
     "patchq.volumes.fingerprint.Cacheable": "patchq.cache.vouching.Cacheable",
     "patchq.volumes.fingerprint.cacheable": "patchq.cache.vouching.cacheable",
-    "patchq.volumes.folders.load_subjects": "patchq.datasets.folders.load_subjects",
+    "patchq.volumes.folders.load_subjects": "patchq.datasets.listing.load_subjects",
 }
 
 

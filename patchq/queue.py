@@ -265,7 +265,7 @@ class Queue(IterableDataset[Subject]):
         prepare(self._patchq.setup(), self._patchq.passes.notices.warn)
 
     def check(self, *, batch_size: int = 1) -> Report:
-        """Read every subject, then print and return every problem and what each rank will serve.
+        """Read every subject, then print and return every problem, the dataset's figures and each rank's epoch.
 
         Args:
             batch_size: For the steps and the memory in the report.

@@ -1,22 +1,19 @@
-"""`load_subjects`."""
+"""`load_subjects` on folders and datalists."""
 
 import json
 import math
 import shutil
 
+import nibabel as nib
 import numpy as np
 import pytest
+import tifffile
 import torchio as tio
-from helpers import ROOT, arrays, make_queue, make_subjects
+from helpers import ROOT, SHAPE, arrays, make_queue, make_subjects
+from layouts import IMAGE, LABEL, checked, describe, nifti, nnunet, summary, whole
+from PIL import Image
 
-from patchq import ArgumentError, SubjectError, load_subjects
-
-
-def summary(subjects):
-    return [
-        {key: (type(v), v.path) if isinstance(v, tio.Image) else v for key, v in subject.items()}
-        for subject in subjects
-    ]
+from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader, load_subjects, predict
 
 
 def test_a_decathlon_folder_loads_lazily_in_order_with_or_without_its_json(tmp_path):
@@ -55,80 +52,6 @@ def test_an_nnunet_folder_stacks_its_channels(tmp_path, described):
         list(make_queue(load_subjects(tmp_path)))
 
 
-CLEAN = """id,image,label,t2,brain_mask,num_samples,age,site,code
-007,a/1.nii.gz,a/l1.nii.gz,a/t1.mha,a/m1.nii,3,61.5,Zürich,01
-12,a/2.nii.gz,a/l2.nii.gz,a/t2.mha,a/m2.nii,,40,Bern,2
-"""
-HEADER, BODY = CLEAN.split("\n", 1)
-SAVED = {
-    "clean": CLEAN.encode(),
-    "semicolons": CLEAN.replace(",", ";").replace("61.5", "61,5").encode(),
-    "tabs": CLEAN.replace(",", "\t").encode(),
-    "BOM": CLEAN.encode("utf-8-sig"),
-    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 without BOM": CLEAN.encode("utf-16-be"),
-    "Windows code page": CLEAN.encode("cp1252"),
-    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
-    "CR": CLEAN.replace("\n", "\r").encode(),
-    "blank rows": CLEAN.replace("\n", "\n\n,,,,\n  \n").encode(),
-    "title": f"Study 12, exported in May\nsep=,\n\n{CLEAN}".encode(),
-    "header case and spaces": f"{HEADER.upper().replace(',', ' , ').replace('_', ' ')}\n{BODY}".encode(),
-    "spaces and quotes": "\n".join(", ".join(f'"{c}"' for c in r.split(",")) for r in CLEAN.splitlines()).encode(),
-    "trailing commas": CLEAN.replace("\n", ",,\n").encode(),
-    "pandas": f",{HEADER}\n".encode()
-    + "".join(f"{i},{r}\n" for i, r in enumerate(BODY.replace(",3,", ",3.0,").splitlines())).encode(),
-    "backslashes": CLEAN.replace("/", "\\").encode(),
-    "macOS litter": f"{CLEAN}0,a/._1.nii.gz,a/._l1.nii.gz\n".encode(),
-}
-
-
-@pytest.mark.parametrize("data", SAVED.values(), ids=SAVED)
-def test_a_table_reads_the_same_however_it_was_saved(tmp_path, data):
-    (tmp_path / "table.csv").write_bytes(data)
-    images = [
-        {
-            "image": (tio.ScalarImage, tmp_path / f"a/{n}.nii.gz"),
-            "label": (tio.LabelMap, tmp_path / f"a/l{n}.nii.gz"),
-            "t2": (tio.ScalarImage, tmp_path / f"a/t{n}.mha"),
-            "brain_mask": (tio.LabelMap, tmp_path / f"a/m{n}.nii"),
-        }
-        for n in (1, 2)
-    ]
-    assert summary(load_subjects(tmp_path / "table.csv")) == [
-        {"id": "007", **images[0], "num_samples": 3, "age": 61.5, "site": "Zürich", "code": "01"},
-        {"id": "12", **images[1], "age": 40.0, "site": "Bern", "code": "2"},
-    ]
-
-
-def test_a_number_that_is_missing_is_nan(tmp_path):
-    (tmp_path / "table.csv").write_text("image,age\n1.nii,3\n2.nii,\n3.nii,NA")
-    first, *others = load_subjects(tmp_path / "table.csv")
-    assert first["age"] == 3 and [math.isnan(subject["age"]) for subject in others] == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("scan,label\n1.nii,2.nii", "no header row with a column named image"),
-        ("image,label\n", "row 1: no subjects"),
-        ("image,Label,label\n1.nii,2.nii,3.nii", "row 1: two columns are named label"),
-        ("image,label\n\n1.nii,2.nii\n3.nii,", "row 4: label is empty"),
-        ("image,label\n1.nii,2.nii\nTotal,1", "row 3: image is 'Total'"),
-        ("image,age\n1.nii,61,5", "row 2: '5' lies past the last column"),
-        ("image,num_samples\n1.nii,2.5", "row 2: num_samples is '2.5'"),
-        ("image,num_samples\n1.nii,1.000", "row 2: num_samples is '1.000'"),
-        ("image,num_samples\n1.nii,-1", "row 2: num_samples is '-1'"),
-        ("image;volume\n1.nii;1,250", "row 2: the comma in volume '1,250' may mark decimals or thousands"),
-        ('image,note\n1.nii,"open\n2.nii,x\n', "row 2: a quote"),
-        ("PK\3\4", "Save the table as CSV"),
-    ],
-)
-def test_an_ambiguous_table_gets_its_row_and_cause(tmp_path, text, message):
-    (tmp_path / "table.csv").write_text(text)
-    with pytest.raises(ArgumentError, match=message):
-        load_subjects(tmp_path / "table.csv")
-
-
 def test_a_path_that_is_no_dataset_says_what_is_expected(tmp_path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         load_subjects(tmp_path / "absent")
@@ -136,4 +59,146 @@ def test_a_path_that_is_no_dataset_says_what_is_expected(tmp_path):
         load_subjects(tmp_path)
     (tmp_path / "dataset.json").write_text('{"training": [}')
     with pytest.raises(ArgumentError, match=r"not valid JSON.*line 1"):
+        load_subjects(tmp_path)
+
+
+def test_the_test_split_comes_from_its_folder_or_its_list_with_or_without_labels(tmp_path):
+    nifti(nnunet(tmp_path / "nn", channels=2) / "imagesTs/z_0000.nii.gz", IMAGE)
+    nifti(tmp_path / "nn/imagesTs/z_0001.nii.gz", IMAGE + 1)
+    (subject,) = load_subjects(tmp_path / "nn", split="test")
+    assert list(subject) == ["image"] and np.array_equal(subject.image.numpy(), [IMAGE, IMAGE + 1])
+    assert checked(tmp_path / "nn", "--split", "test")["ok"]
+    label = nifti(tmp_path / "nn/labelsTs/z.nii.gz", LABEL)
+    assert load_subjects(tmp_path / "nn", split="test")[0].label.path == label
+    for key, cases in (("test", ["./t/2.nii", "./t/1.nii"]), ("testing", [{"image": "t/2.nii"}, {"image": "t/1.nii"}])):
+        subjects = load_subjects(describe(tmp_path, training=[], **{key: cases}), split="test")
+        assert summary(subjects) == [{"image": (tio.ScalarImage, tmp_path / f"t/{n}.nii")} for n in (1, 2)]
+    with pytest.raises(ArgumentError, match=r"no test images\. It needs imagesTs"):
+        load_subjects(ROOT / "data_samples", split="test")
+
+
+def test_a_datalist_keeps_its_other_images_and_values_in_forms_that_share_a_batch(tmp_path):
+    files = {name: nifti(tmp_path / f"{name}.nii", data).name for name, data in (("image", IMAGE), ("label", LABEL))}
+    files |= {"pet": nifti(tmp_path / "pet.nii", IMAGE + 1).name, "Tumour_Mask": "label.nii"}
+    cases = [
+        {**files, "fold": 3, "kg": 70, "site": "Bern", "box": [1, 2], "tags": ["a"], "prior": "absent.nii", "keys": 1},
+        {**files, "fold": 4, "box": [3, 4], "tags": ["a", "b"], "prior": "pet.nii", "keys": 2},
+    ]
+    with pytest.warns(UserWarning) as said:
+        subjects = load_subjects(describe(tmp_path, training=cases))
+    assert [str(one.message).split(": ")[1].split()[0] for one in said] == ["tags", "prior", "'keys'"]
+    (batch,) = SubjectsLoader(
+        make_queue(subjects, 2, 1, tio.UniformSampler(SHAPE), shuffle_subjects=False, shuffle_patches=False), 2
+    )
+    order = batch["fold"].argsort().tolist()
+    assert [(batch["site"][n], batch["tags"][n]) for n in order] == [("Bern", '["a"]'), ("", '["a", "b"]')]
+    assert batch["kg"][order[0]] == 70 and math.isnan(batch["kg"][order[1]]) and subjects[1]["box"] == [3, 4]
+    assert np.array_equal(batch["pet"]["data"][0, 0], IMAGE + 1) and batch["Tumour_Mask"]["type"] == ["label"] * 2
+    with pytest.warns(UserWarning):
+        stacked = load_subjects(tmp_path, channels=["pet", "image"])[0]
+    assert "pet" not in stacked and np.array_equal(stacked.image.numpy(), [IMAGE + 1, IMAGE])
+
+
+def test_unlabelled_cases_of_a_folder_or_a_list_get_zeros_on_request(tmp_path):
+    (nnunet(tmp_path / "nn") / "labelsTr/b.nii.gz").unlink()
+    cases = [{"image": f"nn/imagesTr/{case}_0000.nii.gz"} for case in "ab"]
+    describe(tmp_path, training=[cases[0] | {"label": "nn/labelsTr/a.nii.gz"}, cases[1]])
+    with pytest.raises(ArgumentError, match='without the paths "image" and "label"'):
+        load_subjects(tmp_path)
+    for folder in (tmp_path, tmp_path / "nn"):
+        labelled, unlabelled = map(whole, load_subjects(folder, missing="zeros"))
+        assert (labelled["has_label"], unlabelled["has_label"]) == (True, False)
+        assert np.array_equal([labelled.label.numpy()[0], unlabelled.label.numpy()[0]], [LABEL, 0 * LABEL])
+
+
+def test_an_analyze_pair_is_one_subject(tmp_path):
+    for part, data in (("imagesTr", IMAGE), ("labelsTr", LABEL)):
+        nib.save(nib.Nifti1Pair(data, np.eye(4)), describe(tmp_path) / part / "a.hdr")
+    (subject,) = load_subjects(tmp_path)
+    assert np.array_equal(whole(subject).label.numpy()[0], LABEL)
+
+
+def test_the_colours_of_one_file_count_as_nnunets_channels_and_a_lost_file_is_still_missed(tmp_path):
+    colours = np.random.default_rng(0).integers(0, 255, (10, 12, 4), np.uint8)
+    describe(tmp_path, file_ending=".png", channel_names=dict(enumerate("RGBI")))
+    Image.fromarray(colours[..., :3]).save(tmp_path / "imagesTr/a_0000.png")
+    Image.fromarray(LABEL[:, :10, 4].T).save(tmp_path / "labelsTr/a.png")
+    assert [path.name for path in load_subjects(tmp_path)[0].image.path] == ["a_0000.png", "a_0001.png"]
+    Image.fromarray(colours[..., 3]).save(tmp_path / "imagesTr/a_0001.png")
+    assert np.array_equal(whole(load_subjects(tmp_path)[0], (12, 10, 1)).image.numpy()[..., 0], colours.T)
+
+
+def test_a_tiffs_spacing_is_read_in_its_arrays_order_and_a_new_one_misses_the_cache(tmp_path):
+    describe(tmp_path, file_ending=".tif", channel_names={"0": "cells"})
+    tifffile.imwrite(tmp_path / "imagesTr/a_0000.tif", IMAGE.T)
+    tifffile.imwrite(tmp_path / "labelsTr/a.tif", LABEL.T)
+    for pages in (5, 7):
+        (tmp_path / "imagesTr/a.json").write_text(json.dumps({"spacing": [pages, 2, 0.5]}))
+        patch = whole((subjects := load_subjects(tmp_path))[0], cache_dir=tmp_path / "cache")
+        assert patch.image.spacing == patch.label.spacing == (0.5, 2, pages)
+    assert np.array_equal(patch.image.numpy()[0], IMAGE)
+    assert next(iter(predict(lambda x: x, subjects, 8, progress=False)))[1].spacing == (0.5, 2, 7)
+    (tmp_path / "labelsTr/a.json").write_text('{"spacing": [1, 0, 1]}')
+    with pytest.raises(ArgumentError, match=r'labelsTr/a\.json has no "spacing" of three numbers'):
+        load_subjects(tmp_path)
+
+
+def test_nnunets_first_version_and_its_paths_with_variables(tmp_path, monkeypatch):
+    old = [{"image": f"./imagesTr/{case}.nii.gz", "label": f"./labelsTr/{case}.nii.gz"} for case in "ab"]
+    expected = summary(load_subjects(nnunet(tmp_path / "one", channels=2)))
+    assert summary(load_subjects(describe(tmp_path / "one", modality={"0": "T1", "1": "T2"}, training=old))) == expected
+    listed = {
+        case: {
+            "images": [f"$RAW/imagesTr/{case}_000{n}.nii.gz" for n in "01"],
+            "label": f"${{RAW}}/labelsTr/{case}.nii.gz",
+        }
+        for case in "ba"
+    }
+    describe(tmp_path / "two", file_ending=".nii.gz", dataset=listed)
+    with pytest.raises(ArgumentError, match="Set the environment variable RAW"):
+        load_subjects(tmp_path / "two")
+    monkeypatch.setenv("RAW", str(tmp_path / "one"))
+    assert summary(load_subjects(tmp_path / "two")) == expected
+
+
+@pytest.mark.parametrize(("options", "centres"), [({}, {1}), ({"ignore": ()}, {1, 2}), ({"ignore": 1}, {2})])
+def test_the_ignore_label_is_avoided_unless_the_sampler_is_told_otherwise(tmp_path, options, centres):
+    subjects = load_subjects(nnunet(tmp_path, labels={"background": 0, "organ": 1, "ignore": 2}))
+    sampler = ForegroundSampler(1, foreground=1, **options)
+    queues = [make_queue(subjects, 40, 20, sampler, tio.ToCanonical(), cache_dir=tmp_path / "cache") for _ in range(2)]
+    for patches in (*queues, sampler(subjects[0], 40)):
+        assert {(int(patch.label.data), patch["ignore_label"]) for patch in patches} == {(n, 2) for n in centres}
+
+
+def test_files_of_another_ending_are_not_dropped_in_silence(tmp_path):
+    nifti(nnunet(tmp_path) / "imagesTr/c_0000.nii", IMAGE)
+    with pytest.warns(UserWarning, match=r"file_ending is '\.nii\.gz'.* leaves out 1 of .*c_0000\.nii'"):
+        assert len(load_subjects(tmp_path)) == 2
+    with pytest.raises(ArgumentError, match=r"file_ending is '\.nrrd'.* leaves out 3 of"):
+        load_subjects(describe(tmp_path, file_ending=".nrrd"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param("[" * 100_000, "nested more than 100 deep", id="too deep to parse"),
+        pytest.param('{"a": ' + "[" * 100 + "]" * 100 + "}", "nested more than 100 deep", id="too deep"),
+        pytest.param('{"numTraining": ' + "9" * 5000 + "}", "not valid JSON", id="a vast number"),
+        ('{"file_ending": ".nii", "channel_names": 3}', "channel_names in"),
+        ('{"training": [3]}', "has a case without"),
+        ('{"training": [{"image": "a.nii", "label": 1}]}', "has a case without"),
+        ('{"training": [{"fold": 1}]}', "has no training images"),
+    ],
+)
+def test_a_senseless_description_is_named(tmp_path, text, message):
+    (tmp_path / "dataset.json").write_text(text)
+    with pytest.raises(ArgumentError, match=message) as caught:
+        load_subjects(tmp_path)
+    assert "dataset.json" in str(caught.value)
+
+
+def test_a_case_that_a_repeated_key_hides_is_announced(tmp_path):
+    case = '"a": {"images": ["a_0000.nii"], "label": "a.nii"}'
+    (tmp_path / "dataset.json").write_text(f'{{"file_ending": ".nii", "dataset": {{{case}, {case}}}}}')
+    with pytest.warns(UserWarning, match="the key 'a' twice"):
         load_subjects(tmp_path)

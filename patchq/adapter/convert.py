@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,12 @@ def stem_of(metadata: Metadata) -> str:
     """The name of the first image's first file, without its ending. It is empty for an image in memory."""
     stem = next(iter(metadata.images.values())).items["stem"]
     return str(stem[0] if isinstance(stem, list) else stem)
+
+
+def files_of(image: ImageMetadata) -> list[Path]:
+    """Those that it was read from. An image that was made in memory has none."""
+    path = image.attributes.get("path")
+    return [] if path is None else [path] if isinstance(path, Path) else list(path)
 
 
 def crops_of(volume: Metadata, size: Triple, pad_value: float | str | None = 0) -> Metadata:

@@ -10,7 +10,7 @@ import torch
 import torchio as tio
 
 from patchq.adapter.steps import Vouched, children_of, is_random, name_of
-from patchq.adapter.subjects import images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
+from patchq.adapter.subjects import added_to_files, images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
 from patchq.errors import SubjectError, error_like
 from patchq.records import Grid, ImageMetadata
 
@@ -24,6 +24,8 @@ def grid_of(subject: tio.Subject, name: str) -> Grid:
         raise missing_image(name, images)
     if not loads_as_usual(subject):
         subject.load()
+    elif added_to_files(images[name]) is not None:
+        images[name].load()
     elif not is_loaded(images[name]):
         images[name].path = paths_of(images[name])[0]  # Each further file is a channel on the same grid.
     return Grid(images[name].spatial_shape, np.array(images[name].affine, np.float64))

@@ -13,6 +13,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,36 @@ import torch
 import torchio as tio
 from torchio.data import io
 
-from patchq.adapter.subjects import assemble, own_reader, torchio_release
+from patchq.adapter.subjects import added_to_files, assemble, is_loaded, own_reader, paths_of, torchio_release
 from patchq.errors import PatchqError, SubjectError, error_like
-from patchq.files import watching
-from patchq.files.integrity import verify, verify_checksums
-from patchq.files.members import is_shadowed, members
+from patchq.files import dicom, watching
+from patchq.files.geometry import channels_apart
+from patchq.files.integrity import verify
+from patchq.files.members import extension, is_shadowed, members
 from patchq.files.nifti import read_nifti
+from patchq.files.streams import verify_checksums
 from patchq.stats import Metrics
 
 Reader = Callable[[tio.Image, Path], Any]
 
-_visit: ContextVar[tuple[Metrics, bool] | None] = ContextVar("checked_reads", default=None)
+
+@dataclass
+class _Reads:
+    """One visit's reads."""
+
+    metrics: Metrics
+    thorough: bool
+    first_channel: tuple[Path, Any] | None = None
+    """The first file of the latest image that has several, and its affine."""
+
+    def compare(self, files: list[Path], path: Path, data: torch.Tensor, affine: Any) -> None:
+        if path == files[0]:
+            self.first_channel = path, affine
+        elif self.first_channel is not None and self.first_channel[0] == files[0]:
+            self.metrics.warnings += channels_apart(data.shape[1:], self.first_channel, (path, affine))
+
+
+_visit: ContextVar[_Reads | None] = ContextVar("checked_reads", default=None)
 """What the visit in this thread asked for. To other threads the wrapper is transparent."""
 
 
@@ -49,28 +69,30 @@ class _CheckedReader:
     def __call__(self, image: tio.Image, path: Path) -> Any:
         if (visit := _visit.get()) is None:
             return self.original(image, path)
-        metrics, thorough = visit
         try:
-            with metrics.timing("read"):
-                return _read(self.original, image, Path(path), metrics, thorough)
+            with visit.metrics.timing("read"):
+                data, affine = _read(self.original, image, Path(path), visit.metrics, visit.thorough)
         except PatchqError:
             raise
         except Exception as error:
             message = f"{path} cannot be read ({type(error).__name__}: {error}). Restore or convert the file."
             raise error_like(SubjectError, type(error), message) from error
+        if isinstance(image.path, list):
+            visit.compare(image.path, Path(path), data, affine)
+        return data, affine
 
 
 @contextlib.contextmanager
 def checked_reads(metrics: Metrics, thorough: bool = False) -> Iterator[None]:
     """Verify and time each file that TorchIO reads in this block, and name it in any error.
 
-    A file that a user's own reader reads has its gzip checksums verified only if this is `thorough`.
+    A file that a user's own reader reads has its checksums verified only if this is `thorough`.
     """
     with _CheckedReader.swapping:
         found = tio.Image.read_and_check
         wrapper = tio.Image.read_and_check = found if isinstance(found, _CheckedReader) else _CheckedReader(found)
         wrapper.users += 1
-    token = _visit.set((metrics, thorough))
+    token = _visit.set(_Reads(metrics, thorough))
     try:
         yield
     finally:
@@ -90,23 +112,43 @@ def _read(original: Reader, image: tio.Image, path: Path, metrics: Metrics, thor
                 verify_checksums(path)
         return original(image, path)
     metrics.warnings += verify(path)
-    stand_in = assemble(type(image), {**image}, {**vars(image), "reader": _read_stock})
-    if not is_shadowed(path):
-        return original(stand_in, path)
-    verify_checksums(path)  # Here, so that an error names the file and not its link.
-    with tempfile.TemporaryDirectory(prefix="patchq-") as alone:
-        for file in members(path):
-            Path(alone, file.name).symlink_to(file.absolute())
-        return original(stand_in, Path(alone, path.name))
+    added = added_to_files(image)
+    reader = _read_stock if added is None else functools.partial(added, read=_read_stock)
+    return original(assemble(type(image), {**image}, {**vars(image), "reader": reader}), path)
 
 
 def _read_stock(path: Path) -> Any:
-    """What TorchIO's own reader gives. A release newer than those known here reads every file itself."""
+    """What TorchIO's own reader gives, unless that is wrong. A release newer than any known here reads NIfTI."""
+    if path.is_dir():
+        if not (series := dicom.series_in(path)).itk_may_misread:
+            return io.read_image(path)
+        data, affine = io.sitk_to_nib(dicom.read_series(series), keepdim=True)
+        return torch.as_tensor(io.check_uint_to_int(data)), affine
+    if is_shadowed(path):
+        verify_checksums(path)  # Here, so that an error names the file and not its link.
+        with tempfile.TemporaryDirectory(prefix="patchq-") as alone:
+            for file in members(path):
+                Path(alone, file.name).symlink_to(file.absolute())
+            return _read_stock(Path(alone, path.name))
     if torchio_release() <= (1, 2) and (found := read_nifti(path)) is not None:
         data, facts = found
         return torch.from_numpy(io.check_uint_to_int(data)), io.get_ras_affine_from_sitk(facts)
     verify_checksums(path)
     return io.read_image(path)
+
+
+def doubts_from_headers(image: tio.Image) -> list[str] | None:
+    """The warnings that reading an image would give. None if TorchIO's own reader may get it wrong."""
+    if is_loaded(image) or own_reader(image) is not None:
+        return []
+    files = paths_of(image)
+    if any(file.is_dir() and dicom.series_in(file).itk_may_misread for file in files):
+        return None
+    doubts = [doubt for file in files if file.is_dir() or extension(file) == ".dcm" for doubt in verify(file)]
+    if len(files) > 1 and not any(file.is_dir() for file in files):
+        first, *others = ((file, io.read_affine(file)) for file in files)
+        doubts += [doubt for other in others for doubt in channels_apart(io.read_shape(files[0])[1:], first, other)]
+    return doubts
 
 
 # Another thread may hold the lock at the moment of a fork.

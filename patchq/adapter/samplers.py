@@ -37,8 +37,8 @@ def name_of_map(sampler: Any) -> str | None:
     return getattr(sampler, "probability_map_name", None)
 
 
-def stock_sampler(kind: str, size: Sequence[int]) -> Any:
-    return _KINDS[kind](size)
+def stock_sampler(kind: str, size: Sequence[int], **arguments: Any) -> Any:
+    return _KINDS[kind](size, **arguments)
 
 
 def needs_one_space(sampler: Any) -> bool:

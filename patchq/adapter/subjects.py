@@ -17,6 +17,7 @@ import torchio as tio
 from torchio.data.io import read_image
 
 from patchq.adapter.history import shared_arrays
+from patchq.adapter.readers import Reader
 from patchq.errors import SubjectError, error_like
 from patchq.voxels import contiguous
 
@@ -51,9 +52,9 @@ def new_subject(items: Mapping[str, Any]) -> tio.Subject:
     return tio.Subject(items)
 
 
-def lazy_image(path: Path | list[Path], *, is_label: bool) -> tio.Image:
+def lazy_image(path: Path | list[Path], *, is_label: bool, reader: Reader | None = None) -> tio.Image:
     """An image whose files need not exist yet. Older TorchIO has no way to skip that check."""
-    image = (tio.LabelMap if is_label else tio.ScalarImage)(os.sep)
+    image = (tio.LabelMap if is_label else tio.ScalarImage)(os.sep, reader=reader or read_image)
     image.path = path
     image.update(path=str(path), stem=tio.utils.get_stem(path))
     return image
@@ -84,14 +85,29 @@ def is_loaded(image: tio.Image) -> bool:
 
 def own_reader(image: tio.Image) -> Any:
     """The reader that its user gave it, or None."""
-    return None if image.reader is read_image else image.reader
+    return None if image.reader is read_image or isinstance(image.reader, Reader) else image.reader
+
+
+def added_to_files(image: tio.Image) -> Reader | None:
+    """The reader that `load_subjects` gave it, or None."""
+    return image.reader if isinstance(image.reader, Reader) else None
+
+
+def is_label(image: tio.Image) -> bool:
+    return bool(image["type"] == tio.LABEL)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether an item of this name would hide something that a subject needs."""
+    return name in (HISTORY, tio.LOCATION) or callable(getattr(tio.Subject, name, None))
 
 
 def facts_of(image: tio.Image) -> ImageFacts:
+    added = added_to_files(image)
     return ImageFacts(
         list(image),
         image["path"],
-        (image["type"], image.check_nans),
+        (image["type"], image.check_nans, *([] if added is None else [added.zeros, added.spacing])),
         [image["data"], image["affine"]] if is_loaded(image) else None,
         [item for item in (*image.items(), *vars(image).items()) if item[0] not in _IMAGE_FIELDS],
     )

@@ -88,7 +88,7 @@ class Codec:
             parts = self.encode(dict(value.items())), self.encode(subjects.attributes_of(value), in_history=True)
             return ["subject", kind.__qualname__, *parts]
         if self._classes.get(kind.__qualname__) is kind and (
-            subjects.is_loaded(value) or subjects.own_reader(value) is None
+            subjects.is_loaded(value) or not (subjects.own_reader(value) or subjects.added_to_files(value))
         ):
             return ["image", kind.__qualname__, self.encode({**value}), self.encode(subjects.image_attributes(value))]
         raise Uncertain(f"it holds a {kind.__qualname__}, which cannot be stored without pickle")

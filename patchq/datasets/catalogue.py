@@ -18,8 +18,10 @@ from patchq.adapter.datasets import REPLACEABLE, Origin, listed_subjects
 from patchq.adapter.subjects import images_of, paths_of, voxels
 from patchq.errors import ArgumentError, error_like, whole_number
 from patchq.plan.shuffle import Ints
+from patchq.records import Metadata
 
 NUM_SAMPLES = "num_samples"
+IGNORE_LABEL = "ignore_label"
 
 
 class Catalogue:
@@ -74,8 +76,7 @@ class Catalogue:
 
     def files(self, index: int) -> list[str]:
         subject = self.subjects[index]
-        images = [] if subject is None else images_of(subject).values()
-        return [str(path) for image in images for path in paths_of(image)]
+        return [] if subject is None else list(files_in(subject))
 
     def name(self, index: int) -> str:
         files = self.files(index)
@@ -99,6 +100,16 @@ class Catalogue:
             "dataset files (hash)": _digest(repr(names).encode()),
             "patch counts (hash)": _digest(self.counts.astype("<i8").tobytes()),
         }
+
+
+def files_in(subject: Subject) -> tuple[str, ...]:
+    return tuple(str(path) for image in images_of(subject).values() for path in paths_of(image))
+
+
+def ignored_in(subject: Metadata, name: str) -> int | None:
+    """The value that marks unlabelled voxels in the label map `name`, if the subject says."""
+    value = subject.items.get(IGNORE_LABEL)
+    return value if name == "label" and isinstance(value, int) else None
 
 
 def parts_of(dataset: Any) -> list[Any]:

@@ -1,125 +1,113 @@
-"""Subjects from the field's two folder layouts, or from a table."""
+"""The cases in an `imagesTr` and a `labelsTr` folder, as nnU-Net and the Decathlon name their files."""
 
 from __future__ import annotations
 
-import json
+import math
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 
-from patchq.adapter import Subject
-from patchq.adapter.subjects import lazy_image, new_subject
-from patchq.datasets.tables import IMAGE_FILE, decoded, subjects_of_table
-from patchq.errors import ArgumentError, error_like
-
-
-def load_subjects(path: str | os.PathLike[str]) -> list[Subject]:
-    """List a dataset's subjects without reading a voxel, in an order that is the same on every rank.
-
-    The subjects have an `image` and a `label`, and from a table any other columns too. A file that is missing is
-    reported when its subject is read, or by `check()` together with every other problem.
-
-    Args:
-        path: A Medical Segmentation Decathlon folder, an nnU-Net v2 raw folder, or a CSV or TSV table.
-
-    Raises:
-        ArgumentError: If `path` does not exist, lists no images, or has a faulty description or row.
-
-    Example:
-        >>> subjects = load_subjects("data_samples")
-        >>> len(subjects), list(subjects[0])
-        (12, ['image', 'label'])
-    """
-    path = Path(path).expanduser().absolute()
-    if not path.exists():
-        raise error_like(
-            ArgumentError, FileNotFoundError, f"{path} does not exist. Pass a dataset's folder or a table."
-        )
-    if path.is_file() and path.suffix.lower() != ".json":
-        return subjects_of_table(path)
-    folder = path if path.is_dir() else path.parent
-    description = _description(path if path.is_file() else folder / "dataset.json")
-    if "file_ending" in description:
-        pairs = _nnunet(folder, description)
-    elif isinstance(description.get("training"), list):
-        pairs = [_listed(folder, case, "image") for case in description["training"]]
-    else:
-        pairs = _by_name(folder)
-    pairs = [(images, label) for images, label in pairs if not images[0].name.startswith("._")]
-    if not pairs:
-        raise ArgumentError(
-            f"{folder} has no training images. It needs imagesTr and labelsTr folders, as the Decathlon and nnU-Net "
-            "lay them out. For any other layout, pass a CSV table with the columns image and label."
-        )
-    return [
-        new_subject(
-            {
-                "image": lazy_image(images if len(images) > 1 else images[0], is_label=False),
-                "label": lazy_image(label, is_label=True),
-            }
-        )
-        for images, label in sorted(pairs)
-    ]
-
+from patchq.adapter.readers import Spacing
+from patchq.datasets.cases import IMAGE_FILE, Cases, Choices
+from patchq.datasets.description import Description, json_object
+from patchq.errors import ArgumentError
+from patchq.files.headers import channels_in
+from patchq.files.members import PICTURES, extension
 
 Pair = tuple[list[Path], Path]
 
 
-def _description(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        return {}
-    try:
-        description = json.loads(decoded(file))
-    except json.JSONDecodeError as error:
-        raise ArgumentError(f"{file} is not valid JSON: {error}. Mend that line.") from None
-    if not isinstance(description, dict):
-        raise ArgumentError(f"{file} must hold a JSON object, not a {type(description).__name__}.")
-    return description
+def folders_of(description: Description, split: str) -> tuple[Path, Path]:
+    """Those of the images and of the labels."""
+    folder, suffix = description.file.parent, "Tr" if split == "train" else "Ts"
+    return folder / f"images{suffix}", folder / f"labels{suffix}"
 
 
-def _listed(folder: Path, case: Any, key: str) -> Pair:
-    try:
-        images = case[key] if isinstance(case[key], list) and case[key] else [case[key]]
-        *paths, label = (folder / name.strip().replace("\\", "/") for name in (*images, case["label"]))
-    except (KeyError, TypeError, AttributeError):
-        message = f'{folder / "dataset.json"} has a case without the paths "{key}" and "label": {case!r}.'
-        raise ArgumentError(message) from None
-    return paths, label
+def cases_of_folders(description: Description, choices: Choices) -> Cases:
+    images, labels = folders_of(description, choices.split)
+    if (ending := description.ending or _numbered_ending(images, labels)) is None:
+        pairs = [([images / name], labels / name) for name in {*_image_names(images), *_image_names(labels)}]
+    else:
+        pairs = _numbered(images, labels, ending, description.channels or 1)
+    pairs.sort()
+    cases = Cases(description.file.parent, [f"case {label.name}" for _, label in pairs])
+    cases.add_images("image", [files for files, _ in pairs])
+    if choices.split == "train" or _image_names(labels):
+        cases.add_images("label", [[] if choices.zeros and not os.path.lexists(one) else [one] for _, one in pairs])
+    return cases
+
+
+def other_endings(description: Description, split: str) -> list[str]:
+    """What to say of the image files that `file_ending` leaves out."""
+    faults, ending = [], description.ending
+    for folder in folders_of(description, split) if ending is not None else ():
+        names = _image_names(folder)
+        read = {IMAGE_FILE.sub("", name) for name in _names(folder) if name.endswith(str(ending))}
+        left = sorted(name for name in names if not name.endswith(str(ending)) and IMAGE_FILE.sub("", name) not in read)
+        if left:
+            faults.append(
+                f"file_ending is {ending!r} in {description.file}, which leaves out {len(left)} of the files in "
+                f"{folder}, such as {left[0]!r}. Correct file_ending, or convert them."
+            )
+    return faults
+
+
+def tiff_spacings(cases: Cases, encoding: str | None) -> dict[Path, Spacing]:
+    """nnU-Net keeps a 3D TIFF's spacing in a JSON file of the case's name. One serves an image and its label."""
+    spacings: dict[Path, Spacing] = {}
+    for cells in zip(*(cases.columns[name] for name in ("image", "label") if name in cases.images), strict=True):
+        tiffs = [cell[0] for cell in cells if cell and extension(cell[0]) in (".tif", ".tiff")]
+        stems = [re.sub(r"_\d{4}$", "", tiff.stem) if tiff in cells[0] else tiff.stem for tiff in tiffs]
+        notes = [tiff.with_name(f"{stem}.json") for tiff, stem in zip(tiffs, stems, strict=True)]
+        if found := {note: _spacing(note, encoding) for note in notes if note.is_file()}:
+            spacings |= {
+                tiff: found.get(note, next(iter(found.values()))) for tiff, note in zip(tiffs, notes, strict=True)
+            }
+    return spacings
+
+
+def _spacing(note: Path, encoding: str | None) -> Spacing:
+    sizes = json_object(note, encoding).get("spacing")
+    is_three = isinstance(sizes, list) and len(sizes) == 3
+    if not is_three or not all(isinstance(n, int | float) and 0 < n < math.inf for n in sizes):  # type: ignore[union-attr]
+        raise ArgumentError(f'{note} has no "spacing" of three numbers above 0. Write it as {{"spacing": [2, 1, 1]}}.')
+    pages, rows, columns = map(float, sizes)  # type: ignore[arg-type]
+    return columns, rows, pages
 
 
 def _names(folder: Path) -> list[str]:
     return [name for name in os.listdir(folder) if not name.startswith(".")] if folder.is_dir() else []
 
 
-def _nnunet(folder: Path, description: dict[str, Any]) -> list[Pair]:
-    if isinstance(description.get("dataset"), dict):
-        return [_listed(folder, case, "images") for case in description["dataset"].values()]
-    ending = str(description["file_ending"]).strip()
-    channels: dict[str, int] = defaultdict(int)
-    for name in _names(folder / "imagesTr"):
+def _image_names(folder: Path) -> set[str]:
+    """An Analyze pair goes by its header's name."""
+    names = {name for name in _names(folder) if IMAGE_FILE.search(name)}
+    headers = {IMAGE_FILE.sub("", name) for name in names if extension(Path(name)) == ".hdr"}
+    return {name for name in names if extension(Path(name)) != ".img" or IMAGE_FILE.sub("", name) not in headers}
+
+
+def _numbered_ending(images: Path, labels: Path) -> str | None:
+    """That of the files, if they are named as in nnU-Net although no description says so."""
+    names = _image_names(images)
+    numbered = [re.fullmatch(r".+_\d{4}(\..+)", name) for name in sorted(names)]
+    if not names or not all(numbered) or names & _image_names(labels):
+        return None
+    return Counter(match[1] for match in numbered if match).most_common(1)[0][0]
+
+
+def _numbered(images: Path, labels: Path, ending: str, channels: int) -> list[Pair]:
+    counts: dict[str, int] = defaultdict(int)
+    for name in _names(images):
         if match := re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", name):
-            channels[match[1]] = max(channels[match[1]], int(match[2]) + 1)
+            counts[match[1]] = max(counts[match[1]], int(match[2]) + 1)
         elif name.endswith(ending):
-            raise ArgumentError(f"{folder / 'imagesTr' / name} has no channel number. End it in _0000{ending}.")
-    labelled = [name.removesuffix(ending) for name in _names(folder / "labelsTr") if name.endswith(ending)]
-    least = len(description.get("channel_names") or [0])
-    return [
-        (
-            [folder / "imagesTr" / f"{case}_{number:04}{ending}" for number in range(max(least, channels[case]))],
-            folder / "labelsTr" / f"{case}{ending}",
-        )
-        for case in {*channels, *labelled}
-    ]
+            raise ArgumentError(f"{images / name} has no channel number. End it in _0000{ending}.")
 
+    def files(case: str, count: int) -> list[Path]:
+        return [images / f"{case}_{number:04}{ending}" for number in range(count)]
 
-def _by_name(folder: Path) -> list[Pair]:
-    """Either layout, without the help of a dataset.json."""
-    images, labels = (
-        [name for name in _names(folder / part) if IMAGE_FILE.search(name)] for part in ("imagesTr", "labelsTr")
-    )
-    numbered = [re.fullmatch(r".+_\d{4}(\..+)", name) for name in images]
-    if images and all(numbered) and not set(images) & set(labels) and numbered[0] is not None:
-        return _nnunet(folder, {"file_ending": numbered[0][1]})
-    return [([folder / "imagesTr" / name], folder / "labelsTr" / name) for name in {*images, *labels}]
+    if counts and extension(Path(f"a{ending}")) in PICTURES:  # The colours of one file count as channels.
+        channels -= sum(channels_in(file) - 1 for file in files(min(counts), counts[min(counts)]))
+    labelled = [name.removesuffix(ending) for name in _names(labels) if name.endswith(ending)]
+    return [(files(case, max(1, channels, counts[case])), labels / f"{case}{ending}") for case in {*counts, *labelled}]

@@ -1,164 +1,95 @@
-"""Subjects from a CSV or TSV table, however it was saved."""
+"""What a CSV or TSV table's cells mean: files, numbers or text."""
 
 from __future__ import annotations
 
-import codecs
-import csv
-import io
+import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from patchq.adapter import Image, Subject
-from patchq.adapter.subjects import lazy_image, new_subject
+from patchq.datasets.cases import IMAGE_FILE, Cases, Choices
 from patchq.datasets.catalogue import NUM_SAMPLES
-from patchq.errors import ArgumentError
+from patchq.datasets.rows import table_of
+from patchq.datasets.text import text_of
 
-IMAGE_FILE = re.compile(
-    r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|mnc|gipl|mrc|vtk|dcm|tiff?|png|jpe?g|bmp)(\.gz)?$",
-    re.IGNORECASE,
-)
-_LABEL_COLUMN = re.compile(r"(^|_)(labels?|masks?|segs?|segmentations?)\d*($|_)")
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,14})")
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?")
+_MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
 
 
-class Row(NamedTuple):
-    """One row's cells, and its line in the file for messages."""
-
-    line: int
-    cells: list[str]
-
-
-def decoded(file: Path) -> str:
-    data = file.read_bytes()
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ArgumentError(f"{file} is a workbook or an archive, not text. Save the table as CSV.")
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encodings = ["utf-32"]
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in data[:200]:
-        encodings = ["utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"]
-    else:
-        encodings = ["utf-8", "cp1252"]  # The second is what Excel calls CSV in the West.
-    for encoding in encodings:
-        try:
-            return data.decode(encoding).lstrip("\ufeff").rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise ArgumentError(f"{file} is in an unknown encoding. Save it as UTF-8.")
-
-
-def subjects_of_table(file: Path) -> list[Subject]:
-    names, rows, delimiter = _table(file)
+def cases_of_table(file: Path, choices: Choices) -> Cases:
+    """The names in `choices` must be as `column_name` gives them."""
+    names, rows, delimiter = table_of(file, text_of(file, choices.encoding), (*choices.channels, *choices.labels))
+    cases = Cases(file, [f"row {row.line}" for row in rows])
     columns = {name: [row.cells[place] for row in rows] for place, name in enumerate(names) if name}
-    values = {name: _column(file, name, cells, rows, delimiter) for name, cells in columns.items()}
-    return [
-        new_subject({name: column[place] for name, column in values.items() if column[place] is not None})
-        for place in range(len(rows))
-    ]
+    images = _image_columns(file.parent, columns, choices)
+    if not images:
+        raise cases.fault(0, "no cell is an image's path. Name a column image, or give its name in channels.")
+    for name, cells in columns.items():
+        if name == NUM_SAMPLES:
+            cases.columns[name] = [_count(cases, place, cell) for place, cell in enumerate(cells)]
+        elif name in images:
+            cases.add_images(name, [_files(cases, place, name, cell) for place, cell in enumerate(cells)])
+        else:
+            cases.columns[name] = _values(cases, name, cells, decimal_comma=delimiter != ",")
+    return cases
 
 
-def _table(file: Path) -> tuple[list[str], list[Row], str]:
-    """The header is the first row that has a column named image, under whichever delimiter gives it one."""
-    text, found = decoded(file), []
-    for delimiter in ",;\t|":
-        rows, error = _rows(text, delimiter)
-        start = next((i for i, row in enumerate(rows) if "image" in map(_name, row.cells)), None)
-        if start is not None:
-            found.append((-sum(map(bool, rows[start].cells)), rows[start].line, delimiter, rows[start:], error))
-    if not found:
-        raise ArgumentError(
-            f"{file} has no header row with a column named image. "
-            "Name the columns image and label, and separate them with commas, semicolons or tabs."
-        )
-    _, _, delimiter, (header, *rows), error = min(found, key=lambda candidate: candidate[:2])
-    if error is not None:
-        raise _fault(file, error, "a quote is misplaced or never closed. Put whole cells in quotes.")
-    names = [_name(cell) for cell in header.cells]
-    if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise _fault(file, header.line, f"two columns are named {twice}. Rename one.")
-    rows = [row for row in rows if [_name(cell) for cell in row.cells] != names]  # Joined tables repeat it.
-    column = names.index("image")
-    rows = [row for row in rows if not Path("".join(row.cells[column : column + 1])).name.startswith("._")]
-    if not rows:
-        raise _fault(file, header.line, "no subjects follow the header. Add a row for each.")
-    for row in rows:
-        if extra := next((cell for cell in row.cells[len(names) :] if cell), None):
-            raise _fault(file, row.line, f"{extra!r} lies past the last column. Quote cells that hold {delimiter!r}.")
-        row.cells.extend([""] * (len(names) - len(row.cells)))
-    return names, rows, delimiter
+def _image_columns(folder: Path, columns: dict[str, list[str]], choices: Choices) -> set[str]:
+    filled = {name: [cell for cell in cells if cell.lower() not in _NOTHING] for name, cells in columns.items()}
+    images = {
+        name
+        for name, cells in filled.items()
+        if choices.names_an_image(name)
+        or any(map(IMAGE_FILE.search, cells))
+        or (choices.zeros and not cells and choices.is_label(name))
+    }
+    if all(map(choices.is_label, images)):  # Then the scans can only be folders of DICOM slices.
+        folders = (name for name, cells in filled.items() if all(os.path.isdir(_path(folder, c)) for c in cells))
+        images.update(name for name in folders if filled[name])
+    return images
 
 
-def _rows(text: str, delimiter: str) -> tuple[list[Row], int | None]:
-    """The rows that are neither blank nor comments, and the line of a quote that runs away."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows: list[Row] = []
-    line = 1
-    try:
-        for raw in reader:
-            cells = [cell.strip().strip("\ufeff\u200b") for cell in raw]
-            # A note may span lines, but one that holds paths has swallowed other rows.
-            pieces = [
-                piece for cell in cells if "\n" in cell for piece in cell.replace("\n", delimiter).split(delimiter)
-            ]
-            if any(map(IMAGE_FILE.search, pieces)):
-                return rows, line
-            if any(cells[1:]) or (any(cells) and not cells[0].startswith("#")):
-                rows.append(Row(line, cells))
-            line = reader.line_num + 1
-    except csv.Error:
-        return rows, line
-    return rows, None
+def _path(folder: Path, cell: str) -> Path:
+    return folder / os.path.expanduser(cell.replace("\\", "/"))
 
 
-def _name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+def _files(cases: Cases, place: int, name: str, cell: str) -> list[Path]:
+    path = _path(cases.source.parent, cell)
+    if cell.lower() in _NOTHING and not (cell and os.path.exists(path)):
+        return []
+    if not (IMAGE_FILE.search(cell) or "/" in cell or os.path.exists(path)):
+        raise cases.fault(place, f"{name} is {cell!r}, which is not an image's path. Give its file, or remove the row.")
+    return [path]
 
 
-def _column(file: Path, name: str, cells: list[str], rows: list[Row], delimiter: str) -> list[Any]:
-    """A column's values. None leaves the key out of that subject."""
-    if name == NUM_SAMPLES:
-        return [_count(file, cell, row) for cell, row in zip(cells, rows, strict=True)]
-    if name in ("image", "label") or any(map(IMAGE_FILE.search, cells)):
-        return list(_images(file, name, cells, rows))
-    filled = [cell for cell in cells if cell.lower() not in _NOTHING]
+def _count(cases: Cases, place: int, cell: str) -> int | None:
+    if cell.lower() in _NOTHING:
+        return None
+    if not (match := re.fullmatch(r"\+?(\d{1,99})([.,]00?)?", cell)):
+        raise cases.fault(place, f"num_samples is {cell!r}. Write a whole number from 0 up, or leave it empty.")
+    return int(match[1])
+
+
+def _values(cases: Cases, name: str, cells: list[str], *, decimal_comma: bool) -> list[Any]:
+    """Numbers if every cell is one or is empty, and otherwise text."""
+    filled = {place: cell for place, cell in enumerate(cells) if cell.lower() not in _NOTHING}
     if not filled or re.search(r"(^|_)id$", name):
         return cells
     if len(filled) == len(cells) and all(map(_INTEGER.fullmatch, cells)):
         return list(map(int, cells))
-    # Where commas do not part the cells, they may be decimal points.
-    points = [cell.replace(",", ".") if delimiter != "," else cell for cell in cells]
-    if not all(_DECIMAL.fullmatch(cell) for cell in points if cell.lower() not in _NOTHING):
+    points = {place: cell.replace(",", ".") if decimal_comma else cell for place, cell in filled.items()}
+    if odd := [place for place, cell in points.items() if not _DECIMAL.fullmatch(cell)]:
+        # Leading zeros mark a column of codes.
+        if 2 * len(odd) <= len(filled) and not all(cells[place].isdigit() for place in odd):
+            cause = f"{name} is {cells[odd[0]]!r}, so the numbers in that column are read as text."
+            cases.announce(odd[0], f"{cause} If they are numbers, mend the cell or leave it empty.")
         return cells
-    commas = [(cell, row) for cell, row in zip(cells, rows, strict=True) if "," in cell]
-    if commas and all(re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell, _ in commas):
-        cell, row = commas[0]
-        raise _fault(file, row.line, f"the comma in {name} {cell!r} may mark decimals or thousands. Use a point.")
-    return [float("nan") if cell.lower() in _NOTHING else float(cell) for cell in points]
-
-
-def _count(file: Path, cell: str, row: Row) -> int | None:
-    if cell.lower() in _NOTHING:
-        return None
-    if not (match := re.fullmatch(r"\+?(\d+)([.,]00?)?", cell)):
-        fix = "Write a whole number from 0 up, or leave it empty."
-        raise _fault(file, row.line, f"num_samples is {cell!r}. {fix}")
-    return int(match[1])
-
-
-def _images(file: Path, name: str, cells: list[str], rows: list[Row]) -> Iterator[Image]:
-    is_label = bool(_LABEL_COLUMN.search(name))
-    for cell, row in zip(cells, rows, strict=True):
-        path = file.parent / Path(cell.replace("\\", "/")).expanduser()
-        if not cell or not (IMAGE_FILE.search(cell) or "/" in cell or path.exists()):
-            what = f"{name} is {cell!r}, which is not an image's path" if cell else f"{name} is empty"
-            raise _fault(file, row.line, f"{what}. Give its file, or remove the row.")
-        yield lazy_image(path, is_label=is_label)
-
-
-def _fault(file: Path, line: int, cause: str) -> ArgumentError:
-    return ArgumentError(f"{file}, row {line}: {cause}")
+    commas = [place for place, cell in filled.items() if "," in cell]
+    if unsure := [place for place in commas if _MAY_BE_THOUSANDS.fullmatch(cells[place])]:
+        doubt = f"the comma in {name} {cells[unsure[0]]!r} may mark decimals or thousands."
+        if len(unsure) == len(commas):
+            raise cases.fault(unsure[0], f"{doubt} Use a point.")
+        cases.announce(unsure[0], f"{doubt} It is taken for decimals, as in other rows. Use a point.")
+    return [float(points.get(place, "nan")) for place in range(len(cells))]

@@ -1,8 +1,9 @@
-"""Unpack gzip streams with ISA-L, which is twice as fast as zlib and checks each member's CRC on the way."""
+"""Unpack gzip and zlib streams with ISA-L, which is twice as fast as zlib and checks their sums on the way."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from io import BufferedIOBase
 from pathlib import Path
 
 from isal import igzip_lib
@@ -26,16 +27,29 @@ def unpacked(path: Path, start: int = 0, block: int = 1 << 18) -> Iterator[bytes
         file.seek(start)
         pending = b""
         while (pending := pending + file.read(max(0, block - len(pending)))).startswith(MAGIC):
-            member = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
-            while not member.eof:
-                if member.needs_input and not (pending := pending or file.read(block)):
-                    raise SubjectError(f"{path} is truncated: its gzip stream ends early. {COPY_AGAIN}")
-                try:
-                    yield member.decompress(pending, block)
-                except igzip_lib.IsalError as error:  # type: ignore[misc]
-                    raise SubjectError(f"{path} is damaged: it fails gzip's checks ({error}). {COPY_AGAIN}") from None
-                pending = b""
-            pending = member.unused_data
+            pending = yield from _member(file, path, "gzip", pending, block)
+
+
+def unpacked_zlib(path: Path, starts: list[int], block: int = 1 << 16) -> Iterator[bytes]:
+    """The zlib streams at `starts`, in pieces."""
+    with open(path, "rb") as file:
+        for start in starts:
+            file.seek(start)
+            yield from _member(file, path, "zlib", b"", block)
+
+
+def _member(file: BufferedIOBase, path: Path, kind: str, pending: bytes, block: int) -> Generator[bytes, None, bytes]:
+    """One stream that begins with `pending`. It returns what it has read past the end."""
+    member = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP if kind == "gzip" else igzip_lib.DECOMP_ZLIB)
+    while not member.eof:
+        if member.needs_input and not (pending := pending or file.read(block)):
+            raise SubjectError(f"{path} is truncated: its {kind} stream ends early. {COPY_AGAIN}")
+        try:
+            yield member.decompress(pending, block)
+        except igzip_lib.IsalError as error:  # type: ignore[misc]
+            raise SubjectError(f"{path} is damaged: it fails {kind}'s checks ({error}). {COPY_AGAIN}") from None
+        pending = b""
+    return member.unused_data
 
 
 def first_bytes(path: Path, size: int) -> bytes:

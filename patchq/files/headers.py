@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import struct
-from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +15,7 @@ from nibabel.wrapstruct import WrapStructError
 
 from patchq.files.gzipped import DEFLATE_AT_BEST, first_bytes
 from patchq.files.members import extension, text_header
-
-_TIFF_TYPES = {3: "H", 4: "I", 16: "Q"}
+from patchq.files.tiff import tiff_layout
 
 
 class Promise(NamedTuple):
@@ -51,7 +48,7 @@ def promise(path: Path) -> Promise | None:
         return Promise(size, end.end() + size if end else 0)
     if kind in (".tif", ".tiff"):
         with open(path, "rb") as file:
-            return Promise(size, _tiff_end(file))
+            return Promise(size, tiff_layout(file).end)
     header = text_header(path).lower()
     if re.search(rb"encoding: *(te?xt|ascii|bz)|binarydata *= *false", header):
         return Promise(size, 0)
@@ -93,46 +90,24 @@ def _mgh(path: Path) -> Promise | None:
     return Promise(size, header.get_data_offset() + size) if header["version"] == 1 else None
 
 
-def _voxel_bytes(path: Path) -> int | None:
+def channels_in(path: Path) -> int:
+    """How many values each voxel has. 1 if ITK cannot tell."""
+    return 1 if (reader := _itk_header(path)) is None else int(reader.GetNumberOfComponents())
+
+
+def _itk_header(path: Path) -> sitk.ImageFileReader | None:
     reader = sitk.ImageFileReader()
     reader.SetFileName(str(path))
     try:
         reader.ReadImageInformation()
     except RuntimeError:
         return None
+    return reader
+
+
+def _voxel_bytes(path: Path) -> int | None:
+    if (reader := _itk_header(path)) is None:
+        return None
     width = itk_dtype(reader).itemsize
     complex_pair = "complex" in sitk.GetPixelIDValueAsString(reader.GetPixelID())
     return int(math.prod(reader.GetSize()) * width * (1 if complex_pair else reader.GetNumberOfComponents()))
-
-
-def _tiff_end(file: BufferedIOBase) -> int:
-    """The furthest byte that the chain of pages points to."""
-    head = file.read(16)
-    order, big = "<" if head[:2] == b"II" else ">", b"+" in head[2:4]
-    word, count = (order + "Q", order + "Q") if big else (order + "I", order + "H")
-    width, end, seen = struct.calcsize(word), 0, set()
-
-    def read(position: int, layout: str) -> tuple[int, ...]:
-        nonlocal end
-        end = max(end, position + struct.calcsize(layout))
-        file.seek(position)
-        return struct.unpack(layout, file.read(struct.calcsize(layout)))
-
-    try:
-        (page,) = read(width, word)
-        while page and page not in seen:
-            seen.add(page)
-            first, step = page + struct.calcsize(count), 4 + 2 * width
-            stop = first + read(page, count)[0] * step
-            tags = {}
-            for entry in range(first, stop, step):
-                tag, kind, length, pointer = read(entry, order + "HH" + 2 * word[1])
-                if tag in (273, 279, 324, 325):  # The offsets and the sizes of strips, or of tiles.
-                    layout = f"{order}{length}{_TIFF_TYPES.get(kind, 'I')}"
-                    tags[tag] = read(entry + 4 + width if struct.calcsize(layout) <= width else pointer, layout)
-            for starts, sizes in ((273, 279), (324, 325)):
-                end = max([end, *map(sum, zip(tags.get(starts, ()), tags.get(sizes, ()), strict=False))])
-            (page,) = read(stop, word)
-    except struct.error:
-        pass  # `end` is already past the end of the file.
-    return end

@@ -14,6 +14,8 @@ _KNOWN = frozenset(
     """.nii .hdr .img .nrrd .nhdr .mha .mhd .mgh .mgz .par .rec .head .brik .mnc .gipl .mrc .vtk .dcm .tif .tiff .png
     .jpg .jpeg .bmp .npy .npz .pt""".split()  # noqa: SIM905
 )
+PICTURES = (".png", ".bmp", ".jpg", ".jpeg", ".tif", ".tiff")
+"""The formats that hold colours."""
 
 Stamp = tuple[str, int, int, int]
 

@@ -82,7 +82,7 @@ class Weighted(Uniform):
         strata, shares, planes = zip(*rows, strict=True)
         return Index(np.array(strata, float), np.cumsum(shares, dtype=float), np.cumsum(planes, 1, dtype=float))
 
-    def narrowed(self, index: Index) -> Index:
+    def narrowed(self, index: Index, metadata: Metadata) -> Index:
         """The index to draw from. What is decided only here needs no index of its own in the cache."""
         return index
 

@@ -17,6 +17,7 @@ import torch
 from patchq.adapter import PatchSampler, Subject
 from patchq.adapter.convert import volume_of
 from patchq.adapter.copying import own_subject
+from patchq.datasets.catalogue import ignored_in
 from patchq.errors import ArgumentError
 from patchq.records import Metadata
 from patchq.sampling.centres import Index, Weighted, exactly
@@ -33,6 +34,8 @@ class Foreground(Weighted):
     weights: Mapping[float, float]
     """Of the classes that do not weigh 1."""
     fill: float | str
+    heeds_dataset: bool
+    """Whether it ignores the class that a subject names as its `ignore_label`."""
 
     @property
     def pad_value(self) -> float | str:
@@ -52,10 +55,13 @@ class Foreground(Weighted):
             )
         return remarks
 
-    def narrowed(self, index: Index) -> Index:
-        if not self.weights:
+    def narrowed(self, index: Index, metadata: Metadata) -> Index:
+        given = self.weights
+        if self.heeds_dataset and (ignored := ignored_in(metadata, self.image_name(metadata))) is not None:
+            given = {ignored: 0.0, **given}
+        if not given:
             return index
-        weights = np.array([self.weights.get(label, 1.0) for label in index.strata.tolist()])
+        weights = np.array([given.get(label, 1.0) for label in index.strata.tolist()])
         if not (drawn := weights > 0).any():
             return self._empty()
         return Index(index.strata[drawn], np.cumsum(weights[drawn] / weights.max()), index.planes[drawn])
@@ -86,13 +92,13 @@ class Foreground(Weighted):
             return [(channel, 1, self._totals(data, channel)) for channel in range(1 if one_hot else 0, len(data))]
         totals: dict[float, Array] = defaultdict(lambda: np.zeros(len(planes)))
         for i in planes:
-            classes = _classes(data[0, i])
+            classes = classes_of(data[0, i])
             for label, count in zip(*np.unique(classes[classes > 0], return_counts=True), strict=True):
                 totals[label.item()][i] = count
         return [(label, 1, totals[label]) for label in sorted(totals)]
 
     def _weights(self, plane: Array, stratum: float) -> Array:
-        return np.asarray(plane[int(stratum)] >= 0.5 if len(plane) > 1 else _classes(plane[0]) == exactly(stratum))
+        return np.asarray(plane[int(stratum)] >= 0.5 if len(plane) > 1 else classes_of(plane[0]) == exactly(stratum))
 
     def _empty(self) -> Index:
         return Index(np.zeros(0), np.zeros(0), np.zeros((0, 0)))
@@ -110,7 +116,8 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         label_name: The label map to follow. By default the subject's first.
         foreground: The share of patches centred on the foreground.
         class_weights: Each label value's or channel's weight among the classes present. Those not listed weigh 1.
-        ignore: A label value or channel, or several, that is never picked.
+        ignore: A label value or channel, or several, that is never picked. By default the subject's
+            `ignore_label`, which `load_subjects` takes from an nnU-Net description.
         pad_value: What intensity images are padded with: a number, or each channel's "minimum". Labels get 0.
 
     Raises:
@@ -154,7 +161,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
 
     def __call__(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
         subject.load()
-        common_shape(volume_of(subject).metadata)  # In place of TorchIO's checks, which refuse a small volume.
+        common_shape(volume_of(subject))  # In place of TorchIO's checks, which refuse a small volume.
         return self._generate_patches(subject, num_patches)
 
     def _generate_patches(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
@@ -163,7 +170,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         for remark in set(rule.remarks(volume.metadata)) - self._said:
             self._said |= {remark}
             warnings.warn(remark, stacklevel=2)
-        index = rule.narrowed(rule.index(tensor_of(label)))
+        index = rule.narrowed(rule.index(tensor_of(label)), volume.metadata)
         (crop,) = crops(0, volume, padded(volume, rule), rule, [ORIGIN])
         for _ in itertools.islice(itertools.count(), num_patches):
             start = rule.place(label, index, torch.rand(4, dtype=torch.float64).tolist())
@@ -175,7 +182,7 @@ def rule_of(sampler: ForegroundSampler) -> Foreground:
     if fill != "minimum" and not _is_finite(fill):
         raise ArgumentError(f'pad_value must be a finite number or "minimum", not {sampler.pad_value!r}.')
     weights = _weights_of(sampler.class_weights) | dict.fromkeys(_ignored(sampler.ignore), 0.0)
-    return Foreground(size, sampler.label_name, sampler.foreground, weights, fill)
+    return Foreground(size, sampler.label_name, sampler.foreground, weights, fill, sampler.ignore is None)
 
 
 def _weights_of(class_weights: Any) -> dict[float, float]:
@@ -212,6 +219,6 @@ def _is_finite(value: Any) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
 
 
-def _classes(labels: Array) -> Array:
+def classes_of(labels: Array) -> Array:
     """An interpolated label has a value for every voxel of its edges. Those are not classes."""
     return np.rint(np.nan_to_num(labels, posinf=0)) if labels.dtype.kind == "f" else labels

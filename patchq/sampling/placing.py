@@ -60,14 +60,14 @@ class Placer:
         metrics: Metrics,
     ) -> None:
         self._rule, self._visit = rule, visit
-        self._shape = common_shape(volume.metadata)
+        self._shape = common_shape(volume)
         require_fit(rule, self._shape)
         if isinstance(rule, Weighted):
             self._image = volume.voxels[rule.image_name(volume.metadata)]
             if cache is None or entry is None:
-                self._index = rule.narrowed(rule.index(tensor_of(self._image)))
+                self._index = rule.narrowed(rule.index(tensor_of(self._image)), volume.metadata)
             else:
-                self._index = rule.narrowed(_stored_index(rule, self._image, entry, cache, metrics))
+                self._index = rule.narrowed(_stored_index(rule, self._image, entry, cache, metrics), volume.metadata)
             metrics.warnings += rule.remarks(volume.metadata)
 
     def starts(self, numbers: Sequence[int]) -> list[Triple]:

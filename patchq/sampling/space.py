@@ -9,8 +9,9 @@ import numpy as np
 
 from patchq.adapter.convert import in_same_space
 from patchq.errors import ArgumentError, SubjectError
-from patchq.records import Metadata
+from patchq.records import Volume
 from patchq.sampling.centres import Uniform
+from patchq.sampling.mismatch import explained
 from patchq.voxels import Triple, dimensions
 
 
@@ -26,25 +27,14 @@ def patch_size_of(value: Any) -> Triple:
     return i, j, k
 
 
-def common_shape(volume: Metadata) -> tuple[int, ...]:
+def common_shape(volume: Volume) -> tuple[int, ...]:
     """The spatial shape of a volume, whose images must lie in one space by TorchIO's tolerances."""
-    (first_name, first), *others = volume.images.items()
+    (first_name, first), *others = volume.metadata.images.items()
     shape = first.shape[1:]
     for name, image in others:
-        if image.shape[1:] != shape:
-            raise SubjectError(
-                f"{first_name!r} is {dimensions(shape)} and {name!r} is {dimensions(image.shape[1:])}. "
-                f"Add tio.Resample({first_name!r}) to the transform."
-            )
-        if image.affine.tobytes() != first.affine.tobytes() and not in_same_space(first, image):
-            gap = np.abs(image.affine - first.affine)
-            origins, axes = np.linalg.norm(gap[:3, 3]), gap[:3, :3].max()
-            of_axes = f", and their axes differ by {axes:.3g} mm a voxel" if axes else ""
-            raise SubjectError(
-                f"The origins of {first_name!r} and {name!r} are {origins:.2g} mm apart{of_axes}. If that is only "
-                f"rounding, add tio.CopyAffine({first_name!r}) to the transform, or else "
-                f"tio.Resample({first_name!r})."
-            )
+        is_same = image.affine.tobytes() == first.affine.tobytes()
+        if image.shape[1:] != shape or not (is_same or in_same_space(first, image)):
+            raise SubjectError(explained(volume, first_name, name))
     return shape
 
 

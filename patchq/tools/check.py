@@ -5,21 +5,29 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from patchq.adapter.steps import faults_on_patches
+from patchq.datasets.catalogue import Catalogue, files_in
+from patchq.datasets.listing import Listing, listings_behind
 from patchq.machine import pretty_size
 from patchq.pipeline.setup import Setup
 from patchq.plan.position import Position
 from patchq.plan.schedule import Plan, Visit
 from patchq.plan.world import World
+from patchq.tools.causes import Grouped, grouped
+from patchq.tools.census import Census
 from patchq.tools.examine import Examiner, Findings
+from patchq.tools.figures import ImageFigures, figures_tables
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
+from patchq.tools.sense import UNDECLARED_CHANNELS, Declared, Finding
 from patchq.voxels import dimensions
 from patchq.workers.chores import run_all, spare_cores
+
+_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,18 @@ class Problem:
     subject: int | None
     files: list[str]
     message: str
+    subjects: list[int] = field(default_factory=list)
+    """All that have it. `subject` and `files` are those of the first."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles have no `subjects`."""
+        vars(self).update({"subjects": [] if state["subject"] is None else [state["subject"]], **state})
 
     def __str__(self) -> str:
         who = "" if self.subject is None else f"Subject {self.subject}"
+        if len(self.subjects) > 1:
+            shown = " ".join(map(str, self.subjects[:_SHOWN])) + " ..." * (len(self.subjects) > _SHOWN)
+            who = f"{len(self.subjects)} subjects ({shown}), such as subject {self.subject}"
         files = f" ({', '.join(self.files)})" if self.files else ""
         return f"{self.kind}: {who}{files}\n    {self.message}"
 
@@ -44,18 +61,23 @@ class Report:
     Attributes:
         ok: Whether there are no problems.
         num_subjects: How many subjects were read.
-        problems: Each has a `kind`, a `subject`, its `files` and a `message`.
+        problems: Each has a `kind`, a `subject`, its `files` and a `message`. One cause is one problem, and its
+            `subjects` are all that it touches.
         ranks: Each rank's `rank`, `subjects`, `counts`, `patches` and `steps`.
         memory_bytes: The bound on one rank's patches.
         cache_bytes: About how much disk a cache would take.
+        images: For each image's name, its `spacing`, `shape` and `orientations`, the foreground's intensities in
+            its `channels`, and its `classes`. They are those after the dataset's transform.
 
     Example:
         >>> import patchq
         >>> queue = patchq.Queue(patchq.load_subjects("data_samples")[:2], 16, 4, patchq.ForegroundSampler(8))
         >>> report = queue.check()  # doctest: +ELLIPSIS
-        rank...No problems in 2 subjects.
+        image...No problems in 2 subjects.
         >>> report.ok, report.ranks[0].patches
         (True, 8)
+        >>> [one.value for one in report.images["label"].classes]
+        [0, 1, 2]
     """
 
     num_subjects: int
@@ -63,6 +85,11 @@ class Report:
     ranks: list[RankEpoch]
     memory_bytes: int
     cache_bytes: int
+    images: dict[str, ImageFigures] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release's pickles have no `images`."""
+        vars(self).update({"images": {}, **state})
 
     @property
     def ok(self) -> bool:
@@ -80,28 +107,29 @@ class Report:
             f"Patch memory on each rank: up to {pretty_size(self.memory_bytes)}.\n"
             f"Disk for a cache: about {pretty_size(self.cache_bytes)}."
         )
-        parts = ["\n".join(map(str, self.problems)), ranks_table(self.ranks), sizes, repr(self)]
+        parts = [
+            *figures_tables(self.images),
+            "\n".join(map(str, self.problems)),
+            ranks_table(self.ranks),
+            sizes,
+            repr(self),
+        ]
         return "\n\n".join(filter(None, parts))
 
 
-def check(setup: Setup, epoch: int, batch_size: int) -> Report:
+def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = None) -> Report:
+    """Without the `listing` that the subjects came from, their description is looked for beside their folders."""
     setup.require_working_sampler()
     catalogue, planner = setup.catalogue, setup.planner
     counts = zip(planner.eligible.tolist(), catalogue.counts[planner.eligible].tolist(), strict=True)
     visits = [Visit(index, (), count, planner.seed, (epoch, index)) for index, count in counts]
-    examiner = Examiner(setup.maker, bool(setup.arguments.cache_compression))
-    tickets = run_all(examiner, visits, setup.workers or spare_cores(), setup.options)
-    found: dict[int, Findings] = {
-        ticket.request.subject: ticket.answer or Findings([("crash", str(ticket.error))])
-        for ticket in tqdm(tickets, "Checking", len(visits), unit="subject")
-    }
-    for index, problem in _odd_channels(found):
-        found[index].problems.append(problem)
-    problems = [
-        Problem(kind, index, catalogue.files(index), message)
-        for index in sorted(found)
-        for kind, message in found[index].problems
-    ]
+    listings = [listing] if listing else listings_behind(map(catalogue.files, range(len(catalogue.subjects))))
+    examiner = Examiner(setup.maker, bool(setup.arguments.cache_compression), _declared(catalogue, listings))
+    found, census = _examined(setup, examiner, visits)
+    _note_odd_channels(found)
+    problems = [Problem("description", None, [], fault) for one in listings for fault in one.faults]
+    groups = grouped({index: one.problems for index, one in found.items()}, catalogue.files)
+    problems += [_problem(catalogue, group) for group in groups]
     faults = list(faults_on_patches(setup.arguments.patch_transform)) or _varying_patches(found.values())
     problems += [Problem("patch_transform", None, [], fault) for fault in faults]
     ranks = [rank_epoch(rank, plan, batch_size) for rank, plan in _plans(setup, epoch)]
@@ -112,7 +140,34 @@ def check(setup: Setup, epoch: int, batch_size: int) -> Report:
     footprints = {one.footprint for one in found.values() if one.footprint is not None}
     memory = max((budget.bound(schedule, batch_size, footprint) for footprint in footprints), default=0)
     sizes = [one.volume_bytes for one in found.values() if one.volume_bytes]
-    return Report(len(visits), problems, ranks, memory, sum(sizes) * len(visits) // max(1, len(sizes)))
+    return Report(
+        len(visits), problems, ranks, memory, sum(sizes) * len(visits) // max(1, len(sizes)), census.figures()
+    )
+
+
+def _declared(catalogue: Catalogue, listings: list[Listing]) -> dict[int, Declared]:
+    """For the subjects that have just the files that their description gives them."""
+    by_files: dict[tuple[str, ...], Declared] = {}
+    for listing in listings:
+        if listing.description is not None:
+            by_files |= dict.fromkeys(map(files_in, listing.subjects), Declared.by(listing.description))
+    found = (by_files.get(tuple(catalogue.files(index))) for index in range(len(catalogue.subjects)))
+    return {index: declared for index, declared in enumerate(found) if declared is not None}
+
+
+def _examined(setup: Setup, examiner: Examiner, visits: list[Visit]) -> tuple[dict[int, Findings], Census]:
+    found, census = {}, Census()
+    tickets = run_all(examiner, visits, setup.workers or spare_cores(), setup.options)
+    for ticket in tqdm(tickets, "Checking", len(visits), unit="subject"):
+        one = found[ticket.request.subject] = ticket.answer or Findings([Finding("crash", str(ticket.error))])
+        census.add(one.samples)
+        one.samples = {}  # Their histograms would add up.
+    return found, census
+
+
+def _problem(catalogue: Catalogue, group: Grouped) -> Problem:
+    first = group.subjects[0]
+    return Problem(group.finding.kind, first, catalogue.files(first), group.finding.message, group.subjects)
 
 
 def _plans(setup: Setup, epoch: int) -> Iterator[tuple[int, Plan]]:
@@ -136,10 +191,14 @@ def _varying_patches(found: Collection[Findings]) -> list[str]:
     return faults
 
 
-def _odd_channels(found: dict[int, Findings]) -> Iterator[tuple[int, tuple[str, str]]]:
+def _note_odd_channels(found: dict[int, Findings]) -> None:
     layouts = {index: one.channels for index, one in sorted(found.items()) if one.channels is not None}
     for usual, _ in Counter(tuple(sorted(layout.items())) for layout in layouts.values()).most_common(1):
         for index, layout in layouts.items():
             if layout != dict(usual):
                 message = f"Its images have the channels {layout}, and most subjects' have {dict(usual)}."
-                yield index, ("mixed channels", f"{message} They cannot share a batch: make them alike.")
+                odd = Finding("mixed channels", f"{message} They cannot share a batch: make them alike.")
+                found[index].problems = [
+                    *(one for one in found[index].problems if one.kind != UNDECLARED_CHANNELS),
+                    odd,
+                ]

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import nibabel
-import numpy as np
-import torch
-
-from patchq.adapter.convert import volume_of
+from patchq.adapter.convert import files_of, volume_of
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.steps import steps_of
-from patchq.adapter.subjects import images_of, is_loaded, paths_of, read_file
+from patchq.adapter.subjects import added_to_files, images_of, is_loaded, load, paths_of, read_file, shallow_copy
 from patchq.cache.blocks import pack
 from patchq.cache.head import Head
 from patchq.errors import SubjectError, described
-from patchq.files.members import extension
 from patchq.pipeline.memory import Footprint, widest_footprint
 from patchq.plan.schedule import Visit
 from patchq.records import Volume
 from patchq.sampling.centres import ByClass, Labelled, Weighted
+from patchq.sampling.placing import followed_by
 from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
+from patchq.tools.causes import missing_file
+from patchq.tools.census import Sample, samples_of
+from patchq.tools.sense import Declared, Finding, oddities
+from patchq.tools.values import bad_values, hidden_nans
 from patchq.visits.maker import OpenVisit, PatchMaker, VisitHandler
 from patchq.voxels import contiguous, tensor_of
 from patchq.workers.slots import Slots
@@ -37,8 +36,8 @@ _PATCHES_TRIED = 4
 class Findings:
     """What examining one subject has shown."""
 
-    problems: list[tuple[str, str]] = field(default_factory=list)
-    """The kind and the message of each."""
+    problems: list[Finding] = field(default_factory=list)
+    samples: dict[str, Sample] = field(default_factory=dict)
     channels: dict[str, int] | None = None
     patch_shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     reshaped: set[str] = field(default_factory=set)
@@ -54,15 +53,15 @@ class Findings:
             while isinstance(error.__cause__, SubjectError):  # Without the subject's name, which is shown apart.
                 error = error.__cause__
             named = isinstance(error, SubjectError)
-            self.problems.append((kind, str(error) if named else described(error)))
+            self.problems.append(Finding(kind, str(error) if named else described(error)))
 
 
 class Examiner(VisitHandler):
     """Reads, transforms and samples one subject in a worker, and notes all that is wrong with it."""
 
-    def __init__(self, maker: PatchMaker, compression: bool) -> None:
+    def __init__(self, maker: PatchMaker, compression: bool, declared: Mapping[int, Declared]) -> None:
         super().__init__(maker)
-        self._compression = compression
+        self._compression, self._declared = compression, declared
 
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
         found, metrics, failure = Findings(), Metrics(), Findings()
@@ -76,11 +75,14 @@ class Examiner(VisitHandler):
                 self._read_each_file(request, found)
                 found.problems = found.problems or failure.problems
                 return found
-        found.problems += [("ambiguous", warning) for warning in dict.fromkeys(metrics.warnings)]
+        found.problems += [Finding("ambiguous", warning, warning) for warning in dict.fromkeys(metrics.warnings)]
         volume, images = loaded.volume, loaded.volume.metadata.images
         found.channels = {name: image.shape[0] for name, image in images.items()}
         found.volume_bytes = self._packed_size(request, volume) if self._compression else volume.metadata.nbytes
-        if self._can_be_sampled(volume, found):
+        zeros = self._zeros(request)
+        found.samples = samples_of(volume, self._label_of(volume), zeros)
+        found.problems += self._oddities(request, volume)
+        if self._can_be_sampled(volume, found, zeros):
             with found.catching("sampling"):
                 tries = 1 if self.maker.patch_transform is None else min(request.quota, _PATCHES_TRIED)
                 numbers = range(tries if self.maker.rule is not None else request.quota)
@@ -89,10 +91,37 @@ class Examiner(VisitHandler):
                     found.patch_shapes.append({name: image.shape for name, image in patch.metadata.images.items()})
                     found.reshaped.update(patch.reshaped)
         for name, image in images.items():
-            found.problems += _bad_values(name, tensor_of(volume.voxels[name]), image.is_label)
-        if not any(kind == "NaN" for kind, _ in found.problems):
-            found.problems += _hidden_nans(self.maker.source.catalogue.files(request.subject))
+            found.problems += bad_values(name, tensor_of(volume.voxels[name]), image.is_label, files_of(image))
+        if not any(finding.kind == "NaN" for finding in found.problems):
+            found.problems += hidden_nans(self.maker.source.catalogue.files(request.subject))
         return found
+
+    def _zeros(self, visit: Visit) -> dict[str, tuple[bool, ...]]:
+        """The channels that stand in for missing files."""
+        source = self.maker.source.catalogue.subjects[visit.subject]
+        readers = {name: added_to_files(image) for name, image in ({} if source is None else images_of(source)).items()}
+        return {name: reader.zeros for name, reader in readers.items() if reader is not None and reader.parts}
+
+    def _label_of(self, volume: Volume) -> str | None:
+        """The label map that says what the foreground is: the sampler's own, or else `label`, or else the first."""
+        labels = [name for name, image in volume.metadata.images.items() if image.is_label]
+        named = self.maker.rule.name if isinstance(self.maker.rule, Weighted) else None
+        return next((name for name in (named, "label", *labels) if name in labels), None)
+
+    def _oddities(self, visit: Visit, volume: Volume) -> list[Finding]:
+        """Those that the files have, and that the transform does not mend."""
+        catalogue, declared = self.maker.source.catalogue, self._declared.get(visit.subject)
+        probability_map = followed_by(self.maker.sampler)
+        found, (origin, _) = oddities(volume, declared, probability_map), catalogue.locate(visit.subject)
+        if not found or (origin.stock and not steps_of(origin.transform)):
+            return list(found.values())
+        if (source := catalogue.subjects[visit.subject]) is not None:
+            with contextlib.suppress(Exception), checked_reads(Metrics()):  # Its dataset may load it in another way.
+                load(source := shallow_copy(source))
+                return [
+                    one for key, one in oddities(volume_of(source), declared, probability_map).items() if key in found
+                ]
+        return []
 
     def _packed_size(self, visit: Visit, volume: Volume) -> int:
         """That of the volume after the head, since a random step such as noise changes it several times over."""
@@ -104,18 +133,18 @@ class Examiner(VisitHandler):
 
     def _read_each_file(self, visit: Visit, found: Findings) -> None:
         source = self.maker.source.catalogue.subjects[visit.subject]
-        for image in [] if source is None else images_of(source).values():
-            for path in [] if is_loaded(image) else paths_of(image):
-                if not path.exists():
-                    found.problems.append(("missing", f"{path} does not exist. Restore it, or drop the subject."))
-                    continue
-                with found.catching("damaged"), checked_reads(Metrics(), thorough=True):
-                    read_file(image, path)
+        images = [image for image in ({} if source is None else images_of(source)).values() if not is_loaded(image)]
+        for path, image in {path: one for one in images for path in paths_of(one)}.items():
+            if not path.exists():
+                found.problems.append(missing_file(path))
+                continue
+            with found.catching("damaged"), checked_reads(Metrics(), thorough=True):
+                read_file(image, path)
 
-    def _can_be_sampled(self, volume: Volume, found: Findings) -> bool:
+    def _can_be_sampled(self, volume: Volume, found: Findings, zeros: Mapping[str, tuple[bool, ...]]) -> bool:
         rule, before = self.maker.rule, len(found.problems)
         with found.catching("mismatched"):
-            common_shape(volume.metadata)
+            common_shape(volume)
         if rule is not None:
             with found.catching("too small"):
                 require_fit(rule, next(iter(volume.voxels.values())).shape[1:])
@@ -126,42 +155,13 @@ class Examiner(VisitHandler):
         with contextlib.suppress(SubjectError):
             followed = rule.image_name(volume.metadata) if isinstance(rule, Labelled | ByClass) else None
         for name, image in volume.metadata.images.items():
-            if not image.is_label:
+            if not image.is_label or (name in zeros and name != followed):
                 continue
             if not (data := tensor_of(volume.voxels[name])).any():
                 message = f"The label {name!r} is empty. Drop the subject, or use patchq.ForegroundSampler."
-                found.problems.append(("empty label", message))
+                found.problems.append(Finding("empty label", message))
             elif name == followed and placeable:
                 assert isinstance(rule, Weighted)
                 with found.catching("border-only label"):
                     rule.index(data)
         return len(found.problems) == before
-
-
-def _bad_values(name: str, data: torch.Tensor, is_label: bool) -> Iterator[tuple[str, str]]:
-    if not data.is_floating_point():
-        return
-    finite = data.isfinite()
-    if count := data.numel() - int(finite.sum()):
-        yield (
-            "NaN",
-            f"{name!r} has {count:,} NaN or infinite voxels. Replace them, with torch.nan_to_num for one.",
-        )
-    if is_label and (fractional := finite & (data != torch.round(data))).any():
-        yield (
-            "fractional label",
-            f"The label {name!r} has fractional values, such as {float(data[fractional][0]):.4g}. "
-            "Resample labels with nearest-neighbour interpolation.",
-        )
-
-
-def _hidden_nans(files: list[str]) -> Iterator[tuple[str, str]]:
-    """ITK's NIfTI reader turns them into 0, so only another reader can see them."""
-    for file in files:
-        count = 0
-        if extension(Path(file)) in (".nii", ".hdr", ".img"):
-            with contextlib.suppress(Exception):  # TorchIO has read it, so nibabel's objections do not matter.
-                if (image := nibabel.load(file)).get_data_dtype().kind == "f":
-                    count = int(np.count_nonzero(~np.isfinite(np.asarray(image.dataobj))))
-        if count:
-            yield "NaN", f"{file} has {count:,} NaN or infinite voxels, which TorchIO reads as 0. Replace them."

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from patchq.adapter import Subject, subjects
 from patchq.adapter.convert import volume_of, with_paths_of, with_values_of
+from patchq.adapter.reader_hook import doubts_from_headers
 from patchq.adapter.steps import name_of
 from patchq.cache.blocks import PackedVoxels
 from patchq.cache.codec import Codec
@@ -21,6 +23,7 @@ from patchq.errors import SubjectError, blaming
 from patchq.plan.schedule import Visit
 from patchq.records import Volume
 from patchq.stats import Metrics
+from patchq.visits import warned
 from patchq.visits.loading import Loader
 from patchq.voxels import Voxels
 
@@ -42,6 +45,8 @@ class Entries:
         self._watches: dict[int, HeadWatch] = defaultdict(HeadWatch)
         self._not_legacy: set[int] = set()
         """The subjects that have no entry of format version 1."""
+        self._legacy_doubts: dict[str, list[str] | None] = {}
+        """By key, the warnings that such an entry does not hold. None if it may hold a wrong read."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Entries, (self._loader, self.cache)
@@ -71,6 +76,8 @@ class Entries:
             return None
         finally:
             metrics.warnings += [warning for watch in self._watches.values() for warning in watch.warnings]
+        assert loaded.entry is not None
+        warned.repeat(loaded.entry.file.value, lambda: self._catalogue.files(visit.subject), metrics)
         metrics.visits["hit"] += 1
         return loaded
 
@@ -97,9 +104,19 @@ class Entries:
         """Each that the entry may have. The next is made only when the one before has missed."""
         source, head = self._catalogue.subjects[visit.subject], self.head(visit)
         if not self.cache.compression and visit.subject not in self._not_legacy:
-            yield from filter(None, [head.legacy_key(source)])
+            if (key := head.legacy_key(source)) and (doubts := self._doubts(source, key)) is not None:
+                metrics.warnings += doubts
+                yield key
             self._not_legacy.add(visit.subject)
         yield from self.cache.keys(head.key(source, self.cache.folder, metrics.warnings))
+
+    def _doubts(self, source: Subject, legacy_key: str) -> list[str] | None:
+        if legacy_key not in self._legacy_doubts:
+            if not os.path.exists(self.cache.path(legacy_key)):
+                return None
+            each = list(map(doubts_from_headers, subjects.images_of(source).values()))
+            self._legacy_doubts[legacy_key] = None if None in each else [doubt for one in each for doubt in one or ()]
+        return self._legacy_doubts[legacy_key]
 
     def _present_key(self, visit: Visit, metrics: Metrics) -> str:
         source, head = self._catalogue.subjects[visit.subject], self.head(visit, again=True)
@@ -108,18 +125,21 @@ class Entries:
     def _build(self, visit: Visit, key: str, metrics: Metrics, private: bool) -> Loaded:
         head = self.head(visit)
         metrics.visits["miss" if self.cache.writable else "uncached"] += 1
-        subject = self._loader.after_head(visit, head, metrics, thorough=self.cache.writable)
+        with warned.noting(metrics) as said:
+            subject = self._loader.after_head(visit, head, metrics, thorough=self.cache.writable)
         with metrics.timing("read"):
             try:
                 if self._present_key(visit, metrics) != key:
                     raise Uncertain("its files or its transform changed while it was being preprocessed")
-                self._store(visit, key, subject, metrics, compress=bool(self.cache.compression))
+                self._store(visit, key, subject, said, metrics, compress=bool(self.cache.compression))
             except Uncertain as reason:
                 metrics.warnings.append(_not_cached(reason))
                 return Loaded(volume_of(subject), None, len(head.steps))
             return self.open(visit, key, private=private) or Loaded(volume_of(subject), None, len(head.steps))
 
-    def _store(self, visit: Visit, key: str, subject: Subject, metrics: Metrics, *, compress: bool) -> None:
+    def _store(
+        self, visit: Visit, key: str, subject: Subject, said: warned.Said | None, metrics: Metrics, *, compress: bool
+    ) -> None:
         if not self.cache.writable:
             return
         source, head = self._catalogue.subjects[visit.subject], self.head(visit)
@@ -130,6 +150,7 @@ class Entries:
             "transform": f"{steps} ({head.digest[:8]}{', compressed' if compress else ''})",
             "sources": self._catalogue.files(visit.subject),
             "paths": {name: image["path"] for name, image in subjects.images_of(source).items()},
+            "warnings": said if said and any(said.values()) else None,
             **codec.encode_volume(kept, compress=compress),
         }
         self.cache.store(key, value, codec.blobs, metrics, codec.checked_in_use)
@@ -144,7 +165,7 @@ class Entries:
                 subject = self._loader.after_head(visit, self.head(visit), metrics := Metrics(), thorough=True)
                 if entry.key not in self._keys(visit, metrics):
                     raise SubjectError("Its files changed during a visit, and its cache entry is damaged. Run again.")
-                self._store(visit, entry.key, subject, metrics, compress=True)
+                self._store(visit, entry.key, subject, entry.file.value.get("warnings"), metrics, compress=True)
             return volume_of(subject)
 
         return {

@@ -123,7 +123,7 @@ class OpenVisit:
                 self._placer = Placer(maker.rule, visit, self.volume, maker.source.cache, loaded.entry, metrics)
                 self._padded = cropping.padded(self.volume, maker.rule)
             elif needs_one_space(maker.sampler):
-                common_shape(self.volume.metadata)  # TorchIO's own message gives no gap and no fix.
+                common_shape(self.volume)  # TorchIO's own message gives no gap and no fix.
 
     @functools.cached_property
     def subject(self) -> Subject:

@@ -1,0 +1,46 @@
+"""The reader for images that are more than their files: a spacing given apart, or channels of zeros."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torchio.data.io import ensure_4d, read_image
+
+Spacing = tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads a file as TorchIO does, and then adds what the dataset says of it. Checkpoints may hold its pickle."""
+
+    parts: tuple[Path | None, ...]
+    """The image's files in order, with None for a channel of zeros. With no file, its path gives only the grid."""
+    is_label: bool
+    spacing: Spacing | None
+
+    def __call__(self, path: Path, read: Callable[[Path], Any] = read_image) -> tuple[torch.Tensor, Any]:
+        data, affine = read(path)
+        data = ensure_4d(data)
+        if self.spacing is not None:
+            affine = affine @ np.diag([*(self.spacing / np.linalg.norm(affine[:3, :3], axis=0)), 1])
+        if not self.parts:
+            return data, affine
+        if not any(self.parts):
+            dtype = torch.uint8 if self.is_label else torch.float32
+            return torch.zeros((len(self.parts), *data.shape[1:]), dtype=dtype), affine
+        # A file brings the zeros that follow it, and the first file those before it too.
+        place = self.parts.index(Path(path))
+        before = 0 if any(self.parts[:place]) else place
+        after = len(list(itertools.takewhile(lambda part: part is None, self.parts[place + 1 :])))
+        return torch.nn.functional.pad(data, (0, 0, 0, 0, 0, 0, before, after)), affine
+
+    @property
+    def zeros(self) -> tuple[bool, ...]:
+        """For each part, whether it is zeros."""
+        return tuple(part is None for part in self.parts)

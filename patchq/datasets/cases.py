@@ -1,0 +1,113 @@
+"""A dataset as columns, whatever it was listed in, and the subjects that they make."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from patchq.adapter import Image, Subject
+from patchq.adapter.readers import Reader, Spacing
+from patchq.adapter.subjects import lazy_image, new_subject
+from patchq.errors import ArgumentError
+
+IMAGE_FILE = re.compile(
+    r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|mnc|gipl|mrc|vtk|dcm|tiff?|png|jpe?g|bmp)(\.gz)?$",
+    re.IGNORECASE,
+)
+_LABEL_NAME = re.compile(r"(^|_)(labels?|masks?|segs?|segmentations?)\d*($|_)")
+
+
+class Choices(NamedTuple):
+    """The arguments of `load_subjects`."""
+
+    split: str = "train"
+    channels: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    zeros: bool = False
+    encoding: str | None = None
+
+    def names_an_image(self, name: str) -> bool:
+        return name in ("image", "label") or name in self.channels or name in self.labels
+
+    def is_label(self, name: str) -> bool:
+        return name in self.labels or bool(_LABEL_NAME.search(name.lower()))
+
+
+@dataclass
+class Cases:
+    """What a table, a list or a folder says of each subject."""
+
+    source: Path
+    places: Sequence[str]
+    """Where in `source` each case is, for messages."""
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+    """None leaves the key out of that subject."""
+    images: set[str] = field(default_factory=set)
+    """The columns whose cells are lists of files. An empty list is an empty cell."""
+    spacings: dict[Path, Spacing] = field(default_factory=dict)
+    """For the files that do not hold their own."""
+
+    def add_images(self, name: str, cells: list[list[Path]]) -> None:
+        self.columns[name] = cells
+        self.images.add(name)
+
+    def fault(self, place: int, cause: str) -> ArgumentError:
+        return ArgumentError(f"{self.source}, {self.places[place]}: {cause}")
+
+    def announce(self, place: int, guess: str) -> None:
+        warnings.warn(f"{self.source}, {self.places[place]}: {guess}", stacklevel=2)
+
+
+def subjects_of(cases: Cases, choices: Choices) -> list[Subject]:
+    _require_columns(cases, choices)
+    return [_subject(cases, place, choices) for place in range(len(cases.places))]
+
+
+def _require_columns(cases: Cases, choices: Choices) -> None:
+    for name in (*choices.channels, *choices.labels):
+        if name not in cases.images:
+            raise ArgumentError(f"{cases.source} has no column or key {name!r}. Choose among {_some(cases.columns)}.")
+    added = [f"has_{name}" for name in cases.images] if choices.zeros else []
+    added += ["image"] if choices.channels and "image" not in choices.channels else []
+    if taken := sorted(cases.columns.keys() & added):
+        cause = "channels makes" if taken[0] == "image" else 'missing="zeros" adds'
+        raise ArgumentError(f"{cases.source} has a column {taken[0]!r}, and {cause} one of that name. Rename it.")
+
+
+def _subject(cases: Cases, place: int, choices: Choices) -> Subject:
+    cells = {name: column[place] for name, column in cases.columns.items() if column[place] is not None}
+    files = {name: cell for name, cell in cells.items() if name in cases.images}
+    present = sorted((name for name in files if files[name]), key=choices.is_label)
+    if not present or (len(present) < len(files) and not choices.zeros):
+        empty = next(name for name in files if not files[name])
+        fix = ', or pass missing="zeros"' if present else ""
+        raise cases.fault(place, f"{empty} is empty. Give its file, or remove the row{fix}.")
+    grid = files[present[0]][0]
+    items: dict[str, Any] = {}
+    for name, cell in cells.items():
+        if name in choices.channels and "image" not in items:
+            items["image"] = _image(cases, place, [files[channel] for channel in choices.channels], grid, False)
+        if name not in choices.channels or name in choices.labels:
+            items[name] = _image(cases, place, [cell], grid, choices.is_label(name)) if name in files else cell
+    if choices.zeros:
+        items |= {f"has_{name}": bool(cell) for name, cell in files.items()}
+    return new_subject(items)
+
+
+def _image(cases: Cases, place: int, cells: list[list[Path]], grid: Path, is_label: bool) -> Image:
+    """The cells' files as the channels of one image. An empty cell gives one of zeros, on the grid of `grid`."""
+    parts: list[Path | None] = [part for cell in cells for part in cell or [None]]  # type: ignore[list-item]
+    files = [part for part in parts if part is not None]
+    if None in parts and len(set(files)) < len(files):
+        raise cases.fault(place, "one file is given for two channels, and another is empty. Give each its own file.")
+    reader = Reader(tuple(parts) if None in parts else (), is_label, cases.spacings.get((files or [grid])[0]))
+    path = files if len(files) > 1 else (files or [grid])[0]
+    return lazy_image(path, is_label=is_label, reader=reader if reader.parts or reader.spacing else None)
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(map(repr, list(names)[:20])) + (", ..." if len(names) > 20 else "")

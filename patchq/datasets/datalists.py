@@ -1,0 +1,134 @@
+"""The cases that a description lists one by one."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+import reprlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from patchq.adapter.subjects import is_reserved
+from patchq.datasets.cases import IMAGE_FILE, Cases, Choices
+from patchq.datasets.catalogue import NUM_SAMPLES
+from patchq.datasets.description import Description
+from patchq.datasets.rows import MAX_CELLS
+from patchq.errors import ArgumentError
+
+_VARIABLE = re.compile(r"\$\{?(\w+)")
+
+
+def cases_of_list(description: Description, listed: list[Any], choices: Choices, first: str = "image") -> Cases:
+    """In the order of their files. nnU-Net has another name for the `first` key, which becomes `image`."""
+    files = functools.partial(_files, description.file, variables=first != "image")
+    entries = [{first: entry} if isinstance(entry, str) and choices.split == "test" else entry for entry in listed]
+    required = [] if choices.zeros else [key for key in (first, "label") if _any_has(entries, key)]
+    for entry in entries:
+        if not isinstance(entry, dict) or not all(files(entry.get(key)) for key in required):
+            needed = " and ".join(f'"{key}"' for key in required or [first])
+            raise ArgumentError(
+                f"{description.file} has a case without the paths {needed}: {reprlib.repr(entry)}. "
+                'Give them, or pass missing="zeros".'
+            )
+    entries = [{"image" if key == first else key: value for key, value in entry.items()} for entry in entries]
+    keys = dict.fromkeys(key for key in ("image", "label") if _any_has(entries, key))
+    keys |= dict.fromkeys(key for entry in entries for key in entry)
+    if len(keys) * len(entries) > MAX_CELLS:
+        raise ArgumentError(f"{description.file} has more than {MAX_CELLS:,} cases × keys. Drop keys, or split it.")
+    order = sorted(
+        ([files(entry.get(key)) or [] for key in ("image", "label")], number) for number, entry in enumerate(entries)
+    )
+    numbers = [number for (images, _), number in order if not (images and images[0].name.startswith("._"))]
+    cases = Cases(description.file, [f"case {number + 1}" for number in numbers])
+    for key in keys if numbers else ():
+        values = [entries[number].get(key) for number in numbers]
+        _add_column(cases, key, values, list(map(files, values)), choices)
+    if "image" in cases.images:
+        cases.columns["image"] = _with_channel_numbers(cases.columns["image"], description.channels)
+    return cases
+
+
+def _any_has(entries: list[Any], key: str) -> bool:
+    return any(isinstance(entry, dict) and key in entry for entry in entries)
+
+
+def _files(description: Path, value: Any, *, variables: bool) -> list[Path] | None:
+    """The files that a value would name. None if it cannot."""
+    names = value if isinstance(value, list) else [] if value in (None, "") else [value]
+    if not all(isinstance(name, str) for name in names):
+        return None
+    paths = []
+    for name in names:
+        name = os.path.expandvars(name) if variables else name
+        paths.append(description.parent / name.strip().replace("\\", "/"))
+        if variables and (unset := _VARIABLE.match(name)) and not os.path.exists(paths[-1]):
+            raise ArgumentError(f"{description} has the path {name!r}. Set the environment variable {unset[1]}.")
+    return paths
+
+
+def _add_column(cases: Cases, key: str, values: list[Any], files: list[list[Path] | None], choices: Choices) -> None:
+    cells = [cell or [] for cell in files]
+    if choices.names_an_image(key):
+        if None in files:
+            place = files.index(None)
+            raise cases.fault(place, f"{key} is {reprlib.repr(values[place])}, which is not an image's path.")
+        cases.add_images(key, cells)
+    elif is_reserved(key):
+        cases.announce(0, f"{key!r} is left out, since TorchIO's subjects use that name. Rename it.")
+    elif None not in files and any(IMAGE_FILE.search(path.name) for cell in cells for path in cell):
+        # Nobody has asked for these, so they must not stop a run.
+        lacking = (
+            place
+            for place, cell in enumerate(cells)
+            if not all(map(os.path.exists, cell)) or not (cell or choices.zeros)
+        )
+        if (place_ := next(lacking, None)) is None:
+            cases.add_images(key, cells)
+        else:
+            cases.announce(place_, f'{key} has no file, so no subject gets it. Give the file, or use missing="zeros".')
+    else:
+        cases.columns[key] = values if key == NUM_SAMPLES else _of_one_kind(cases, key, values)
+
+
+def _of_one_kind(cases: Cases, key: str, values: list[Any]) -> list[Any]:
+    """Values that can share a batch. A gap among numbers is NaN, and among texts the empty one."""
+    forms = list(map(_form, values))
+    if set(forms) <= {"text", "none"}:
+        return [value or "" for value in values]
+    if set(forms) <= {"number", "none"}:
+        is_whole = all(isinstance(value, int) for value in values)
+        return values if is_whole else [float("nan" if value is None else value) for value in values]
+    ((usual, count),) = Counter(forms).most_common(1)
+    if count == len(values) and "none" not in usual:
+        return values
+    odd = next((place for place, form in enumerate(forms) if form != usual), 0)
+    cases.announce(odd, f"{key} is {reprlib.repr(values[odd])}, so it is JSON text in every case. Make them alike.")
+    return [value if isinstance(value, str) else json.dumps(value) for value in values]
+
+
+def _form(value: Any) -> str:
+    """Values of one form can be collated."""
+    if isinstance(value, dict):
+        return repr({ascii(key).encode().hex(): _form(value[key]) for key in sorted(value)}).replace("'", "")
+    if isinstance(value, list):
+        return f"[{' '.join(map(_form, value))}]"
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63):
+        return "number"
+    return "text" if isinstance(value, str) else "none" if value is None else "[none]"
+
+
+def _with_channel_numbers(cells: list[list[Path]], channels: int | None) -> list[list[Path]]:
+    """nnU-Net's first version lists `a.nii.gz` for the files `a_0000.nii.gz`, `a_0001.nii.gz` and so on."""
+
+    def numbered(path: Path, number: int) -> Path:
+        return path.parent / IMAGE_FILE.sub(rf"_{number:04}\g<0>", path.name)
+
+    if any(len(cell) > 1 for cell in cells):
+        return cells
+    paths = [path for cell in cells for path in cell]
+    if any(map(os.path.exists, paths)) or not any(os.path.exists(numbered(path, 0)) for path in paths):
+        return cells
+    return [[numbered(path, number) for path in cell for number in range(channels or 1)] for cell in cells]

@@ -1,0 +1,108 @@
+"""A dataset's own description: the dataset.json of nnU-Net and the Decathlon, or a datalist."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from patchq.datasets.text import text_of
+from patchq.errors import ArgumentError
+
+MAX_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the file says. One that does not exist says nothing."""
+
+    file: Path
+    content: dict[str, Any]
+
+    @classmethod
+    def read(cls, file: Path, encoding: str | None) -> Description:
+        return cls(file, json_object(file, encoding) if file.exists() else {})
+
+    @property
+    def ending(self) -> str | None:
+        """Only nnU-Net's second version gives one."""
+        return str(self.content["file_ending"]).strip() if "file_ending" in self.content else None
+
+    @property
+    def channels(self) -> int | None:
+        names = self.content.get("channel_names") or self.content.get("modality")
+        return len(names) if isinstance(names, dict | list) else None
+
+    @property
+    def label_values(self) -> frozenset[int] | None:
+        """Names map to values or regions in nnU-Net, and values to names in the Decathlon. None if neither fits."""
+        if not isinstance(labels := self.content.get("labels"), dict) or not labels:
+            return None
+        regions = [value for region in labels.values() for value in (region if isinstance(region, list) else [region])]
+        for values in (regions, labels) if self.ending is not None else (labels, regions):
+            if None not in (numbers := list(map(_whole, values))):
+                return frozenset({0, *filter(None, numbers)})
+        return None
+
+    @property
+    def ignore_label(self) -> int | None:
+        labels = self.content.get("labels")
+        return _whole(labels.get("ignore")) if isinstance(labels, dict) else None
+
+    def listed(self, split: str) -> list[Any] | None:
+        """The cases of a split, if it lists them."""
+        lists = map(self.content.get, ("training",) if split == "train" else ("test", "testing"))
+        return max((cases for cases in lists if isinstance(cases, list)), key=len, default=None)
+
+    def faults(self, split: str, found: int) -> list[str]:
+        """How it disagrees with itself, and with the number of cases that were found."""
+        faults, key = [], "numTraining" if split == "train" else "numTest"
+        held_out = self.content.get("validation") if split == "train" else None
+        if _whole(self.content.get(key)) not in (
+            None,
+            found,
+            found + len(held_out) if isinstance(held_out, list) else None,
+        ):
+            faults.append(
+                f"{key} is {self.content[key]} in {self.file}, and {found} cases were found. "
+                "Copy the dataset again if it is incomplete, or else correct the number."
+            )
+        if self.content.get("labels") and self.label_values is None:
+            faults.append(f'The labels in {self.file} are not whole numbers. Write them as {{"background": 0, ...}}.')
+        return faults
+
+
+def json_object(file: Path, encoding: str | None) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(whole := dict(pairs)) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            warnings.warn(f"{file} has the key {key!r} twice, and only the last is read. Rename one.", stacklevel=2)
+        return whole
+
+    text, too_deep = text_of(file, encoding), f"{file} is nested more than {MAX_DEPTH} deep. Flatten it."
+    try:
+        content = json.loads(text, object_pairs_hook=without_repeats)
+    except RecursionError:
+        raise ArgumentError(too_deep) from None
+    except ValueError as error:
+        raise ArgumentError(f"{file} is not valid JSON: {error}. Mend that line.") from None
+    if not isinstance(content, dict):
+        raise ArgumentError(f"{file} must hold a JSON object, not a {type(content).__name__}.")
+    level: list[Any] = [content]
+    for _ in range(MAX_DEPTH):
+        inner = (part for one in level for part in (one.values() if isinstance(one, dict) else one))
+        level = [part for part in inner if isinstance(part, dict | list)]
+    if level:
+        raise ArgumentError(too_deep)
+    return content
+
+
+def _whole(value: Any) -> int | None:
+    """A whole number, also as a float or as text."""
+    try:
+        return int(number) if (number := float(value)).is_integer() else None
+    except (TypeError, ValueError, OverflowError):
+        return None

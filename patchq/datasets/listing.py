@@ -1,0 +1,144 @@
+"""From a path to a dataset's subjects, and to what the dataset declares about itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from patchq.adapter import Subject
+from patchq.datasets import folders
+from patchq.datasets.cases import Cases, Choices, subjects_of
+from patchq.datasets.catalogue import IGNORE_LABEL, files_in
+from patchq.datasets.datalists import cases_of_list
+from patchq.datasets.description import Description
+from patchq.datasets.rows import column_name
+from patchq.datasets.tables import cases_of_table
+from patchq.errors import ArgumentError, error_like, one_of
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A dataset's subjects, with its description if it has one."""
+
+    subjects: list[Subject]
+    description: Description | None
+    faults: list[str]
+    """How the folders disagree with the description."""
+
+
+def load_subjects(
+    path: str | os.PathLike[str],
+    *,
+    split: Literal["train", "test"] = "train",
+    channels: Iterable[str] | None = None,
+    labels: Iterable[str] | None = None,
+    missing: Literal["raise", "zeros"] = "raise",
+    encoding: str | None = None,
+) -> list[Subject]:
+    """List a dataset's subjects without reading a voxel, in an order that is the same on every rank.
+
+    From a folder the subjects have an `image` and a `label`, and from a table or a datalist every column or key. A
+    file that is missing is reported when its subject is read, or by `check()` together with every other problem.
+
+    Args:
+        path: A Medical Segmentation Decathlon folder, an nnU-Net raw folder, a JSON datalist, or a CSV or TSV table.
+        split: "test" takes `imagesTs`, or the description's list of test cases. They may have no labels.
+        channels: The columns or keys that are stacked, in this order, as the channels of `image`.
+        labels: The columns or keys that are label maps whatever their names.
+        missing: With "zeros", an empty image cell gives zeros on the subject's grid, and every subject gets a
+            `has_<column>` for each column of images.
+        encoding: That of the table or description. By default it is detected.
+
+    Raises:
+        ArgumentError: If `path` does not exist, lists no images, lacks a column that is named, is past a limit, or
+            has a faulty description or row.
+
+    Example:
+        >>> subjects = load_subjects("data_samples")
+        >>> len(subjects), list(subjects[0])
+        (12, ['image', 'label'])
+    """
+    one_of("split", split, "train", "test")
+    one_of("missing", missing, "raise", "zeros")
+    choices = Choices(split, _names("channels", channels), _names("labels", labels), missing == "zeros", encoding)
+    return listing_of(Path(path), choices).subjects
+
+
+def listing_of(path: Path, choices: Choices) -> Listing:
+    path = path.expanduser().absolute()
+    if not path.exists():
+        raise error_like(
+            ArgumentError, FileNotFoundError, f"{path} does not exist. Pass a dataset's folder or a table."
+        )
+    if path.is_file() and path.suffix.lower() != ".json":
+        if choices.split != "train":
+            raise ArgumentError(f"{path} is a table, which has no splits. Pass the table of the test cases itself.")
+        channels, labels = (tuple(map(column_name, names)) for names in (choices.channels, choices.labels))
+        choices = choices._replace(channels=channels, labels=labels)
+        return Listing(subjects_of(cases_of_table(path, choices), choices), None, [])
+    description = Description.read(path if path.is_file() else path / "dataset.json", choices.encoding)
+    cases, left_out = _described_cases(description, choices)
+    if not cases.places or not cases.images:
+        raise ArgumentError(left_out[0] if left_out else _nothing_found(description, choices.split))
+    for fault in left_out:
+        warnings.warn(fault, stacklevel=3)
+    if description.ending is not None:
+        cases.spacings = folders.tiff_spacings(cases, choices.encoding)
+    if description.ignore_label is not None and "label" in cases.images:
+        cases.columns[IGNORE_LABEL] = [description.ignore_label] * len(cases.places)
+    faults = left_out or description.faults(choices.split, len(cases.places))
+    return Listing(subjects_of(cases, choices), description, faults)
+
+
+def listings_behind(subjects: Iterable[Sequence[str]]) -> list[Listing]:
+    """Those of the described folders that any of these subjects, given by their files, would be loaded from."""
+    files, listings = {tuple(own) for own in subjects if own}, []
+    for folder in sorted({Path(own[0]).parent for own in files}):
+        if (split := {"imagesTr": "train", "imagesTs": "test"}.get(folder.name)) is None:
+            continue
+        with warnings.catch_warnings(), contextlib.suppress(ArgumentError, OSError):
+            warnings.simplefilter("ignore")  # They were given when it was loaded, if it was.
+            listing = listing_of(folder.parent, Choices(split))
+            if not files.isdisjoint(map(files_in, listing.subjects)):
+                listings.append(listing)
+    return listings
+
+
+def _described_cases(description: Description, choices: Choices) -> tuple[Cases, list[str]]:
+    """The cases, and what to say of files that were left out."""
+    content, listed = description.content, description.listed(choices.split)
+    if description.ending is None:
+        if listed or (listed is not None and choices.split == "train"):
+            return cases_of_list(description, listed, choices), []
+    elif isinstance(content.get("dataset"), dict) and choices.split == "train":
+        return cases_of_list(description, list(content["dataset"].values()), choices, first="images"), []
+    elif content.get("channel_names") and not isinstance(content["channel_names"], dict | list | str):
+        raise ArgumentError(f'channel_names in {description.file} must name each channel, as {{"0": "CT"}} does.')
+    return folders.cases_of_folders(description, choices), folders.other_endings(description, choices.split)
+
+
+def _nothing_found(description: Description, split: str) -> str:
+    images, labels = (folder.name for folder in folders.folders_of(description, split))
+    return (
+        f"{description.file.parent} has no {'training' if split == 'train' else 'test'} images. It needs {images} and "
+        f"{labels} folders, as the Decathlon and nnU-Net lay them out, or a list in {description.file.name}. "
+        "For any other layout, pass a CSV table with a column for each image."
+    )
+
+
+def _names(argument: str, names: Iterable[str] | None) -> tuple[str, ...]:
+    found = (
+        ()
+        if names is None
+        else tuple(names)
+        if isinstance(names, Iterable) and not isinstance(names, str)
+        else (names,)
+    )
+    if not all(isinstance(name, str) for name in found) or (argument == "channels" and isinstance(names, set)):
+        raise error_like(ArgumentError, TypeError, f"{argument} must be a list of column names, not {names!r}.")
+    return found

@@ -1,0 +1,70 @@
+"""Verify an image's compressed streams, since ITK gives voxels from damaged ones."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+from patchq.errors import SubjectError
+from patchq.files.gzipped import COPY_AGAIN, MAGIC, is_gzip, unpacked, unpacked_zlib
+from patchq.files.headers import promise
+from patchq.files.members import Stamp, extension, members, stamps, text_header
+from patchq.files.tiff import tiff_layout
+
+_PACKED = re.compile(rb"encoding: *gz|compresseddata *= *true", re.IGNORECASE)
+
+
+def verify_checksums(path: Path) -> None:
+    """Raise if a compressed stream of this image is damaged. An image that has passed is not unpacked again."""
+    if not path.is_dir():
+        _verify(path, stamps(path))
+
+
+@functools.lru_cache(maxsize=16384)
+def unpacked_size(file: Path, _version: tuple[Stamp, ...]) -> int:
+    """That of a gzipped file, whose checksums are verified on the way."""
+    return sum(map(len, unpacked(file)))
+
+
+@functools.lru_cache(maxsize=16384)
+def _verify(path: Path, _version: tuple[Stamp, ...]) -> None:
+    kind, files = extension(path), members(path)
+    if kind in (".nrrd", ".nhdr", ".mha", ".mhd") and _PACKED.search(header := text_header(path)):
+        sizes = [_size_after(header, file, attached=file == path) for file in files[1:] or files]
+        if (promised := promise(path)) is not None and sum(sizes) < promised.voxel_bytes:
+            raise SubjectError(
+                f"{files[-1]} is truncated, or its header is wrong: the header promises {promised.voxel_bytes:,} "
+                f"bytes and the file unpacks to {sum(sizes):,}. {COPY_AGAIN}"
+            )
+    elif any(map(is_gzip, files)):
+        for file in filter(is_gzip, files):
+            unpacked_size(file, stamps(file))
+    elif kind in (".tif", ".tiff"):
+        with open(path, "rb") as stream:
+            sum(map(len, unpacked_zlib(path, tiff_layout(stream).deflated)))
+    elif kind in (".jpg", ".jpeg") and _ends_in_a_scan(path.read_bytes()):
+        raise SubjectError(f"{path} is truncated: its JPEG stream ends early. {COPY_AGAIN}")
+
+
+def _size_after(header: bytes, file: Path, *, attached: bool) -> int:
+    """What the data of an NRRD or MetaImage file unpacks to."""
+    with open(file, "rb") as stream:
+        stream.seek(len(header) if attached else 0)
+        if lines := re.search(rb"line ?skip: *(\d+)", header, re.IGNORECASE):
+            for _ in zip(range(int(lines[1])), stream, strict=False):
+                pass
+        if (skipped := re.search(rb"HeaderSize *= *(\d+)", header)) and int(skipped[1]):
+            stream.seek(int(skipped[1]))
+        start, is_gzipped = stream.tell(), stream.read(2) == MAGIC
+    if not is_gzipped and header.startswith(b"NRRD"):  # Its reader takes such data as it is.
+        return file.stat().st_size - start
+    return sum(map(len, unpacked(file, start) if is_gzipped else unpacked_zlib(file, [start])))
+
+
+def _ends_in_a_scan(data: bytes) -> bool:
+    """JPEG has no checksum, only a marker at its end. Segments before the first scan may hold a whole thumbnail."""
+    place = 2
+    while data[place : place + 1] == b"\xff" and data[place + 1 : place + 2] != b"\xda":
+        place += 2 + int.from_bytes(data[place + 2 : place + 4], "big")
+    return data.startswith(b"\xff\xd8") and data.find(b"\xff\xd9", place) < 0

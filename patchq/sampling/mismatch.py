@@ -1,0 +1,135 @@
+"""Why two images of a subject lie in different spaces, and the fix that keeps the label.
+
+`CopyAffine` keeps the voxels and drops the header, and `Resample` does the reverse. Each ruins the label where the
+other is right, so the cause decides.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from patchq.adapter.convert import files_of
+from patchq.files.geometry import agree, conflicting_forms, corners
+from patchq.records import ImageMetadata, Volume
+from patchq.voxels import Array, Voxels, dimensions, tensor_of
+
+
+class _Side(NamedTuple):
+    """One of the two images."""
+
+    name: str
+    image: ImageMetadata
+    voxels: Voxels
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.image.shape[1:]
+
+    @property
+    def affine(self) -> Array:
+        return self.image.affine
+
+    @property
+    def blankness(self) -> int:
+        """2 for what a file gets when saved from a bare array, 1 if it has a spacing and no more, and else 0."""
+        axes = np.abs(self.affine[:3, :3])
+        if self.affine[:3, 3].any() or (axes != np.diag(axes.diagonal())).any():
+            return 0
+        return 2 if (axes.diagonal() == 1).all() else 1
+
+    def conflicting_forms(self) -> list[Array]:
+        """Its file's qform and sform, if they disagree and it still lies where one of them says."""
+        forms = [form for file in files_of(self.image)[:1] for form in conflicting_forms(file, self.shape)]
+        return forms if any(agree(self.shape, form, self.affine) for form in forms) else []
+
+
+def explained(volume: Volume, first: str, second: str) -> str:
+    sides = (_Side(name, volume.metadata.images[name], volume.voxels[name]) for name in (first, second))
+    scan, other = sorted(sides, key=lambda side: side.image.is_label)
+    if scan.shape == other.shape:
+        gap = np.abs(scan.affine - other.affine)
+        origins, axes = np.linalg.norm(gap[:3, 3]), gap[:3, :3].max()
+        of_axes = f", and their axes differ by {axes:.3g} mm a voxel" if axes else ""
+        facts = f"The origins of {first!r} and {second!r} are {origins:.2g} mm apart{of_axes}."
+        return f"{facts} {_wrong_header(scan, other) or _other_grid(scan, other)}"
+    facts = f"{scan.name!r} is {dimensions(scan.shape)} and {other.name!r} is {dimensions(other.shape)}."
+    return f"{facts} {_lost_geometry(scan, other) or _other_grid(scan, other)}"
+
+
+def _wrong_header(scan: _Side, other: _Side) -> str | None:
+    """For two images of one shape, the reason to think that their voxels match."""
+    if agree(scan.shape, scan.affine, other.affine):
+        return f"That is only rounding. {_add('CopyAffine', scan)}"
+    for one, two in ((scan, other), (other, scan)):
+        if any(agree(one.shape, form, two.affine) for form in one.conflicting_forms()):
+            return (
+                f"The qform and the sform of {files_of(one.image)[0]} disagree, and {two.name!r} has the one that "
+                f"TorchIO does not read, so the voxels match. {_add('CopyAffine', scan)}"
+            )
+    blank, placed = sorted((other, scan), key=lambda side: -side.blankness)
+    if blank.blankness == 0 or _fill_one_box(scan, other):
+        return None
+    if blank.blankness == placed.blankness:
+        return "Neither has a position of its own. If the one was made on the other's voxels, as is likely: " + _add(
+            "CopyAffine", scan
+        )
+    return f"{blank.name!r} has no geometry, as if it was saved from a bare array. {_add('CopyAffine', placed)}"
+
+
+def _lost_geometry(scan: _Side, other: _Side) -> str | None:
+    """For two images of different shapes, the reason why nothing can be done."""
+    blank, placed = sorted((other, scan), key=lambda side: -side.blankness)
+    is_transposed = sorted(scan.shape) == sorted(other.shape)
+    if not blank.blankness or _fill_one_box(scan, other) or (placed.blankness and not is_transposed):
+        return None
+    order = " Its axes seem to be in another order, as between SimpleITK's arrays and nibabel's." * is_transposed
+    return (
+        f"{blank.name!r} has no geometry, so no transform can place it.{order} "
+        f"Save it again with the shape and the affine of {placed.name!r}."
+    )
+
+
+def _other_grid(scan: _Side, other: _Side) -> str:
+    for side in (scan, other):
+        if side.conflicting_forms():
+            return (
+                f"The qform and the sform of {files_of(side.image)[0]} disagree, so its place is in doubt. "
+                "Save it with the right one as both, and check again."
+            )
+    inside, what = _share_inside(other, scan), "foreground" if other.image.is_label else "voxels"
+    if inside == 0 or (other.image.is_label and inside < 0.5):
+        return (
+            f"Only {inside:.0%} of the {what} of {other.name!r} lies within {scan.name!r}, so resampling would lose "
+            "it. See that the files are of one scan, and then mend the header or register them."
+        )
+    if other.image.is_label and inside < 1:
+        return (
+            f"They are on different grids, and {1 - inside:.2%} of the foreground lies outside {scan.name!r}. "
+            f"If they match in a viewer: {_add('Resample', other)}"
+        )
+    return f"They are on different grids. If they match in a viewer: {_add('Resample', scan)}"
+
+
+def _add(transform: str, target: _Side) -> str:
+    return f"Add tio.{transform}({target.name!r}) to the transform."
+
+
+def _fill_one_box(one: _Side, other: _Side) -> bool:
+    """Whether both cover the same part of the world, to within a voxel, which no accident would bring about."""
+    ours, theirs = (corners(side.shape, side.affine) for side in (one, other))
+    gap = np.abs([ours.min(0) - theirs.min(0), ours.max(0) - theirs.max(0)]).max()
+    return bool(gap <= 0.51 * max(np.linalg.norm(side.affine[:3, :3], axis=0).max() for side in (one, other)))
+
+
+def _share_inside(one: _Side, other: _Side) -> float:
+    """Of a label's foreground, or of any other image's voxels."""
+    to_other, inside, total = np.linalg.pinv(other.affine) @ one.affine, 0, 0
+    data = tensor_of(one.voxels) if one.image.is_label else None
+    for plane in range(0, one.shape[0], 1 if data is not None else 1 + one.shape[0] // 16):
+        mask = np.ones(one.shape[1:], bool) if data is None else (data[:, plane] != 0).any(0).numpy()
+        places = np.argwhere(mask) @ to_other[:3, 1:3].T + to_other[:3, 0] * plane + to_other[:3, 3]
+        inside += int(((places >= -0.5) & (places <= np.subtract(other.shape, 0.5))).all(axis=1).sum())
+        total += len(places)
+    return inside / total if total else 1

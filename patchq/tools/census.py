@@ -1,0 +1,210 @@
+"""Count a dataset's figures. Each subject gives samples, which add up in memory that does not grow with the voxels."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import nibabel
+import numpy as np
+
+from patchq.datasets.catalogue import ignored_in
+from patchq.records import ImageMetadata, Volume
+from patchq.sampling.foreground import classes_of
+from patchq.tools.figures import ChannelFigures, ClassFigures, ImageFigures, Spread
+from patchq.voxels import Array, tensor_of, values_of
+
+_DROPPED_BITS = 8
+"""Of a float32, for its bin. The 16 that remain keep any 16-bit integer exact, and all else to 1 part in 65,000."""
+_OCTAVE = 1 << (23 - _DROPPED_BITS)
+_CHUNK = 1 << 20
+_MOST_CLASSES = 1 << 16
+
+
+class _Intensities(NamedTuple):
+    """One subject's foreground in one channel."""
+
+    voxels: int
+    mean: float
+    squares: float
+    """The sum of the squared differences from the mean."""
+
+
+class _Histogram(NamedTuple):
+    """The bins that are not empty, in order."""
+
+    bins: Array
+    counts: Array
+
+
+class _Grid(NamedTuple):
+    """What is counted of one image's geometry."""
+
+    spacing: list[float]
+    shape: list[int]
+    orientation: str
+
+
+class Sample(NamedTuple):
+    """What one image of one subject adds."""
+
+    grid: _Grid
+    channels: dict[int, tuple[_Intensities, _Histogram]]
+    classes: dict[int, int]
+    width: int
+    """How many channels of intensities it has."""
+
+
+def samples_of(volume: Volume, followed: str | None, zeros: Mapping[str, Sequence[bool]]) -> dict[str, Sample]:
+    """The foreground is that of the `followed` label, and without one every voxel. `zeros` marks stand-in channels."""
+    images = volume.metadata.images
+    data = {name: values_of(tensor_of(volume.voxels[name])) for name in images}
+    mask = None if followed is None else _foreground(data[followed], ignored_in(volume.metadata, followed))
+    samples = {}
+    for name, image in images.items():
+        real = [number for number in range(image.shape[0]) if not _is_marked(zeros.get(name, ()), number, image)]
+        if not real:
+            continue
+        if image.is_label:
+            samples[name] = Sample(_grid(image), {}, class_counts(data[name]), 0)
+            continue
+        fits = not image.dtype.is_complex and (mask is None or mask.shape == image.shape[1:])
+        found = {number: _intensities(data[name][number], mask) for number in real if fits}
+        samples[name] = Sample(_grid(image), {n: one for n, one in found.items() if one}, {}, image.shape[0])
+    return samples
+
+
+class Census:
+    """Adds up samples. The figures do not depend on the order in which those come."""
+
+    def __init__(self) -> None:
+        self._images: dict[str, _ImageCensus] = defaultdict(_ImageCensus)
+
+    def add(self, samples: Mapping[str, Sample]) -> None:
+        for name, sample in samples.items():
+            self._images[name].add(sample)
+
+    def figures(self) -> dict[str, ImageFigures]:
+        return {name: self._images[name].figures() for name in sorted(self._images)}
+
+
+class _ImageCensus:
+    """The samples of one name."""
+
+    def __init__(self) -> None:
+        self._grids: list[_Grid] = []
+        self._width = 0
+        self._channels: dict[int, _ChannelCensus] = defaultdict(_ChannelCensus)
+        self._voxels: Counter[int] = Counter()
+        self._subjects: Counter[int] = Counter()
+
+    def add(self, sample: Sample) -> None:
+        self._grids.append(sample.grid)
+        self._width = max(self._width, sample.width)
+        for number, (intensities, histogram) in sample.channels.items():
+            self._channels[number].add(intensities, histogram)
+        self._voxels.update(sample.classes)
+        self._subjects.update(sample.classes.keys())
+
+    def figures(self) -> ImageFigures:
+        spacings, shapes, orientations = zip(*self._grids, strict=True)
+        return ImageFigures(
+            _spread(spacings),
+            _spread(shapes),
+            dict(Counter(sorted(orientations)).most_common()),
+            [self._channels[number].figures() if number in self._channels else None for number in range(self._width)],
+            [ClassFigures(value, self._voxels[value], self._subjects[value]) for value in sorted(self._voxels)],
+        )
+
+
+class _ChannelCensus:
+    """One channel's moments, and its histogram, of which an octave takes memory only once it has a value."""
+
+    def __init__(self) -> None:
+        self._parts: list[_Intensities] = []
+        self._octaves: dict[int, Array] = defaultdict(lambda: np.zeros(_OCTAVE, np.int64))
+
+    def add(self, intensities: _Intensities, histogram: _Histogram) -> None:
+        self._parts.append(intensities)
+        octaves, within = np.divmod(histogram.bins, _OCTAVE)
+        edges = [0, *(np.flatnonzero(octaves[1:] != octaves[:-1]) + 1).tolist(), len(octaves)]
+        for part in map(slice, edges, edges[1:]):
+            self._octaves[int(octaves[part.start])][within[part]] += histogram.counts[part]
+
+    def figures(self) -> ChannelFigures:
+        voxels, mean, squares = _joined(self._parts)
+        used = {octave: np.flatnonzero(counts) for octave, counts in self._octaves.items()}
+        bins = np.concatenate([octave * _OCTAVE + within for octave, within in used.items()])
+        values = (bins.astype(np.uint32) << _DROPPED_BITS).view(np.float32)
+        order = np.argsort(values)
+        ends = np.concatenate([self._octaves[octave][within] for octave, within in used.items()])[order].cumsum()
+
+        def percentile(share: float) -> float:
+            """As NumPy's, between the two nearest ranks."""
+            rank = share * (voxels - 1)
+            low, high = values[order[ends.searchsorted([math.floor(rank), math.ceil(rank)], "right")]].tolist()
+            return float(low + (high - low) * (rank % 1))
+
+        return ChannelFigures(voxels, mean, math.sqrt(squares / voxels), percentile(0.005), percentile(0.995))
+
+
+def _is_marked(zeros: Sequence[bool], channel: int, image: ImageMetadata) -> bool:
+    return zeros[channel] if len(zeros) == image.shape[0] else bool(zeros) and all(zeros)
+
+
+def _grid(image: ImageMetadata) -> _Grid:
+    codes = nibabel.aff2axcodes(image.affine) if np.isfinite(image.affine).all() else [None] * 3
+    spacing = np.nan_to_num(np.linalg.norm(image.affine[:3, :3], axis=0))
+    return _Grid(spacing.tolist(), list(image.shape[1:]), "".join(code or "?" for code in codes))
+
+
+def _foreground(label: Array, ignored: int | None) -> Array:
+    """As `ForegroundSampler` has it."""
+    if len(label) > 1:
+        first = 1 if (label > 0).any(axis=0).all() else 0
+        return np.asarray((label[[n for n in range(first, len(label)) if n != ignored]] >= 0.5).any(axis=0))
+    classes = classes_of(label[0])
+    return classes > 0 if ignored is None else (classes > 0) & (classes != ignored)
+
+
+def class_counts(label: Array) -> dict[int, int]:
+    if len(label) > 1:
+        return {n: count for n, channel in enumerate(label) if (count := int(np.count_nonzero(channel >= 0.5)))}
+    flat = classes_of(label).ravel("K")
+    # Labels come in long runs, which are far fewer than the voxels.
+    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+    values, which = np.unique(flat[starts], return_inverse=True)
+    counts = np.bincount(which, np.diff(starts, append=len(flat)))
+    return dict(zip(map(int, values), map(int, counts), strict=True)) if len(values) <= _MOST_CLASSES else {}
+
+
+def _intensities(channel: Array, mask: Array | None) -> tuple[_Intensities, _Histogram] | None:
+    if channel.flags.f_contiguous:  # As it comes from a file.
+        channel, mask = channel.T, None if mask is None else mask.T
+    values = channel.ravel() if mask is None else channel[mask]
+    if values.dtype.kind == "f" and not (usable := np.abs(values) < np.float64(3e38)).all():
+        values = values[usable]
+    if not len(values):
+        return None
+    parts = []
+    for start in range(0, len(values), _CHUNK):
+        chunk = values[start : start + _CHUNK].astype(np.float64)
+        chunk -= (mean := float(chunk.mean()))
+        parts.append(_Intensities(len(chunk), mean, float(np.square(chunk, out=chunk).sum())))
+    bins = values.astype(np.float32).view(np.uint32)
+    bins += 1 << (_DROPPED_BITS - 1)
+    bins >>= _DROPPED_BITS
+    return _joined(parts), _Histogram(*np.unique(bins, return_counts=True))
+
+
+def _joined(parts: Sequence[_Intensities]) -> _Intensities:
+    """`fsum` rounds once, so the order of the parts does not matter."""
+    voxels = sum(part.voxels for part in parts)
+    mean = math.fsum(part.voxels * part.mean for part in parts) / voxels
+    return _Intensities(voxels, mean, math.fsum(p.squares + p.voxels * (p.mean - mean) ** 2 for p in parts))
+
+
+def _spread(rows: Sequence[Sequence[float]]) -> Spread:
+    return Spread(np.min(rows, axis=0).tolist(), np.median(rows, axis=0).tolist(), np.max(rows, axis=0).tolist())
