@@ -14,6 +14,7 @@ from predictions import assert_chosen_from, blend, neighbourly, predicted, scan
 
 from patchq import ArgumentError, SubjectError, predict
 from patchq.inference import predictor, regrid
+from patchq.inference.outputs import Labels
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -234,3 +235,9 @@ def test_a_slab_that_does_not_fit_on_the_gpu_is_blended_on_the_cpu(caplog):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert torch.equal(labels.data, 31 * (subject.image.data > 0).byte()) and "Blending on the CPU" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 1), (3, 5, 7, 9), (300, 4, 3, 11)])
+def test_a_tie_goes_to_the_first_class(shape):
+    logits = torch.randint(3, shape, generator=torch.Generator().manual_seed(0)).float().log()  # Some are -inf.
+    assert Labels(len(logits)).of(logits)[0].tolist() == logits.numpy().argmax(0).tolist()

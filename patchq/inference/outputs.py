@@ -41,9 +41,18 @@ class Labels:
         self.background = torch.zeros(1, dtype=dtype, device="cpu")
 
     def of(self, logits: torch.Tensor) -> torch.Tensor:
-        highest, classes = logits.max(0, keepdim=True)  # On the CPU, argmax takes several times as long.
+        highest, classes = _highest(logits)
         if highest.max().isnan():
             raise ArgumentError(
                 "The model gave NaN, from which no label can be chosen. Check its weights, and the scan for NaNs."
             )
         return (highest > 0 if len(logits) == 1 else classes).to(self.background.dtype)
+
+
+def _highest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`logits.max(0, keepdim=True)`. On the CPU only pooling does that with vector instructions, in half the time."""
+    if logits.device.type != "cpu":
+        return logits.max(0, keepdim=True)
+    voxels_as_channels = logits.contiguous().view(1, len(logits), 1, -1).permute(0, 3, 1, 2)
+    highest, classes = torch.nn.functional.max_pool2d(voxels_as_channels, (len(logits), 1), return_indices=True)
+    return highest.reshape(1, *logits.shape[1:]), classes.reshape(1, *logits.shape[1:])

@@ -16,7 +16,7 @@ from patchq.records import Grid
 from patchq.voxels import Array
 
 _ROUNDING = 1e-3  # Of a voxel. Files keep their affines in float32.
-_AT_ONCE = 1 << 21  # Logits, which then stay in the processor's cache. An accelerator takes `_AT_ONCE << 4`.
+_AT_ONCE = 1 << 20  # Logits, which then stay in the processor's cache. An accelerator takes `_AT_ONCE << 5`.
 
 
 def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: Output) -> torch.Tensor:
@@ -155,4 +155,4 @@ def _is_ready(places: Array, planes: Planes) -> Array:
 
 def _at_once(planes: Planes) -> int:
     """In voxels."""
-    return (_AT_ONCE if planes.logits.is_cpu else _AT_ONCE << 4) // max(4, len(planes.logits))
+    return (_AT_ONCE if planes.logits.is_cpu else _AT_ONCE << 5) // max(4, len(planes.logits))
