@@ -182,6 +182,14 @@ def queue_of_files(**options):
     return make_queue(subjects, transform=transform, sampler=ForegroundSampler(4), **options)
 
 
+def first_keys_of(report):
+    """What the first release's report had."""
+    whole = report.to_dict()
+    problems = [{key: one[key] for key in ("kind", "subject", "files", "message")} for one in whole["problems"]]
+    assert str(report).endswith(repr(report))
+    return {key: value for key, value in whole.items() if key != "images"} | {"problems": problems}
+
+
 def public_objects():
     """Each object to pickle, and a function that shows whether it is whole."""
 
@@ -216,7 +224,7 @@ def public_objects():
         "functions": (lambda: [patchq.load_subjects, cacheable, patchq.take_shard], _are_public),
         "Plan": (lambda: make_queue().plan(), repr),
         "Stats": (stats, lambda stats: [stats.to_dict(), str(stats)]),
-        "Report": (lambda: make_queue(sampler=tio.UniformSampler(11)).check(), lambda report: report.to_dict()),
+        "Report": (lambda: make_queue(sampler=tio.UniformSampler(11)).check(), first_keys_of),
         "error": (raised, lambda error: [str(error), isinstance(error, TypeError), type(error).__name__]),
     }
 

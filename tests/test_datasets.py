@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import tifffile
 import torchio as tio
-from helpers import ROOT, SHAPE, arrays, make_queue, make_subjects
-from layouts import IMAGE, LABEL, checked, describe, nifti, nnunet, summary, whole
+from helpers import AFFINE, ROOT, SHAPE, arrays, make_queue, make_subjects
+from layouts import IMAGE, LABEL, checked, describe, nifti, nnunet, shifted, summary, whole
 from PIL import Image
 
 from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader, load_subjects, predict
@@ -94,9 +94,18 @@ def test_a_datalist_keeps_its_other_images_and_values_in_forms_that_share_a_batc
     assert [(batch["site"][n], batch["tags"][n]) for n in order] == [("Bern", '["a"]'), ("", '["a", "b"]')]
     assert batch["kg"][order[0]] == 70 and math.isnan(batch["kg"][order[1]]) and subjects[1]["box"] == [3, 4]
     assert np.array_equal(batch["pet"]["data"][0, 0], IMAGE + 1) and batch["Tumour_Mask"]["type"] == ["label"] * 2
+    assert subjects[1]["prior"] == str(tmp_path / "pet.nii")
     with pytest.warns(UserWarning):
         stacked = load_subjects(tmp_path, channels=["pet", "image"])[0]
     assert "pet" not in stacked and np.array_equal(stacked.image.numpy(), [IMAGE + 1, IMAGE])
+
+
+@pytest.mark.parametrize(("data", "affine"), [(IMAGE[1:], AFFINE), (IMAGE, shifted(0.01, 0, 0))])
+def test_a_further_image_on_another_grid_does_not_stop_a_run(tmp_path, data, affine):
+    case = {"image": nifti(tmp_path / "ct.nii", IMAGE).name, "pet": nifti(tmp_path / "pet.nii", data, affine).name}
+    with pytest.warns(UserWarning, match="case 1: pet is on another grid"):
+        (subject,) = load_subjects(describe(tmp_path, training=[case]))
+    assert whole(subject)["pet"] == str(tmp_path / "pet.nii")
 
 
 def test_unlabelled_cases_of_a_folder_or_a_list_get_zeros_on_request(tmp_path):

@@ -113,6 +113,14 @@ def test_a_damaged_compressed_stream_is_refused_before_it_is_cached(tmp_path, na
     assert not list(tmp_path.glob("cache/*.patchq"))
 
 
+def test_a_compressed_file_with_a_very_long_header_is_read(tmp_path):
+    image = sitk.GetImageFromArray(np.zeros(SHAPE, np.float32).T)
+    for number in range(1500):
+        image.SetMetaData(f"Segment{number}_Tags", "x" * 100)
+    sitk.WriteImage(image, tmp_path / "a.nrrd", useCompression=True)
+    assert not whole(tmp_path / "a.nrrd").image.data.any()
+
+
 def test_a_jpeg_that_ends_early_is_refused(tmp_path):
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64), np.uint8)).save(path := tmp_path / "a.jpg")
     assert torch.equal(whole(path, (64, 64, 1)).image.data, tio.ScalarImage(path).data)

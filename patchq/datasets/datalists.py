@@ -8,6 +8,7 @@ import os
 import re
 import reprlib
 from collections import Counter
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.datasets.description import Description
 from patchq.datasets.rows import MAX_CELLS
 from patchq.errors import ArgumentError
+from patchq.files.headers import on_one_grid
 
 _VARIABLE = re.compile(r"\$\{?(\w+)")
 
@@ -79,45 +81,51 @@ def _add_column(cases: Cases, key: str, values: list[Any], files: list[list[Path
     elif is_reserved(key):
         cases.announce(0, f"{key!r} is left out, since TorchIO's subjects use that name. Rename it.")
     elif None not in files and any(IMAGE_FILE.search(path.name) for cell in cells for path in cell):
-        # Nobody has asked for these, so they must not stop a run.
-        lacking = (
-            place
-            for place, cell in enumerate(cells)
-            if not all(map(os.path.exists, cell)) or not (cell or choices.zeros)
-        )
-        if (place_ := next(lacking, None)) is None:
-            cases.add_images(key, cells)
-        else:
-            cases.announce(place_, f'{key} has no file, so no subject gets it. Give the file, or use missing="zeros".')
+        _add_further_images(cases, key, cells, choices)
     else:
         cases.columns[key] = values if key == NUM_SAMPLES else _of_one_kind(cases, key, values)
+
+
+def _add_further_images(cases: Cases, key: str, cells: list[list[Path]], choices: Choices) -> None:
+    """Nobody has asked for these, so they must not stop a run. Where they would, each subject gets only the path."""
+    firsts = cases.columns.get("image", [[]] * len(cells))
+    for place, (cell, first) in enumerate(zip(cells, firsts, strict=True)):
+        if not all(map(os.path.exists, cell)) or not (cell or choices.zeros):
+            fault = 'has no file. Give one, or leave it empty and pass missing="zeros"'
+        elif cell and first and not on_one_grid(first[0], cell[0]):
+            fault = "is on another grid than image. Make an image of it yourself, and add tio.Resample('image')"
+        else:
+            continue
+        cases.announce(place, f"{key} {fault}. Until then it is a path, as text, in every subject.")
+        cases.columns[key] = [os.pathsep.join(map(str, cell)) for cell in cells]
+        return
+    cases.add_images(key, cells)
 
 
 def _of_one_kind(cases: Cases, key: str, values: list[Any]) -> list[Any]:
     """Values that can share a batch. A gap among numbers is NaN, and among texts the empty one."""
     forms = list(map(_form, values))
-    if set(forms) <= {"text", "none"}:
+    if set(forms) <= {str, None}:
         return [value or "" for value in values]
-    if set(forms) <= {"number", "none"}:
+    if set(forms) <= {float, None}:
         is_whole = all(isinstance(value, int) for value in values)
         return values if is_whole else [float("nan" if value is None else value) for value in values]
     ((usual, count),) = Counter(forms).most_common(1)
-    if count == len(values) and "none" not in usual:
+    if count == len(values):
         return values
-    odd = next((place for place, form in enumerate(forms) if form != usual), 0)
+    odd = next(place for place, form in enumerate(forms) if form != usual)
     cases.announce(odd, f"{key} is {reprlib.repr(values[odd])}, so it is JSON text in every case. Make them alike.")
     return [value if isinstance(value, str) else json.dumps(value) for value in values]
 
 
-def _form(value: Any) -> str:
-    """Values of one form can be collated."""
-    if isinstance(value, dict):
-        return repr({ascii(key).encode().hex(): _form(value[key]) for key in sorted(value)}).replace("'", "")
-    if isinstance(value, list):
-        return f"[{' '.join(map(_form, value))}]"
-    if isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63):
-        return "number"
-    return "text" if isinstance(value, str) else "none" if value is None else "[none]"
+def _form(value: Any) -> Hashable:
+    """Values of one form can be collated. One that holds a null is like no other."""
+    if isinstance(value, dict | list):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        return frozenset((key, object() if part is None else _form(part)) for key, part in parts)
+    if isinstance(value, int) and abs(value) >= 1 << 63:
+        return object()
+    return None if value is None else str if isinstance(value, str) else float
 
 
 def _with_channel_numbers(cells: list[list[Path]], channels: int | None) -> list[list[Path]]:

@@ -63,9 +63,11 @@ def is_shadowed(path: Path) -> bool:
 def text_header(path: Path) -> bytes:
     """The text at the start of an NRRD or MetaImage file."""
     with open(path, "rb") as file:
-        text = file.read(1 << 16 if extension(path) in (".nrrd", ".mha") else -1)
-    end = re.search(rb"\n\r?\n" if text.startswith(b"NRRD") else rb"(?i)ElementDataFile *= *LOCAL\r?\n", text)
-    return text[: end.end()] if end else text
+        lines = [file.readline()]
+        last = rb"\r?\n" if lines[0].startswith(b"NRRD") else rb"(?i)\s*ElementDataFile *= *LOCAL\s*"
+        while lines[-1] and not re.fullmatch(last, lines[-1]) and b"\0" not in lines[-1]:
+            lines.append(file.readline())
+    return b"".join(lines)
 
 
 def _zipped(path: Path) -> bool:

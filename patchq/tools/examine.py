@@ -128,7 +128,7 @@ class Examiner(VisitHandler):
         loader = self.maker.source.loader
         steps = steps_of(loader.catalogue.locate(visit.subject)[0].transform)
         if loader.stock_subject(visit) is not None and len((head := Head.of(steps)).steps) < len(steps):
-            volume = volume_of(loader.after_head(visit, head, Metrics(), thorough=False))
+            volume = volume_of(loader.after_head(visit, head, Metrics(), thorough=False)[0])
         return sum(pack(contiguous(tensor_of(voxels))).nbytes for voxels in volume.voxels.values())
 
     def _read_each_file(self, visit: Visit, found: Findings) -> None:

@@ -125,8 +125,7 @@ class Entries:
     def _build(self, visit: Visit, key: str, metrics: Metrics, private: bool) -> Loaded:
         head = self.head(visit)
         metrics.visits["miss" if self.cache.writable else "uncached"] += 1
-        with warned.noting(metrics) as said:
-            subject = self._loader.after_head(visit, head, metrics, thorough=self.cache.writable)
+        subject, said = self._loader.after_head(visit, head, metrics, thorough=self.cache.writable)
         with metrics.timing("read"):
             try:
                 if self._present_key(visit, metrics) != key:
@@ -138,7 +137,7 @@ class Entries:
             return self.open(visit, key, private=private) or Loaded(volume_of(subject), None, len(head.steps))
 
     def _store(
-        self, visit: Visit, key: str, subject: Subject, said: warned.Said | None, metrics: Metrics, *, compress: bool
+        self, visit: Visit, key: str, subject: Subject, said: warned.Said, metrics: Metrics, *, compress: bool
     ) -> None:
         if not self.cache.writable:
             return
@@ -150,7 +149,7 @@ class Entries:
             "transform": f"{steps} ({head.digest[:8]}{', compressed' if compress else ''})",
             "sources": self._catalogue.files(visit.subject),
             "paths": {name: image["path"] for name, image in subjects.images_of(source).items()},
-            "warnings": said if said and any(said.values()) else None,
+            "warnings": said if any(said.values()) else None,
             **codec.encode_volume(kept, compress=compress),
         }
         self.cache.store(key, value, codec.blobs, metrics, codec.checked_in_use)
@@ -162,10 +161,10 @@ class Entries:
         def rebuilt() -> Volume:
             logging.getLogger("patchq").warning("%s has a damaged block, and is being built again.", entry.path)
             with blaming(lambda: self._catalogue.name(visit.subject)):
-                subject = self._loader.after_head(visit, self.head(visit), metrics := Metrics(), thorough=True)
+                subject, said = self._loader.after_head(visit, self.head(visit), metrics := Metrics(), thorough=True)
                 if entry.key not in self._keys(visit, metrics):
                     raise SubjectError("Its files changed during a visit, and its cache entry is damaged. Run again.")
-                self._store(visit, entry.key, subject, entry.file.value.get("warnings"), metrics, compress=True)
+                self._store(visit, entry.key, subject, said, metrics, compress=True)
             return volume_of(subject)
 
         return {

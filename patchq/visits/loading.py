@@ -21,6 +21,7 @@ from patchq.plan.schedule import Visit
 from patchq.plan.seeds import Use, sequence
 from patchq.stats import Metrics
 from patchq.transforms.deferred import Demand
+from patchq.visits.warned import Said, noting
 
 
 class Loader:
@@ -49,18 +50,18 @@ class Loader:
         with isolated(sequence(visit, Use.LOAD), generators), checked_reads(metrics, thorough):
             yield
 
-    def after_head(self, visit: Visit, head: Head, metrics: Metrics, *, thorough: bool) -> Subject:
-        """The loaded subject as a cache keeps it."""
+    def after_head(self, visit: Visit, head: Head, metrics: Metrics, *, thorough: bool) -> tuple[Subject, Said]:
+        """The loaded subject as a cache keeps it, and the warnings about it."""
         (origin, _), source = self.catalogue.locate(visit.subject), self.catalogue.subjects[visit.subject]
         # A stock transform may load an image that it holds, which would change its own fingerprint.
         steps = [
             step if isinstance(step, Vouched) or head.sees_attributes else copy.deepcopy(step) for step in head.steps
         ]
-        with self.loading(visit, metrics, thorough):
+        with self.loading(visit, metrics, thorough), noting(metrics) as said:
             subject = run(read(source, origin, metrics, private=True), steps, visit, metrics).subject()
             subjects.load(subject)
         subjects.make_contiguous(subject)
-        return subject
+        return subject, said
 
 
 def read(source: Subject, origin: Origin, metrics: Metrics, *, private: bool) -> Subject:
