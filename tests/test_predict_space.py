@@ -107,7 +107,8 @@ def test_real_scans_reopen_in_the_right_place(path, degrees, tmp_path):
     for ask in ("GetSize", "GetSpacing", "GetOrigin", "GetDirection"):
         np.testing.assert_allclose(getattr(ours, ask)(), getattr(theirs, ask)(), atol=1e-3)
     labels, kept = np.asarray(again.dataobj), np.s_[3:-1, :-2, 1:-2]
-    assert np.array_equal(sitk.GetArrayFromImage(ours).T, labels) and labels.sum() == labels[kept].sum() > 0
+    seen = kept if tio.__version__ >= "1" else np.s_[2:, :-1, :-1]  # An older Resample rounds its size up.
+    assert np.array_equal(sitk.GetArrayFromImage(ours).T, labels) and labels.sum() == labels[seen].sum() > 0
 
     def errors(shift, axis):
         return (np.roll(labels, shift, axis) != (voxels > level))[kept].mean()

@@ -15,7 +15,7 @@ from layouts import IMAGE, nifti, series, shifted, whole
 from PIL import Image
 from pydicom import uid
 
-from patchq import SubjectError
+from patchq import SubjectError, predict
 from patchq.cache import container
 from patchq.cache.folder import Cache
 from patchq.cache.head import Head
@@ -74,6 +74,8 @@ def test_other_objects_beside_a_series_are_left_alone(tmp_path, preamble):
     structures.save_as(folder / "RS.dcm", implicit_vr=True, little_endian=True, enforce_file_format=preamble)
     nifti(folder / "label.nii", IMAGE)
     assert not said(lambda: np.testing.assert_array_equal(whole(folder).image.numpy()[0], IMAGE))
+    ((_, labels),) = predict(lambda x: x, [tio.Subject(image=tio.ScalarImage(folder))], 8, progress=False)
+    assert labels.spatial_shape == SHAPE
 
 
 def test_frames_with_slopes_of_their_own_are_not_read_in_silence(tmp_path):

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 import torchio as tio
 
+from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.steps import Vouched, children_of, is_random, name_of
 from patchq.adapter.subjects import added_to_files, images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
 from patchq.errors import SubjectError, error_like
+from patchq.files.headers import itk_header
 from patchq.records import Grid, ImageMetadata
+from patchq.stats import Metrics
 
 _MOVING = ("Flip", "Affine", "ElasticDeformation", "AffineElasticDeformation", "Swap")
 
@@ -24,10 +27,11 @@ def grid_of(subject: tio.Subject, name: str) -> Grid:
         raise missing_image(name, images)
     if not loads_as_usual(subject):
         subject.load()
-    elif added_to_files(images[name]) is not None:
-        images[name].load()
-    elif not is_loaded(images[name]):
-        images[name].path = paths_of(images[name])[0]  # Each further file is a channel on the same grid.
+    elif not is_loaded(image := images[name]):
+        image.path = paths_of(image)[0]  # Each further file is a channel on the same grid.
+        if added_to_files(image) is not None or image.path.is_dir() or itk_header(image.path) is None:
+            with checked_reads(Metrics()):
+                image.load()
     return Grid(images[name].spatial_shape, np.array(images[name].affine, np.float64))
 
 

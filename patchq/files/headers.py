@@ -93,12 +93,12 @@ def _mgh(path: Path) -> Promise | None:
 
 def channels_in(path: Path) -> int:
     """How many values each voxel has. 1 if ITK cannot tell."""
-    return 1 if (reader := _itk_header(path)) is None else int(reader.GetNumberOfComponents())
+    return 1 if (reader := itk_header(path)) is None else int(reader.GetNumberOfComponents())
 
 
 def on_one_grid(one: Path, other: Path) -> bool:
     """By their headers, and as strictly as TorchIO's samplers. True if ITK cannot tell."""
-    headers = _itk_header(one), _itk_header(other)
+    headers = itk_header(one), itk_header(other)
     grids = [[*h.GetSize()[:3], *h.GetOrigin()[:3], *_axes(h).ravel()] for h in headers if h is not None]
     return len(grids) < 2 or (len(grids[0]) == len(grids[1]) and np.allclose(grids[0], grids[1], 1e-6, 1e-6))
 
@@ -107,7 +107,8 @@ def _axes(header: sitk.ImageFileReader) -> Array:
     return np.asarray(np.reshape(header.GetDirection(), (header.GetDimension(), -1)) * header.GetSpacing())[:3, :3]
 
 
-def _itk_header(path: Path) -> sitk.ImageFileReader | None:
+def itk_header(path: Path) -> sitk.ImageFileReader | None:
+    """None if ITK cannot read it."""
     reader = sitk.ImageFileReader()
     reader.SetFileName(str(path))
     try:
@@ -118,7 +119,7 @@ def _itk_header(path: Path) -> sitk.ImageFileReader | None:
 
 
 def _voxel_bytes(path: Path) -> int | None:
-    if (reader := _itk_header(path)) is None:
+    if (reader := itk_header(path)) is None:
         return None
     width = itk_dtype(reader).itemsize
     complex_pair = "complex" in sitk.GetPixelIDValueAsString(reader.GetPixelID())
