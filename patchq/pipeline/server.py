@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Protocol
 
-from patchq.pipeline.allocation import in_bytes, pinned_for, private_bytes
+from patchq.pipeline.allocation import ReusedBytes, in_bytes, pinned_for
 from patchq.pipeline.background import BackgroundRunner
 from patchq.pipeline.batcher import Batcher
 from patchq.pipeline.chain import Batch, Chain, Request
@@ -31,10 +31,11 @@ class LocalRunner:
     def __init__(self, setup: Setup) -> None:
         self._feed = LocalFeed(setup.maker)
         self._chain = Chain(self._feed, Batcher(), setup.budget(), skips=setup.skips)
+        self._allocate = in_bytes(ReusedBytes().allocate)
 
     def batches(self, request: Request, following: Request | None) -> Iterator[Batch]:
         device = request.batching.pinned_for
-        return self._chain.batches(request, in_bytes(private_bytes) if device is None else pinned_for(device))
+        return self._chain.batches(request, self._allocate if device is None else pinned_for(device))
 
     def close(self) -> None:
         self._feed.close()
