@@ -19,7 +19,6 @@ import torch
 import torchio as tio
 
 from patchq import Queue
-from patchq.queue import engine_of
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("PATCHQ_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -118,6 +117,8 @@ def alive(pid):
 
 def worker_pids(queue):
     """The batch process, then the workers."""
+    from patchq.queue import engine_of  # released.py imports this file on releases that lack it.
+
     batcher = psutil.Process(engine_of(queue).passes.server._shared._runner._prefetcher._process.pid)
     family = [process for process in batcher.children(recursive=True) if not process.children()]
     return [batcher.pid, *(process.pid for process in family if "resource_tracker" not in str(process.cmdline()))]
