@@ -82,6 +82,23 @@ def test_check_passes_a_clean_dataset_and_predicts_its_sizes(tmp_path):
     assert report["cache_bytes"] == pytest.approx(sum(file.stat().st_size for file in tmp_path.iterdir()), rel=0.02)
 
 
+@pytest.mark.parametrize(("small", "printed"), [(12, 12), (13, 1)])
+def test_many_alike_problems_are_printed_once_and_all_are_kept(small, printed):
+    images = [torch.rand(1, 20, 20, 2 + index) for index in range(small)] + [torch.full((1, 20, 20, 20), torch.nan)]
+    subjects = [tio.Subject(image=tio.ScalarImage(tensor=image)) for image in images]
+    report = Queue(subjects, 8, 2, tio.UniformSampler(16)).check()
+    kinds = [(problem.subject, problem.kind) for problem in report.problems]
+    assert kinds == list(enumerate(["too small"] * small + ["NaN"]))
+    assert str(report).count("too small") == printed and f"NaN: Subject {small}" in str(report)
+    assert ("13 subjects (0 1 2 3 4 5 6 7 8 9 10 11 ...)" in str(report)) == (printed == 1)
+
+
+def test_check_gives_no_size_that_it_could_not_measure():
+    queue = Queue([tio.Subject(image=tio.ScalarImage(tensor=torch.rand(1, 8, 8, 8)))], 8, 2, tio.UniformSampler(16))
+    text = str(queue.check())
+    assert "Patch memory" not in text and "Disk for a cache: about 2.0 KiB." in text
+
+
 @needs_scans
 def test_small_real_scans_are_named_and_the_foreground_sampler_serves_them_all():
     subjects = load_subjects(SHARED / "hippocampus")

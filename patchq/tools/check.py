@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,7 @@ from patchq.voxels import dimensions
 from patchq.workers.chores import run_all, spare_cores
 
 _SHOWN = 12
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Problem:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `Queue.check` found. `print()` shows all of it, and `to_dict()` gives it as JSON types.
+    """What `Queue.check` found. `print()` shows it, and `to_dict()` gives all of it as JSON types.
 
     Attributes:
         ok: Whether there are no problems.
@@ -103,18 +105,29 @@ class Report:
         return f"{count or 'No'} problem{'' if count == 1 else 's'} in {self.num_subjects} subjects."
 
     def __str__(self) -> str:
-        sizes = (
-            f"Patch memory on each rank: up to {pretty_size(self.memory_bytes)}.\n"
-            f"Disk for a cache: about {pretty_size(self.cache_bytes)}."
-        )
+        sizes = {"Patch memory on each rank: up to": self.memory_bytes, "Disk for a cache: about": self.cache_bytes}
         parts = [
             *figures_tables(self.images),
-            "\n".join(map(str, self.problems)),
+            "\n".join(_printed(self.problems)),
             ranks_table(self.ranks),
-            sizes,
+            "\n".join(f"{words} {pretty_size(size)}." for words, size in sizes.items() if size),  # 0 is unknown.
             repr(self),
         ]
         return "\n\n".join(filter(None, parts))
+
+
+def _printed(problems: list[Problem]) -> Iterator[str]:
+    """Many that differ only in their numbers are printed as one, so that they do not bury the others."""
+    alike = defaultdict(list)
+    for problem in problems:
+        alike[problem.kind, _NUMBER.sub("", problem.message)].append(problem)
+    for group in alike.values():
+        subjects = sorted({subject for problem in group for subject in problem.subjects})
+        if min(len(group), len(subjects)) <= _SHOWN:
+            yield from map(str, group)
+        else:
+            yield str(dataclasses.replace(group[0], subjects=subjects))
+            yield f"    All {len(group)} are in report.problems, and in the output of --json."
 
 
 def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = None) -> Report:
