@@ -1,9 +1,10 @@
 """What a release gave its users: signatures, streams, states, cache entries and pickles.
 
-test_released.py holds today's code to them. To record a release, run this file on that commit's code:
+This file runs on today's code and on each release's, so it uses only public names. test_released.py compares the two.
+To add a release's fixtures, run it on that commit's code:
 
     git archive COMMIT patchq | tar -x -C OLD
-    PYTHONPATH=OLD:tests python -c "import released; released.record('COMMIT')"
+    PYTHONPATH=OLD:tests python -P -c "import released; released.record('tests/fixtures/COMMIT')"
 """
 
 import contextlib
@@ -14,10 +15,11 @@ import itertools
 import json
 import pickle
 import platform
-import re
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -33,20 +35,27 @@ from patchq.cli import app
 FIXTURES = ROOT / "tests/fixtures"
 LIBRARIES = ("torchio", "torch", "numpy", "scipy", "SimpleITK", "nibabel")
 COUNTS = [1, 2, 0, 4, 9, 3]
+IS_FIRST_RELEASE = not hasattr(patchq, "predict")
 
 
 def environment():
-    """What decides the last bit of a floating-point result."""
-    cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    return {
-        **{name: importlib.import_module(name).__version__ for name in (*LIBRARIES, "numba")},
-        "python": ".".join(platform.python_version_tuple()[:2]),
-        "processor": hashlib.sha256("".join(re.findall(r"(?:model|flags)\s*:.*", cpu)[:2]).encode()).hexdigest()[:8],
-    }
+    """The versions that a cache key depends on."""
+    versions = {name: importlib.import_module(name).__version__ for name in LIBRARIES}
+    return {**versions, "python": ".".join(platform.python_version_tuple()[:2])}
 
 
 def digest(items):
-    return hashlib.sha256(repr([frozen(item) for item in items]).encode()).hexdigest()[:24]
+    """A digest of every bit, and one without the patches' histories, whose arguments vary with TorchIO's version."""
+    whole = [frozen(item) for item in items]
+    parts = {"whole": whole, "portable": [item[:2] for item in whole]}
+    return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:24] for name, part in parts.items()}
+
+
+def portable(facts):
+    """The same facts with only the digests that hold under any version of the libraries."""
+    if isinstance(facts, dict):
+        return facts["portable"] if "portable" in facts else {key: portable(value) for key, value in facts.items()}
+    return list(map(portable, facts)) if isinstance(facts, list) else facts
 
 
 # Signatures
@@ -132,6 +141,19 @@ EXACT = {
 }
 """Cases that only move voxels, and so give the same bits on any machine."""
 
+_OPTIONS = {"foreground": 0.8, "class_weights": {2: 3}, "pad_value": -7}
+LATER = {
+    "fixed length": lambda: {"patches_per_epoch": 45},
+    "fixed length, shard": lambda: {"patches_per_epoch": 47, "shard": World(2, 3)},
+    "weights": lambda: {"subject_weights": [3, 0, 0, 1, 2, 0.5], "patches_per_epoch": 30},
+    "weights, shard": lambda: {"subject_weights": [3, 0, 0, 1, 2, 0.5], "shard": World(1, 2)},
+    "evaluation": lambda: {"evaluation": True, "shard": World(1, 2), "patch_transform": tio.RandomFlip((0, 1, 2))},
+    "class weights": lambda: {"sampler": ForegroundSampler((4, 4, 14), **_OPTIONS)},
+}
+"""Likewise, with the arguments that the first release lacked."""
+if not IS_FIRST_RELEASE:
+    EXACT |= LATER
+
 _INTENSITY = [tio.RandomNoise(), tio.RandomGamma(), tio.RandomBlur(), tio.RandomBiasField()]
 _ELASTIC = tio.RandomElasticDeformation(5, 1)
 ROUNDED = {
@@ -143,21 +165,38 @@ ROUNDED = {
 }
 
 
-def stream_digests(case, **options):
+def streams_of(case, **options):
     """Two epochs of patches, then two of batches."""
     with warnings.catch_warnings(), make_queue(**{"subjects": varied_subjects(), **case(), **options}) as queue:
         warnings.simplefilter("ignore")
-        return [digest([*source, *source]) for source in (queue, SubjectsLoader(queue, 3))]
+        return [[*source, *source] for source in (queue, SubjectsLoader(queue, 3))]
+
+
+def without_intensities(streams):
+    """The digests of the streams with their intensities set to 0, and those intensities."""
+    images = [item["image"]["data"] for items in streams for item in items]
+    values = torch.cat([data.flatten().double() for data in images]).tolist()
+    for data in images:
+        data.zero_()
+    return list(map(digest, streams)), values
 
 
 # Stored data
 
-STATES = ("label", "shard", "distributed", "shard sampler", "random subjects")
+STATES = ["label", "shard", "distributed", "shard sampler", "random subjects"]
 CACHED = {
     "label": EXACT["label"],
     "foreground": lambda: {"sampler": ForegroundSampler(4), "transform": tio.Pad(1)},
     "vouched": lambda: {"transform": cacheable(Doubler(), 1)},
 }
+if not IS_FIRST_RELEASE:  # Since then a key holds a file's content and not its place, so a fixture can have files.
+    STATES += ["fixed length", "fixed length, shard", "weights", "weights, shard", "evaluation"]
+    CACHED["files"] = lambda: {"subjects": _in_files(), "sampler": ForegroundSampler(4)}
+    CACHED["compressed"] = lambda: {**CACHED["files"](), "transform": tio.Flip(0), "cache_compression": True}
+
+
+def _in_files():
+    return patchq.load_subjects(FIXTURES / "scans/table.csv")
 
 
 def queue_of(case, **options):
@@ -171,15 +210,28 @@ def in_mid_epoch(case):
     return queue
 
 
-def cached_queue(case, folder):
-    return make_queue(2, cache_dir=folder, **case())
+def resumed(name, state, **options):
+    """The rest of the state's epoch, and the next one."""
+    with queue_of(EXACT[name], **options) as queue:
+        queue.load_state_dict(state)
+        assert queue.state_dict() == state
+        return digest([*queue, *queue])
 
 
-def queue_of_files(**options):
-    """`fixtures/cache_v2` holds its entries, plain and compressed."""
-    subjects = patchq.load_subjects(ROOT / "data_samples")[:1]
-    transform = tio.Compose([tio.CropOrPad((34, 8, 8)), tio.Flip(0)])
-    return make_queue(subjects, transform=transform, sampler=ForegroundSampler(4), **options)
+def cached_queue(name, folder):
+    return make_queue(**{"subjects": 2, **CACHED[name]()}, cache_dir=folder)
+
+
+def from_cache(name, folder, versions):
+    """An epoch from a copy of a cache that was written under these versions, and how many of its entries it used."""
+    with contextlib.ExitStack() as stack:
+        for library in LIBRARIES:
+            stack.enter_context(mock.patch(f"{library}.__version__", versions[library]))
+        copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cache")
+        patches = list(queue := cached_queue(name, shutil.copytree(folder, copy)))
+        for image in (image for patch in patches for image in patch.get_images(intensity_only=False)):
+            image["path"] = Path(image["path"]).name  # The checkout may lie anywhere.
+        return digest(patches), queue.stats.to_dict()["cache_hits"]
 
 
 def first_keys_of(report):
@@ -211,7 +263,20 @@ def public_objects():
         return queue.stats
 
     everything = {"sampler": ForegroundSampler(4), "transform": cacheable(Doubler(), 1), "shard": World(1, 2)}
-    return {
+    weighted = {**LATER["weights, shard"](), "cache_compression": True}
+    options = {"transform": tio.Compose([tio.Flip(0), tio.RandomFlip()]), "patch_transform": tio.RandomFlip()}
+    later = {
+        "Queue with weights": (lambda: in_mid_epoch(lambda: weighted), served),
+        "Queue of an evaluation": (lambda: in_mid_epoch(lambda: {"evaluation": True}), served),
+        "Queue with a random subject sampler": (lambda: in_mid_epoch(EXACT["random subjects"]), served),
+        "ForegroundSampler with options": (lambda: ForegroundSampler((4, 4, 14), ignore=1, **_OPTIONS), sampled),
+        "Explanation": (lambda: make_queue(**options).explain(), lambda rows: list(map(list, rows))),
+        "Report with figures": (lambda: make_queue().check(), lambda report: json.dumps(report.to_dict())),
+        "reader": (_reader_of_zeros, lambda reader: [reader.is_label, list(reader.zeros)]),
+        "ranks": (lambda: patchq.testing.simulate_epoch(lambda *_: make_queue(shard=True), 2), repr),
+        "predict": (lambda: [patchq.predict, patchq.testing.assert_even_epoch], lambda both: both[0] is patchq.predict),
+    }
+    return ({} if IS_FIRST_RELEASE else later) | {
         "Queue": (lambda: in_mid_epoch(lambda: everything), served),
         "Queue with a subject sampler": (lambda: in_mid_epoch(EXACT["distributed"]), served),
         "Queue with a loaded state": (lambda: _loaded(in_mid_epoch(dict).state_dict()), served),
@@ -243,25 +308,67 @@ def _are_public(functions):
     return [function is getattr(patchq, function.__name__) for function in functions]
 
 
-def record(commit):
-    (folder := FIXTURES / commit).mkdir()
-    facts = {"environment": environment(), "signatures": signatures(), "states": {}, "pickles": {}, "cached": {}}
-    facts["streams"] = {name: stream_digests(case) for name, case in (EXACT | ROUNDED).items()}
-    for name in STATES:
-        state = in_mid_epoch(EXACT[name]).state_dict()
-        (resumed := queue_of(EXACT[name])).load_state_dict(state)
-        facts["states"][name] = {"state": state, "rest": digest([*resumed, *resumed])}
-    for name, case in CACHED.items():
+def _reader_of_zeros():
+    """The reader that `load_subjects` gives an image with a missing channel."""
+    (subject, _) = patchq.load_subjects(FIXTURES / "scans/channels.csv", channels=["t1", "t2"], missing="zeros")
+    return subject["image"].reader
+
+
+def pickle_of(name, folder):
+    return Path(folder, f"{name.replace(' ', '_').replace(',', '')}.pickle")
+
+
+def store(folder):
+    """Write cache entries and pickles. Return the states, and the versions that all this was made under."""
+    (folder / "cache").mkdir(parents=True)
+    for name in CACHED:
         with tempfile.TemporaryDirectory() as cache:
-            facts["cached"][name] = digest(cached_queue(case, cache))
-            (folder / "cache").mkdir(exist_ok=True)
+            list(cached_queue(name, cache))
             for entry in Path(cache).glob("*.patchq"):
-                (folder / "cache" / entry.name).write_bytes(entry.read_bytes())
-    for name, (make, show) in public_objects().items():
-        (folder / f"{name.replace(' ', '_')}.pickle").write_bytes(pickled := pickle.dumps(make()))
-        facts["pickles"][name] = show(pickle.loads(pickled))
+                shutil.copyfile(entry, folder / "cache" / entry.name)
+    for name, (make, _) in public_objects().items():
+        pickle_of(name, folder).write_bytes(pickle.dumps(make()))
+    return {"environment": environment(), "states": {name: in_mid_epoch(EXACT[name]).state_dict() for name in STATES}}
+
+
+def opened(folder, stored):
+    """What this code makes of all that `store` wrote and returned."""
+    shows = {name: show for name, (_, show) in public_objects().items()}
+    cached = {name: from_cache(name, folder / "cache", stored["environment"]) for name in CACHED}
+    return {
+        "resumed": {name: resumed(name, state) for name, state in stored["states"].items()},
+        "pickles": {name: show(pickle.loads(pickle_of(name, folder).read_bytes())) for name, show in shows.items()},
+        "cached": {name: patches for name, (patches, _) in cached.items()},
+        "hits": {name: hits for name, (_, hits) in cached.items()},
+    }
+
+
+def record(folder):
+    """Write a release's fixtures, with the facts that hold on any machine."""
+    write_facts(Path(folder), store(Path(folder)))
+
+
+def write_facts(folder, stored):
+    streams = {name: list(map(digest, streams_of(case))) for name, case in EXACT.items()}
+    facts = {**stored, "signatures": signatures(), **portable({"streams": streams, **opened(folder, stored)})}
+    del facts["hits"]
     lines = [
         f' "{kind}": {{\n' + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items()) + "\n }"
         for kind, rows in facts.items()
     ]
     (folder / "facts.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def record_here(folder, fixtures):
+    """Store data with the installed libraries. Write what this code makes of that data, and of its old `fixtures`."""
+    folder, fixtures = Path(folder), Path(fixtures)
+    stored = store(folder)
+    facts = {
+        **stored,
+        **opened(folder, stored),
+        "streams": {name: list(map(digest, streams_of(case))) for name, case in (EXACT | ROUNDED).items()},
+        "on the patch": without_intensities(streams_of(ROUNDED["on the patch"])),
+        "fixtures": opened(fixtures, json.loads((fixtures / "facts.json").read_text())),
+        "package": patchq.__file__,
+    }
+    (folder / "facts.json").write_text(json.dumps(facts))

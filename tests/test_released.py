@@ -1,34 +1,77 @@
-"""Programs written for a release keep working, and what they stored keeps opening. released.py records it."""
+"""Programs written for a release keep working, and what they stored keeps opening.
 
-import importlib
+Each release is met twice. Its fixtures were stored once, and their facts hold on any machine. And its code, taken from
+the git history, runs beside today's with the installed libraries, where the two must agree in every bit.
+"""
+
+import functools
+import io
 import json
 import pickle
 import re
-import shutil
 import subprocess
-import tarfile
+import zipfile
+from pathlib import Path
 
+import numpy as np
 import pytest
 import released
-from helpers import ROOT, make_subjects, python, stream
-from released import CACHED, EXACT, FIXTURES, LIBRARIES, ROUNDED, STATES, digest
+from filelock import FileLock
+from helpers import ROOT, make_subjects, python
+from released import EXACT, FIXTURES, ROUNDED, digest, portable
 
-RELEASE = "b21a78c"
-FACTS = json.loads((FIXTURES / RELEASE / "facts.json").read_text())
+FIRST, SECOND = RELEASES = "b21a78c", "fef8666"
+FACTS = {release: json.loads((FIXTURES / release / "facts.json").read_text()) for release in RELEASES}
 
-
-def needs_same(*names):
-    here, then = released.environment(), FACTS["environment"]
-    other = [name for name in names or then if here[name] != then[name]]
-    return pytest.mark.skipif(bool(other), reason=f"recorded with another {', '.join(other)}")
+pytestmark = pytest.mark.filterwarnings("ignore:The epoch's length varies")
 
 
-same_torchio = needs_same("torchio")  # Histories and pickles hold its transforms' arguments.
+def each(kind):
+    cases = [(release, name) for release in RELEASES for name in FACTS[release][kind]]
+    return pytest.mark.parametrize(("release", "name"), cases)
 
 
-def test_every_released_call_still_means_the_same():
+@pytest.fixture(scope="session")
+def code_of(request):
+    """Gives the folder with a release's package. It is kept between runs, since Numba's compiled code lies there."""
+
+    def unpack(release):
+        folder = request.config.cache.mkdir(f"patchq-{release}")
+        with FileLock(folder / "lock"):
+            if not (folder / "is whole").exists():
+                command = ["git", "-C", ROOT, "archive", "--format=zip", release, "patchq"]
+                archive = subprocess.run(command, capture_output=True)
+                assert not archive.returncode, f"This test needs commit {release}. Run git fetch --unshallow."
+                zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(folder)
+                (folder / "is whole").touch()
+        return folder
+
+    return unpack
+
+
+@pytest.fixture(scope="session")
+def run_here(code_of, tmp_path_factory, worker_id):
+    """Gives the folder that a release's code has filled in this run, and its facts. The test processes share it."""
+    base = tmp_path_factory.getbasetemp()
+
+    @functools.cache
+    def run(release):
+        folder = (base if worker_id == "master" else base.parent) / release
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                script = "import sys, released; released.record_here(*sys.argv[1:])"
+                python("-c", script, folder, FIXTURES / release, cwd=code_of(release))
+        facts = json.loads((folder / "facts.json").read_text())
+        assert Path(facts["package"]).is_relative_to(code_of(release))
+        return folder, facts
+
+    return run
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_released_call_still_means_the_same(release):
     now = released.signatures()
-    for name, before in FACTS["signatures"].items():
+    for name, before in FACTS[release]["signatures"].items():
         positional = [row for row in before if row[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[name][: len(positional)] == positional, name
         assert [row for row in before if row not in now[name]] == [], name
@@ -36,60 +79,64 @@ def test_every_released_call_still_means_the_same():
 
 
 @pytest.mark.parametrize("cached", [False, True], ids=["read", "cached"])
-@pytest.mark.parametrize(
-    "name",
-    [*(pytest.param(n, marks=same_torchio) for n in EXACT), *(pytest.param(n, marks=needs_same()) for n in ROUNDED)],
-)
-def test_streams_are_the_released_ones_bit_for_bit(tmp_path, monkeypatch, name, cached, workers):
-    if name == "on the volume":  # The release ran these steps in TorchIO. test_volume_steps.py holds the fast forms.
-        monkeypatch.setattr("patchq.adapter.augment.forms.WRITTEN_FOR", (0, 0))
-    options = {"num_workers": workers, "cache_dir": tmp_path if cached else None}
-    assert released.stream_digests((EXACT | ROUNDED)[name], **options) == FACTS["streams"][name]
+@pytest.mark.parametrize("name", EXACT | ROUNDED)
+def test_streams_are_the_released_ones_bit_for_bit(run_here, tmp_path, name, cached, workers):
+    streams = released.streams_of((EXACT | ROUNDED)[name], num_workers=workers, cache_dir=tmp_path if cached else None)
+    digests = list(map(digest, streams))
+    is_like_the_first = name not in (*released.LATER, "on the volume", "on the patch")  # See the next two tests.
+    for release in RELEASES if is_like_the_first else [SECOND]:
+        assert digests == run_here(release)[1]["streams"][name], release
+        assert name in ROUNDED or portable(digests) == FACTS[release]["streams"][name], release
 
 
-@same_torchio
-@pytest.mark.filterwarnings("ignore:The epoch's length varies")
-@pytest.mark.parametrize("name", STATES)
-def test_a_released_state_resumes(name, workers):
-    queue = released.queue_of(EXACT[name], num_workers=workers)
-    queue.load_state_dict(FACTS["states"][name]["state"])
-    assert queue.state_dict() == FACTS["states"][name]["state"]
-    assert digest([*queue, *queue]) == FACTS["states"][name]["rest"]
+@pytest.mark.filterwarnings("ignore:.*fast forms")
+def test_the_first_releases_steps_on_the_volume_are_torchios_bit_for_bit(run_here, monkeypatch):
+    """That release had no fast forms there. test_volume_steps.py compares those with TorchIO."""
+    monkeypatch.setattr("patchq.adapter.augment.forms.WRITTEN_FOR", (0, 0))
+    streams = released.streams_of(ROUNDED["on the volume"])
+    assert list(map(digest, streams)) == run_here(FIRST)[1]["streams"]["on the volume"]
 
 
-@same_torchio
-@pytest.mark.parametrize("name", FACTS["pickles"])
-def test_a_released_pickle_opens_whole(name):
-    opened = pickle.loads((FIXTURES / RELEASE / f"{name.replace(' ', '_')}.pickle").read_bytes())
-    _, show = released.public_objects()[name]
-    assert show(pickle.loads(pickle.dumps(opened))) == show(opened) == FACTS["pickles"][name]
+def test_the_first_releases_steps_on_the_patch_agree_to_rounding(run_here):
+    """Its noise and gamma ran in torch. All but the intensities is the same, and those to 1e-5 of the largest."""
+    digests, values = released.without_intensities(released.streams_of(ROUNDED["on the patch"]))
+    digests_then, values_then = run_here(FIRST)[1]["on the patch"]
+    assert digests == digests_then
+    np.testing.assert_allclose(values, values_then, rtol=0, atol=1e-5 * np.abs(values_then).max())
 
 
-def test_a_released_pickle_opens_before_patchq_is_imported():
+@each("states")
+def test_a_released_state_resumes(run_here, release, name, workers):
+    _, here = run_here(release)
+    assert released.resumed(name, here["states"][name], num_workers=workers) == here["resumed"][name]
+    from_fixture = released.resumed(name, FACTS[release]["states"][name])
+    assert from_fixture == here["fixtures"]["resumed"][name]
+    assert portable(from_fixture) == FACTS[release]["resumed"][name]
+
+
+@each("pickles")
+def test_a_released_pickle_opens_whole(run_here, release, name):
+    (folder, here), (_, show) = run_here(release), released.public_objects()[name]
+    for place, facts in ((folder, here), (FIXTURES / release, here["fixtures"])):
+        opened = pickle.loads(released.pickle_of(name, place).read_bytes())
+        assert show(pickle.loads(pickle.dumps(opened))) == show(opened) == facts["pickles"][name]
+    assert portable(here["fixtures"]["pickles"][name]) == FACTS[release]["pickles"][name]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_pickle_opens_before_patchq_is_imported(release):
     script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')).foreground)"
-    assert python("-c", script, FIXTURES / RELEASE / "ForegroundSampler.pickle").split()[-1] == "0.9"
+    assert python("-c", script, FIXTURES / release / "ForegroundSampler.pickle").split()[-1] == "0.9"
 
 
-@needs_same("torchio", "python")  # A key holds a vouched transform's bytecode.
-@pytest.mark.parametrize("name", CACHED)
-def test_a_queue_finds_and_uses_released_cache_entries(tmp_path, monkeypatch, name):
-    for library in LIBRARIES:  # Their versions are in the key.
-        monkeypatch.setattr(importlib.import_module(library), "__version__", FACTS["environment"][library])
-    folder = shutil.copytree(FIXTURES / RELEASE / "cache", tmp_path / "cache")
-    before = sorted(folder.glob("*.patchq"))
-    queue = released.cached_queue(CACHED[name], folder)
-    assert digest(queue) == FACTS["cached"][name]
-    assert queue.stats.to_dict()["cache_hits"] == 2 and sorted(folder.glob("*.patchq")) == before
-
-
-@needs_same("torchio")
-@pytest.mark.parametrize("compression", [False, True])
-def test_a_queue_finds_and_uses_entries_of_format_2(tmp_path, monkeypatch, compression):
-    for library in LIBRARIES:
-        monkeypatch.setattr(importlib.import_module(library), "__version__", FACTS["environment"][library])
-    folder = shutil.copytree(FIXTURES / "cache_v2", tmp_path / "cache")
-    queue = released.queue_of_files(cache_dir=folder, cache_compression=compression)
-    assert stream(queue) == stream(released.queue_of_files()) and queue.stats.to_dict()["cache_hits"] == 1
+@each("cached")
+def test_a_queue_finds_and_uses_released_cache_entries(run_here, release, name):
+    folder, here = run_here(release)
+    assert released.from_cache(name, folder / "cache", here["environment"]) == (here["cached"][name], 2)
+    # A key holds bytecode and TorchIO's attributes, so under other versions the release may miss its fixture too.
+    patches, hits = released.from_cache(name, FIXTURES / release / "cache", FACTS[release]["environment"])
+    assert (portable(patches), hits) == (FACTS[release]["cached"][name], here["fixtures"]["hits"][name])
+    assert hits == 2 or released.environment() != FACTS[release]["environment"]
 
 
 SCRIPT = """
@@ -108,8 +155,7 @@ for transform in [
 ]:
     dataset = tio.SubjectsDataset(subjects, transform)
     queues = [
-        patchq.Queue(dataset, 4, 1, tio.UniformSampler(4), num_workers=workers, seed=0, cache_dir=folder)
-        for workers, folder in [(1, sys.argv[2]), (0, None)]
+        patchq.Queue(dataset, 4, 1, tio.UniformSampler(4), seed=0, cache_dir=folder) for folder in (sys.argv[2], None)
     ]
     for a, b in zip(*map(list, queues)):
         assert a.image.data.equal(b.image.data) and len(a.history) == len(b.history)
@@ -117,14 +163,10 @@ for transform in [
 """
 
 
-def test_entries_that_the_release_makes_of_files_are_used_unless_their_key_was_blind(tmp_path):
-    """Such a key holds the files' paths and times, so no fixture can stand for it."""
-    archive = ["git", "-C", ROOT, "archive", "-o", tmp_path / "old.tar", RELEASE, "patchq"]
-    if not shutil.which("git") or subprocess.run(archive, capture_output=True).returncode:
-        pytest.skip("needs the project's git history")
-    with tarfile.open(tmp_path / "old.tar") as tar:
-        tar.extractall(old := tmp_path / "old", filter="data")
-    paths = [subject.image.path for subject in make_subjects(3, tmp_path)]
+@pytest.mark.parametrize("release", RELEASES)
+def test_entries_that_a_release_makes_of_files_are_used_unless_they_are_stale(code_of, tmp_path, release):
+    """The first release's keys hold the files' paths and times, so no fixture can stand for them."""
+    old, paths = code_of(release), [subject.image.path for subject in make_subjects(3, tmp_path)]
     then, now = (python("-c", SCRIPT, old, tmp_path / "cache", n, *paths, cwd=cwd) for n, cwd in [(1, old), (2, ROOT)])
     assert re.findall(r"hits (.*)", then) == ["0 True"] * 3
     assert re.findall(r"hits (.*)", now) == ["3 False", "3 False", "0 False"]
