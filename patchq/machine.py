@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import humanize
+
+from patchq import system
 
 
 def pretty_size(size: float) -> str:
@@ -18,7 +19,7 @@ def pretty_size(size: float) -> str:
 @functools.cache
 def memory_limit(root: Path = Path("/")) -> int:
     """The machine's memory in bytes, or the tightest limit of a control group above this process."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [system.physical_memory()]
     with contextlib.suppress(OSError):
         for file in _limit_files(root):
             with contextlib.suppress(OSError, ValueError):  # Absent, or "max".

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 from tqdm.auto import tqdm
 
+from patchq import system
 from patchq.adapter import Image
 from patchq.adapter.grids import faults_in_transform, image_on
 from patchq.datasets.catalogue import Catalogue, parts_of
@@ -21,7 +22,7 @@ from patchq.inference.network import Network
 from patchq.inference.predictor import Predictor
 from patchq.inference.scans import ScanReader, read_ahead
 from patchq.pipeline.arguments import MOST_WORKERS
-from patchq.pipeline.notices import Notices, about_cache
+from patchq.pipeline.notices import Notices, about_cache, about_torchio
 from patchq.plan.world import World
 from patchq.sampling.space import patch_size_of
 from patchq.visits.source import VolumeSource
@@ -98,6 +99,9 @@ def predict(
     network = Network(model, device, whole_number("batch_size", batch_size, 1), axes)
     predictor = Predictor(network, patch_size_of(patch_size), float(overlap), gives_labels=output == "labels")
     workers = whole_number("num_workers", num_workers, 0, MOST_WORKERS)
+    if workers and not system.HAS_WORKERS:
+        warnings.warn(system.NO_WORKERS, stacklevel=2)
+        workers = 0
 
     source, world = (
         _source_of(subjects_dataset, cache_dir, image_name),
@@ -124,6 +128,8 @@ def _source_of(dataset: Any, cache_dir: str | os.PathLike[str] | None, image_nam
             raise ArgumentError("\n".join(["predict cannot use the dataset's transform.", *dict.fromkeys(faults)]))
     for level, message in dict.fromkeys(about_cache(source)):
         logging.getLogger("patchq").log(level, "%s", message)
+    for message in about_torchio(source):
+        warnings.warn(message, stacklevel=3)
     return source
 
 

@@ -13,6 +13,8 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from patchq import system
+
 STAGES = ("read", "transform", "sample", "patch_transform")
 
 _WELL_FED = 0.05
@@ -157,6 +159,8 @@ class Stats:
         if visits["miss"] > visits["hit"]:
             return "The cache is still filling. Call queue.prepare() before training, or judge the next epoch."
         more = f"Raise num_workers from {self._tally.workers}, if there are cores to spare."
+        if not system.HAS_WORKERS:
+            more = "Run under WSL, where the queue can have workers."
         stage = max(STAGES, key=seconds.__getitem__)
         if stage == "read" and not self._tally.cached:
             return "Reading files takes longest. Set cache_dir."

@@ -20,8 +20,8 @@ from helpers import (
     stream,
 )
 
-from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader, cacheable, load_subjects
-from patchq.cache import container, readahead, upkeep
+from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader, cacheable, load_subjects, system
+from patchq.cache import container, upkeep
 
 
 def halve_in_place(subject):
@@ -226,7 +226,7 @@ def test_the_disk_is_asked_for_each_patchs_bytes_and_not_for_the_volume(folder, 
     if can_ask:
         list(queue)
         assert asked == [] or not hasattr(os, "RWF_NOWAIT")
-        monkeypatch.setattr(readahead, "_in_memory", lambda *_: False)
+        monkeypatch.setattr(system, "is_in_memory", lambda *_: False)
     else:
         monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
     queue.set_epoch(5)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import types
 from collections.abc import Iterable, Mapping
-from pathlib import PosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from patchq.adapter.subjects import STOCK_IMAGES, deep_copy
 from patchq.records import ImageMetadata, Metadata, Patch
 from patchq.voxels import Triple
 
-_UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, type, types.FunctionType, PosixPath})
+_UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, type, types.FunctionType, type(Path())})
 
 
 def own_subject(metadata: Metadata, data: Mapping[str, torch.Tensor], start: Triple | None = None) -> tio.Subject:

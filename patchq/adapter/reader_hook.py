@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -21,6 +20,7 @@ import torch
 import torchio as tio
 from torchio.data import io
 
+from patchq import system
 from patchq.adapter.subjects import added_to_files, assemble, is_loaded, own_reader, paths_of, torchio_release
 from patchq.errors import PatchqError, SubjectError, error_like
 from patchq.files import dicom, watching
@@ -128,7 +128,7 @@ def _read_stock(path: Path) -> Any:
         verify_checksums(path)  # Here, so that an error names the file and not its link.
         with tempfile.TemporaryDirectory(prefix="patchq-") as alone:
             for file in members(path):
-                Path(alone, file.name).symlink_to(file.absolute())
+                system.link_or_copy(file, Path(alone, file.name))
             return _read_stock(Path(alone, path.name))
     if torchio_release() <= (1, 2) and (found := read_nifti(path)) is not None:
         data, facts = found
@@ -152,4 +152,4 @@ def doubts_from_headers(image: tio.Image) -> list[str] | None:
 
 
 # Another thread may hold the lock at the moment of a fork.
-os.register_at_fork(after_in_child=lambda: setattr(_CheckedReader, "swapping", threading.Lock()))
+system.at_fork(after_in_child=lambda: setattr(_CheckedReader, "swapping", threading.Lock()))

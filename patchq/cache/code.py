@@ -52,9 +52,9 @@ def maker_of(module: str) -> str:
         file = getattr(sys.modules[root], "__file__", None)
     else:
         file = getattr(root and importlib.util.find_spec(root), "origin", None)
-    if re.search("/(site|dist)-packages/", str(file)):
+    if {"site-packages", "dist-packages"} & set(Path(str(file)).parts):
         return "installed"
-    return "known" if str(file).startswith(sysconfig.get_path("stdlib") + "/") else "user"
+    return "known" if Path(str(file)).is_relative_to(sysconfig.get_path("stdlib")) else "user"
 
 
 def release_of(module: str) -> dict[str, Any]:

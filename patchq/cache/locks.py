@@ -6,12 +6,13 @@ They call `flock` themselves. Where it is missing, a locking library waits, or l
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import glob
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from patchq import system
 
 PATIENCE = 30.0
 """Seconds."""
@@ -36,23 +37,21 @@ def holding(entry: Path, patience: float) -> Iterator[bool]:
                 part.unlink()
         yield True
     finally:
-        with contextlib.suppress(OSError):
-            lock.unlink()
-        os.close(descriptor)
+        system.remove_lock(lock, descriptor)
 
 
 def _locked(lock: Path) -> int | None:
     """A descriptor that holds the lock. None if another does, or has just removed the file."""
-    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(descriptor), os.stat(lock)):
-            return os.dup(descriptor)
-    except (BlockingIOError, FileNotFoundError):
-        pass
-    except OSError:
-        lock.unlink(missing_ok=True)
-        raise
-    finally:
-        os.close(descriptor)
+    with contextlib.ExitStack() as unless_held:
+        descriptor = system.open_lock(lock)
+        unless_held.callback(os.close, descriptor)
+        try:
+            if system.try_to_lock(descriptor) and os.path.samestat(os.fstat(descriptor), os.stat(lock)):
+                unless_held.pop_all()
+                return descriptor
+        except FileNotFoundError:
+            pass
+        except OSError:
+            lock.unlink(missing_ok=True)
+            raise
     return None

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from patchq import system
 from patchq.cache.blocks import PackedVoxels
 from patchq.cache.folder import CacheEntry
 from patchq.voxels import ArrayVoxels, Triple
@@ -18,11 +18,11 @@ _REQUEST = 1 << 17  # Linux cuts a request down to the device's read-ahead size,
 
 def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> None:
     """Page faults would fetch one block at a time, and whole neighbourhoods of it."""
-    if not hasattr(os, "posix_fadvise"):
+    if not system.CAN_PREFETCH_FILES:
         return
     with contextlib.suppress(OSError), open(entry.path, "rb", buffering=0) as file:
         runs = list(_runs(entry, starts, size))
-        if all(_in_memory(file.fileno(), firsts[len(firsts) // 2] + length // 2) for firsts, length in runs):
+        if all(system.is_in_memory(file.fileno(), firsts[len(firsts) // 2] + length // 2) for firsts, length in runs):
             return
         spans: list[list[int]] = []
         for first, end in sorted((first, first + length) for firsts, length in runs for first in firsts):
@@ -32,7 +32,7 @@ def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Non
                 spans.append([first, end])
         for first, end in spans:
             for offset in range(first, end, _REQUEST):
-                os.posix_fadvise(file.fileno(), offset, min(_REQUEST, end - offset), os.POSIX_FADV_WILLNEED)
+                system.prefetch_file(file.fileno(), offset, min(_REQUEST, end - offset))
 
 
 def _runs(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Iterator[tuple[range, int]]:
@@ -63,10 +63,3 @@ def _blocks(voxels: PackedVoxels, address: int, starts: Sequence[Triple], size: 
     for first, end in np.flatnonzero(np.diff(needed.ravel(), prepend=False, append=False)).reshape(-1, 2):
         (low, *_), (high, length, *_) = packed.rows[first].item(), packed.rows[end - 1].item()
         yield range(base + low, base + low + 1), high + length - low
-
-
-def _in_memory(descriptor: int, offset: int) -> bool:
-    try:
-        return bool(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
-    except (OSError, AttributeError):  # It would have to wait, or the file system cannot tell.
-        return False

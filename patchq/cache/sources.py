@@ -12,6 +12,7 @@ from pathlib import Path
 
 import xxhash
 
+from patchq import system
 from patchq.cache.container import MAGIC
 from patchq.files.members import members
 
@@ -23,7 +24,7 @@ _NOTE = re.compile(re.escape(MAGIC) + rb"([0-9a-f]{32})")
 
 def stamps_of(path: Path) -> Stamps:
     stats = ((os.path.abspath(file), os.stat(file)) for file in members(path))
-    return tuple((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
+    return tuple((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, system.change_time(stat)) for name, stat in stats)
 
 
 def content_of(stamps: Stamps, folder: Path | None) -> str:

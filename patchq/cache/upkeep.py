@@ -10,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from patchq import system
 from patchq.cache import container, locks
 from patchq.cache.folder import Cache
 
@@ -50,10 +51,20 @@ def remove(folder: Path, unused_since: float = math.inf, *, dry_run: bool = Fals
             continue
         with contextlib.nullcontext(True) if dry_run else locks.holding(entry, 0) as is_free:
             for path, stat in stats.items() if is_free else ():
-                if not dry_run and path.suffix != ".lock":  # That goes when it is released.
-                    path.unlink(missing_ok=True)
-                entries, freed = entries + (path == entry), freed + stat.st_size
+                if dry_run or path.suffix == ".lock" or _unlink(path):  # A lock goes when it is released.
+                    entries, freed = entries + (path == entry), freed + stat.st_size
     return entries, freed
+
+
+def _unlink(path: Path) -> bool:
+    """Remove a file. Return False if the system keeps it because a job has it mapped."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        if not system.is_in_use(error, path):
+            raise
+        return False
+    return True
 
 
 def _stats(paths: list[Path]) -> dict[Path, os.stat_result]:

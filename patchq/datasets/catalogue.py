@@ -6,6 +6,7 @@ import bisect
 import functools
 import hashlib
 import os
+import posixpath
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -89,9 +90,9 @@ class Catalogue:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """What tells this dataset from another, wherever its folder is moved."""
-        files = [[os.path.abspath(file) for file in self.files(i)] for i in range(len(self.subjects))]
-        folders = {os.path.dirname(file) for own in files for file in own}
-        root = len(os.path.commonpath(list(folders)).rstrip(os.sep)) if folders else 0
+        files = [list(map(_portable, self.files(index))) for index in range(len(self.subjects))]
+        folders = {posixpath.dirname(file) for own in files for file in own}
+        root = len(posixpath.commonpath(list(folders)).rstrip("/")) if folders else 0
         names = [
             [file[root:] for file in own] or _traits(subject) for own, subject in zip(files, self.subjects, strict=True)
         ]
@@ -170,6 +171,12 @@ def _unloaded(dataset: Any) -> list[Any]:
 
 def _own_count(subject: Any) -> Any:
     return None if subject is None else subject.get(NUM_SAMPLES, vars(subject).get(NUM_SAMPLES))
+
+
+def _portable(file: str) -> str:
+    """Return an absolute path in the same form on every system. A drive of Windows becomes its first folder."""
+    path = os.path.abspath(file).replace(os.sep, "/")
+    return path if path.startswith("/") else f"/{path}"
 
 
 def _traits(subject: Any) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import random
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
+from patchq import system
 from patchq.isolation.generators import OwnGenerator, seeded
 
 _turn = threading.RLock()
@@ -114,4 +114,4 @@ def _seeding_only_the_cpu() -> Iterator[None]:
 
 
 # Another thread may have the turn at the moment of a fork.
-os.register_at_fork(after_in_child=lambda: globals().update(_turn=threading.RLock()))
+system.at_fork(after_in_child=lambda: globals().update(_turn=threading.RLock()))

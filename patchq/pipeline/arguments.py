@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import multiprocessing
 import os
 import reprlib
 import sys
@@ -78,7 +77,7 @@ def validate(given: Arguments, order: SubjectOrder | None) -> None:
     if given.timeout is not None and not 0 < given.timeout <= math.inf:
         raise ArgumentError(f"timeout must be above 0 seconds, or None for no limit, not {given.timeout}.")
     if not isinstance(given.multiprocessing_context, BaseContext | None):
-        one_of("multiprocessing_context", given.multiprocessing_context, *multiprocessing.get_all_start_methods())
+        one_of("multiprocessing_context", given.multiprocessing_context, "fork", "spawn", "forkserver")
     if given.evaluation:
         _validate_evaluation(given, order)
     if order is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from patchq import system
 from patchq.adapter import Subject
 from patchq.datasets.catalogue import parts_of
 from patchq.errors import ArgumentError
@@ -67,6 +68,8 @@ class Engine:
         shares = {"patches_per_epoch": length, "subject_weights": weights}
         if self._frozen is None or not _same(parts, self._frozen[0]):
             self._frozen = parts, Setup(Arguments(**values, **shares), order, world)
+            if values["num_workers"] and not system.HAS_WORKERS:
+                self.passes.notices.warn(system.NO_WORKERS)
         elif not _has_shares(self._frozen[1].arguments, length, weights):
             self._frozen = parts, self._frozen[1].replanned(**shares)
         return self._frozen[1]

@@ -5,11 +5,13 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Container, Iterator
+from typing import Any
 
 import numpy as np
 
-from patchq.adapter.augment.placement import late_steps
-from patchq.adapter.steps import faults_on_patches, steps_of
+from patchq.adapter.augment.forms import version_warnings
+from patchq.adapter.augment.placement import can_be_fused, late_steps, with_what_ends_fusing
+from patchq.adapter.steps import faults_on_patches, parts_of, steps_of
 from patchq.cache.head import Head
 from patchq.pipeline import callers
 from patchq.pipeline.setup import Setup
@@ -56,6 +58,8 @@ class Notices:
                 self.warn(fault)
             for message in late_steps(setup.arguments.patch_transform):
                 self.warn(message, "late")
+            for message in about_torchio(setup.maker.source, setup.arguments.patch_transform):
+                self.warn(message)
         self._lengths.add(length)
         for topic, message in _about_epoch(setup, start.keyed_epoch, self._lengths, self._said):
             self.warn(message, topic)
@@ -94,6 +98,15 @@ def out_of_step(rank: int, epoch: int) -> str:
         f"Rank {rank} has gone on to epoch {epoch} after a pass that it did not finish. If the other ranks made no "
         "such pass, they are in another epoch, and subjects are repeated and missed. Call set_epoch before each epoch."
     )
+
+
+def about_torchio(source: VolumeSource, patch_transform: Any = None) -> Iterator[str]:
+    """Yield a warning if TorchIO's version keeps any step from its fast form."""
+    transforms = [origin.transform for origin in source.catalogue.distinct_origins() if origin.stock]
+    unfused = [
+        part for part, end in with_what_ends_fusing(patch_transform) if end is not None or not can_be_fused(part)
+    ]
+    return version_warnings([part for transform in transforms for part in parts_of(transform)], unfused)
 
 
 def about_cache(source: VolumeSource) -> Iterator[tuple[int, str]]:
@@ -147,5 +160,5 @@ def _about_epoch(setup: Setup, epoch: int, lengths: set[int], said: Container[ob
                 "first epoch's, so it cuts longer epochs and skips validation after shorter ones."
                 + (f" {fix}" if planner.splits else ""),
             )
-    if setup.options.timeout is not None and not setup.workers:
+    if setup.options.timeout is not None and not setup.arguments.num_workers:
         yield "timeout", "timeout has no effect without workers. Set num_workers to 1 or more."

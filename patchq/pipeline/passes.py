@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import os
 import threading
 import weakref
 from typing import Any
 
+from patchq import system
 from patchq.pipeline import resume
 from patchq.pipeline.notices import Notices
 from patchq.pipeline.resume import Terms
@@ -68,4 +68,4 @@ def _renew_locks() -> None:
         passes.lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_locks)
+system.at_fork(after_in_child=_renew_locks)

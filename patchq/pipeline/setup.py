@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from patchq import system
 from patchq.adapter.samplers import fault_of
 from patchq.datasets.catalogue import Catalogue
 from patchq.errors import ArgumentError, error_like
@@ -32,7 +33,8 @@ class Setup:
     def __init__(self, arguments: Arguments, order: SubjectOrder | None, world: World) -> None:
         validate(arguments, order)
         self.arguments = given = arguments
-        self.max_length, self.workers = buffer_length(given.max_length), int(given.num_workers)
+        self.max_length = buffer_length(given.max_length)
+        self.workers = int(given.num_workers) if system.HAS_WORKERS else 0
         self.skips = given.on_error == "skip"
         worker_seed = key_of("workers", int(given.seed), world.rank) >> 2
         self.options = Options(

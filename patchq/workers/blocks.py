@@ -20,7 +20,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from patchq.workers.slots import WORTH_SHARING, anonymous_file
+from patchq import system
+from patchq.workers.slots import WORTH_SHARING
 
 Bytes = NDArray[np.uint8]
 Label = tuple[int, int, list[tuple[int, int]]]
@@ -104,7 +105,7 @@ class BlockLender:
         self._blocks.pop(number, None)
         if number in self._unsent:
             os.close(self._unsent.pop(number))
-        descriptor = anonymous_file("patchq-block")
+        descriptor = system.anonymous_file("patchq-block")
         try:
             os.ftruncate(descriptor, size)
             self._blocks[number] = _mapped(descriptor, size)
@@ -167,4 +168,4 @@ def _count_fork() -> None:
     _forks += 1
 
 
-os.register_at_fork(before=_count_fork)
+system.at_fork(before=_count_fork)

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import fcntl
 import gc
 import os
 import pickle
 import select
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -20,9 +16,7 @@ import SimpleITK as sitk
 import torch
 from threadpoolctl import threadpool_limits
 
-_PR_SET_PDEATHSIG = 1
-_F_SETSIG = 10
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+from patchq import system
 
 
 def leave_the_parent(tied: bool) -> None:
@@ -40,40 +34,9 @@ def leave_the_parent(tied: bool) -> None:
     threadpool_limits(1)
     sitk.ProcessObject.SetGlobalDefaultThreader("PLATFORM")
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
-    if sys.platform != "linux":
-        return
-    if tied:  # Works even while a stuck extension holds the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    with contextlib.suppress(OSError):  # The same share of the cores, but waking up never takes one from the trainer.
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def lead_a_group() -> None:
-    """Put this process and all that it starts in a process group, which ends when it does, even by SIGKILL."""
-    os.setpgid(0, 0)
-    if sys.platform != "linux":
-        return
-    # When one end of a pipe closes, the kernel signals the other end's owner. Only this process holds the ends.
-    ends = list(os.pipe())
-    with contextlib.suppress(OSError):
-        for end in ends:
-            fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
-            fcntl.fcntl(end, _F_SETSIG, int(signal.SIGKILL))
-            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-
-    def let_go() -> None:
-        while ends:
-            os.close(ends.pop())
-
-    os.register_at_fork(after_in_child=let_go)
-
-
-def reuse_freed_memory(up_to: int) -> None:
-    """Have glibc keep freed allocations of up to this many bytes for the next ones, and give larger ones back."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_MMAP_THRESHOLD, up_to)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2 * up_to)
+    if tied:
+        system.end_with_parent()
+    system.run_in_background()
 
 
 def listen(connection: Connection, owner: int, hear: Callable[[Any], None]) -> None:

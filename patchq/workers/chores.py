@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from patchq import system
 from patchq.workers.pool import Options, Pool, Ticket
 from patchq.workers.process import Handler
 
 
 def spare_cores() -> int:
     """Up to 8, as a login node is shared and each worker holds a volume."""
-    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    return min(8, system.usable_cores())
 
 
 def run_all(handler: Handler, requests: Sequence[Any], workers: int, options: Options) -> Iterator[Ticket]:
     """Yield each request's ticket once it is done. A crash costs one ticket, not the run."""
+    if not system.HAS_WORKERS:
+        no_slots: Any = None  # These handlers answer by value.
+        for number, request in enumerate(requests):
+            yield Ticket(number, request, 1, done=True, answer=handler.run(request, no_slots, lambda: False))
+        return
     workers = max(1, min(workers, len(requests)))
     pool, waiting = Pool(handler, workers, options), deque(requests)
     running: list[Ticket] = []

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
-from patchq.workers.child import lead_a_group, leave_the_parent, listen, reuse_freed_memory
+from patchq import system
+from patchq.workers.child import leave_the_parent, listen
 from patchq.workers.slots import Slots
 
 
@@ -63,8 +64,8 @@ class Message(NamedTuple):
 def work(number: int, connection: Connection, duties: Duties | None, slots: Slots, owner: int, tied: bool) -> None:
     """Answer requests in order until the pool's owner goes. Unless forked, it is sent its duties first."""
     leave_the_parent(tied)
-    lead_a_group()
-    reuse_freed_memory(up_to=32 << 20)  # Or every page of every patch would be faulted in anew.
+    system.lead_a_group()
+    system.reuse_freed_memory(up_to=32 << 20)  # Or every page of every patch would be faulted in anew.
     requests: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     cancelled: set[int] = set()
 

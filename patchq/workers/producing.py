@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, Protocol
 
+from patchq import system
 from patchq.errors import WorkerError, error_like
 from patchq.workers.blocks import BlockLender, Bytes
-from patchq.workers.child import leave_the_parent, listen, reuse_freed_memory
+from patchq.workers.child import leave_the_parent, listen
 from patchq.workers.starting import failed_start
 
 START, FOLLOW, TAKEN = "start", "follow", "taken"
@@ -62,7 +63,7 @@ class Producer(Protocol):
 def produce(connection: Connection, producer: Producer | None, ahead: int, caller: int, tied: bool) -> NoReturn:
     """Make items until the caller goes. Unless it is forked, the process is sent its producer first."""
     leave_the_parent(tied)
-    reuse_freed_memory(up_to=1 << 20)  # Large messages would leave holes between the small objects that stay.
+    system.reuse_freed_memory(up_to=1 << 20)  # Large messages would leave holes between the small objects that stay.
     multiprocessing.current_process().daemon = False  # Or it could have no children.
     outbox = _Outbox(connection)
     try:

@@ -7,38 +7,25 @@ container's small /dev/shm does not limit it.
 
 from __future__ import annotations
 
-import ctypes
 import os
-import tempfile
-from multiprocessing.reduction import DupFd
+from multiprocessing import reduction
 from typing import Any
+
+from patchq import system
 
 SLOT_SIZE = 1 << 32
 WORTH_SHARING = 1 << 16
 """Fewer bytes than this are cheaper to send through a pipe, and would waste much of their last page."""
-
-_MFD_CLOEXEC = 1
-
-
-def anonymous_file(label: str) -> int:
-    """The descriptor of a new file that has no name: in memory, or else in the temporary folder."""
-    # The C library's, since a Python that was built for old systems has no os.memfd_create.
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    descriptor: int = -1 if create is None else create(label.encode(), _MFD_CLOEXEC)
-    if descriptor < 0:
-        descriptor, name = tempfile.mkstemp(prefix=label)
-        os.unlink(name)
-    return descriptor
 
 
 class Slots:
     """The file, which any of a pool's processes can write and read without mapping it."""
 
     def __init__(self, inherited: Any = None) -> None:
-        self._descriptor: int = anonymous_file("patchq-slots") if inherited is None else inherited.detach()
+        self._descriptor: int = system.anonymous_file("patchq-slots") if inherited is None else inherited.detach()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Slots, (DupFd(self._descriptor),)
+        return Slots, (reduction.DupFd(self._descriptor),)
 
     def write(self, offset: int, data: memoryview) -> None:
         while data.nbytes:

@@ -6,7 +6,7 @@ very bits. A random one agrees with it to rounding, so each resampling is its ow
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ def obstacle(step: Any, on_patch: bool) -> str | None:
     if kind not in FORMS:
         parent = next((base for base in kind.__mro__ if base in FORMS), None)
         return "it has no fast form" if parent is None else f"it is a subclass of {parent.__name__}"
-    if subjects.torchio_release() != WRITTEN_FOR and not (on_patch and kind in _ON_PATCHES_IN_ANY_RELEASE):
+    if _needs_another_release(step, on_patch):
         return "its fast form was written for TorchIO {}.{}".format(*WRITTEN_FOR)
     if step.keep is not None or not getattr(step, "parse_input", True):
         return "it has keep, or parse_input=False"
@@ -63,6 +63,24 @@ def obstacle(step: Any, on_patch: bool) -> str | None:
     if kind is tio.RandomBiasField and intensity.is_too_steep(step):
         return "its field may overflow"
     return None
+
+
+def version_warnings(on_volumes: Iterable[Any], on_patches: Iterable[Any]) -> Iterator[str]:
+    """Yield one warning if any of these steps would be faster under the TorchIO that the forms were written for."""
+    if any(_needs_another_release(step, False) for step in on_volumes) or any(
+        _needs_another_release(step, True) for step in on_patches
+    ):
+        major, minor = WRITTEN_FOR
+        yield (
+            f"patchq's fast forms of TorchIO's transforms are off, because they need TorchIO {major}.{minor} and "
+            f"{subjects.torchio_version()} is installed. The transforms run in TorchIO, which is correct and several "
+            f'times slower. To turn them on: pip install "torchio>={major}.{minor},<{major}.{minor + 1}"'
+        )
+
+
+def _needs_another_release(step: Any, on_patch: bool) -> bool:
+    is_bound_to_release = type(step) in FORMS and not (on_patch and type(step) in _ON_PATCHES_IN_ANY_RELEASE)
+    return is_bound_to_release and subjects.torchio_release() != WRITTEN_FOR
 
 
 def only_saves_a_copy(step: Any) -> bool:

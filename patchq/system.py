@@ -1,0 +1,167 @@
+"""All that differs between Linux, macOS and Windows. No other module asks which system it is on."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+HAS_WORKERS = sys.platform != "win32"
+"""Workers need process groups, and sockets that carry open files. Windows has neither."""
+NO_WORKERS = (
+    "patchq cannot start workers on Windows, so num_workers has no effect. The results are the same, and this process "
+    "makes them. Pass num_workers=0, or run under WSL to have workers."
+)
+CAN_PREFETCH_FILES = hasattr(os, "posix_fadvise")
+
+_PR_SET_PDEATHSIG = 1
+_F_SETSIG = 10
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MFD_CLOEXEC = 1
+
+
+# The machine
+
+
+def physical_memory() -> int:
+    """Return the machine's memory in bytes."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # A MEMORYSTATUSEX: its own size first, and then the total.
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def usable_cores() -> int:
+    """Return the number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+# Files
+
+
+def change_time(stat: os.stat_result) -> int:
+    """Return when a file last changed, in nanoseconds. On Windows, `st_ctime` is when the file was made."""
+    return max(stat.st_mtime_ns, stat.st_ctime_ns) if sys.platform == "win32" else stat.st_ctime_ns
+
+
+def link_or_copy(file: Path, link: Path) -> None:
+    """Make `file` readable at `link`. On Windows only an administrator may make a symbolic link."""
+    if sys.platform == "win32":
+        shutil.copyfile(file, link)
+    else:
+        link.symlink_to(file.absolute())
+
+
+def open_lock(path: Path) -> int:
+    """Open a lock file, making it if need be, and return its descriptor."""
+    return os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
+
+
+def try_to_lock(descriptor: int) -> bool:
+    """Lock an open file without waiting. Return False if another process has the lock."""
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except PermissionError if sys.platform == "win32" else BlockingIOError:
+        return False
+    return True
+
+
+def remove_lock(path: Path, descriptor: int) -> None:
+    """Remove and close a lock file. It goes while it is still held, except on Windows, where an open file cannot."""
+    steps = [path.unlink, lambda: os.close(descriptor)]
+    for step in reversed(steps) if sys.platform == "win32" else steps:
+        with contextlib.suppress(OSError):
+            step()
+
+
+def is_in_use(error: OSError, path: Path) -> bool:
+    """Tell whether a file could not be replaced or removed only because it is mapped, which Windows forbids."""
+    return sys.platform == "win32" and isinstance(error, PermissionError) and os.access(path, os.W_OK)
+
+
+def prefetch_file(descriptor: int, offset: int, length: int) -> None:
+    """Ask the system to read a part of a file into memory. Call it only if `CAN_PREFETCH_FILES`."""
+    os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+
+
+def is_in_memory(descriptor: int, offset: int) -> bool:
+    """Tell whether a file's byte is known to be in the page cache."""
+    try:
+        return bool(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
+    except (OSError, AttributeError):  # The read would have to wait, or the system cannot tell.
+        return False
+
+
+def anonymous_file(label: str) -> int:
+    """Return the descriptor of a new file that has no name: in memory, or else in the temporary folder."""
+    # This is the C library's function, since a Python that was built for old systems has no os.memfd_create.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor: int = -1 if create is None else create(label.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        descriptor, name = tempfile.mkstemp(prefix=label)
+        os.unlink(name)
+    return descriptor
+
+
+# Processes
+
+
+def at_fork(**callbacks: Callable[[], object]) -> None:
+    """Call `os.register_at_fork`, on the systems that can fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(**callbacks)
+
+
+def end_with_parent() -> None:
+    """Have Linux kill this process when its parent ends. That works even while a stuck extension holds the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def run_in_background() -> None:
+    """Keep this process's share of the cores, but never let it take a core from the trainer by waking up."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def lead_a_group() -> None:
+    """Put this process and all that it starts in a process group. On Linux the group ends when this process does."""
+    os.setpgid(0, 0)
+    if sys.platform != "linux":
+        return
+    # When one end of a pipe closes, the kernel signals the other end's owner. Only this process holds the ends.
+    ends = list(os.pipe())
+    with contextlib.suppress(OSError):
+        for end in ends:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+            fcntl.fcntl(end, _F_SETSIG, int(signal.SIGKILL))
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close_ends() -> None:
+        while ends:
+            os.close(ends.pop())
+
+    at_fork(after_in_child=close_ends)
+
+
+def reuse_freed_memory(up_to: int) -> None:
+    """Have glibc keep freed allocations of up to this many bytes for the next ones, and give larger ones back."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, up_to)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * up_to)
