@@ -25,6 +25,7 @@ NO_WORKERS = (
 )
 CAN_PREFETCH_FILES = hasattr(os, "posix_fadvise")
 
+_LOCK_IS_HELD = PermissionError if sys.platform == "win32" else BlockingIOError
 _PR_SET_PDEATHSIG = 1
 _F_SETSIG = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -76,14 +77,14 @@ def try_to_lock(descriptor: int) -> bool:
             msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
         else:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except PermissionError if sys.platform == "win32" else BlockingIOError:
+    except _LOCK_IS_HELD:
         return False
     return True
 
 
 def remove_lock(path: Path, descriptor: int) -> None:
     """Remove and close a lock file. It goes while it is still held, except on Windows, where an open file cannot."""
-    steps = [path.unlink, lambda: os.close(descriptor)]
+    steps: list[Callable[[], None]] = [path.unlink, lambda: os.close(descriptor)]
     for step in reversed(steps) if sys.platform == "win32" else steps:
         with contextlib.suppress(OSError):
             step()

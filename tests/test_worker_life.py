@@ -14,7 +14,7 @@ from helpers import alive, eventually, make_queue, make_subjects, running, strea
 from torch.utils.data import get_worker_info
 
 from patchq import SubjectError, SubjectsLoader, WorkerError
-from patchq.workers import prefetch, starting
+from patchq.workers import starting
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
@@ -137,8 +137,7 @@ def test_the_timeout_covers_imports_that_hang(monkeypatch, tmp_path, shape):
     (script := tmp_path / "script.py").write_text("import time; time.sleep(100)")
     monkeypatch.setattr("__main__.__spec__", None)
     monkeypatch.setattr("__main__.__file__", str(script), raising=False)
-    for module in (prefetch, starting):
-        monkeypatch.setattr(module, "IMPORT_TIME", 0.1)
+    monkeypatch.setattr(starting, "IMPORT_TIME", 0.1)
     queue = make_queue(make_subjects(1, shape=shape), num_workers=1, timeout=0.5, multiprocessing_context="spawn")
     with pytest.raises(WorkerError, match="did not start within the timeout"):
         queue[0]

@@ -10,12 +10,13 @@ import functools
 import logging
 import pickle
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from patchq.errors import PatchqError, WorkerError
+from patchq.errors import PatchqError, WorkerError, error_like
 from patchq.files.watching import have_changed
 from patchq.pipeline.allocation import in_bytes
 from patchq.pipeline.batcher import Batcher
@@ -25,34 +26,35 @@ from patchq.pipeline.memory import BATCHES_AHEAD
 from patchq.pipeline.pickling import Packer, Parcel, with_traceback
 from patchq.pipeline.setup import Setup
 from patchq.pipeline.worker_feed import WorkerFeed
-from patchq.workers.blocks import Bytes
-from patchq.workers.prefetch import Prefetcher, ProducerDied
-from patchq.workers.starting import MOST_DEATHS, describe_exit, died_starting
+from patchq.workers.prefetch import Prefetcher, ProducerDied, ProducerLost, ProducerStalled
+from patchq.workers.producing import Services
+from patchq.workers.starting import MOST_DEATHS, MOST_TIMEOUTS, describe_exit, died_starting
 
 _MOST_THREADS = 4  # More do not copy faster: memory is the limit.
 
 
 class BackgroundRunner:
-    """The trainer's end. It replaces a batch process that dies, and the stream goes on unchanged."""
+    """The trainer's end. It replaces a batch process that dies or stalls, and the stream goes on unchanged."""
 
     def __init__(self, setup: Setup) -> None:
         options = setup.options
         self._start = functools.partial(
             Prefetcher, BatchProducer(setup), BATCHES_AHEAD, options.context, options.timeout
         )
-        self._prefetcher = self._start()
+        self._prefetcher, self._timeout = self._start(), options.timeout
         self._under_way: Request | None = None
         """The request that the process has gone on to by itself, if the last was taken to its end."""
 
     def batches(self, request: Request, following: Request | None) -> Iterator[Batch]:
-        began, deaths = time.monotonic(), 0
+        began, losses = time.monotonic(), Counter[type]()
         self._turn_to(request, following)
         while request.length:
             try:
                 batch: Batch = self._prefetcher.receive()
-            except ProducerDied as death:
-                deaths += 1
-                self._replace(death, deaths)
+            except ProducerLost as loss:
+                losses[type(loss)] += 1
+                self._report(loss, losses[type(loss)])
+                self._prefetcher = self._start()
                 self._turn_to(request, following)
                 continue
             if batch.metrics is not None:
@@ -60,10 +62,14 @@ class BackgroundRunner:
                 if have_changed(reads, before=began):  # It was read ahead, and its file has been rewritten since.
                     self._turn_to(request, following)
                     continue
-            request, deaths = request.after(batch), 0
+            request = request.after(batch)
+            losses.clear()
             if not request.length:
                 self._under_way = following
             yield batch
+
+    def stop(self) -> None:
+        self._prefetcher.stop()
 
     def close(self) -> None:
         self._prefetcher.close()
@@ -75,15 +81,22 @@ class BackgroundRunner:
         if following is not None:
             self._prefetcher.follow_with(following)
 
-    def _replace(self, death: ProducerDied, deaths: int) -> None:
-        cause = f"The process that makes the batches ended with {describe_exit(death.code)}"
-        if deaths >= MOST_DEATHS:
-            if not death.started:
-                raise died_starting(death.code) from None
-            fix = "The system may be out of memory, or cache_dir may have been cleared from another node."
-            raise WorkerError(f"{cause}, {deaths} times. {fix}") from None
+    def _report(self, loss: ProducerLost, times: int) -> None:
+        """Log why the batch process was lost, or raise if that has happened too many times in a row."""
+        if isinstance(loss, ProducerDied):
+            cause = f"The process that makes the batches ended with {describe_exit(loss.code)}"
+            if times >= MOST_DEATHS:
+                fix = "The system may be out of memory, or cache_dir may have been cleared from another node."
+                error = WorkerError(f"{cause}, {times} times. {fix}") if loss.started else died_starting(loss.code)
+                raise error from None
+        elif isinstance(loss, ProducerStalled):
+            cause = f"The process that makes the batches took over the timeout of {self._timeout:g} s for one batch"
+            if times >= MOST_TIMEOUTS:
+                fix = "It reads the patches that are in cache_dir. Check that storage, or raise timeout."
+                raise error_like(WorkerError, TimeoutError, f"{cause}, {times} times. {fix}") from None
+        else:  # It was stopped by `close()`.
+            return
         logging.getLogger("patchq").warning("%s. Trying again in a new one.", cause)
-        self._prefetcher = self._start()
 
 
 class BatchProducer:
@@ -99,10 +112,10 @@ class BatchProducer:
         self._arrays_received: list[Any] = []
         """The last batch's shared arrays, which the next need not bring again."""
 
-    def open(self, allocate: Callable[[Sequence[int]], list[Bytes]], checkpoint: Callable[[], None]) -> None:
+    def open(self, services: Services) -> None:
         torch.set_default_dtype(self._default_dtype)  # Floats are stacked in it, and only a fork inherits it.
-        self._allocate = in_bytes(allocate)
-        self._feed = WorkerFeed(self._handler, self._budget, self._options, checkpoint)
+        self._allocate = in_bytes(services.allocate)
+        self._feed = WorkerFeed(self._handler, self._budget, self._options, services)
         batcher = Batcher(min(self._budget.workers, _MOST_THREADS))
         self._chain = Chain(self._feed, batcher, self._budget, skips=self._skips)
 

@@ -103,9 +103,8 @@ def out_of_step(rank: int, epoch: int) -> str:
 def about_torchio(source: VolumeSource, patch_transform: Any = None) -> Iterator[str]:
     """Yield a warning if TorchIO's version keeps any step from its fast form."""
     transforms = [origin.transform for origin in source.catalogue.distinct_origins() if origin.stock]
-    unfused = [
-        part for part, end in with_what_ends_fusing(patch_transform) if end is not None or not can_be_fused(part)
-    ]
+    on_patches = with_what_ends_fusing(patch_transform)
+    unfused = [part for part, end in on_patches if end is not None or not can_be_fused(part)]
     return version_warnings([part for transform in transforms for part in parts_of(transform)], unfused)
 
 

@@ -22,6 +22,9 @@ class Runner(Protocol):
     def batches(self, request: Request, following: Request | None) -> Iterator[Batch]:
         """Turn to `request`, and be ready for the one that is likely to follow. Only the latest iterator works."""
 
+    def stop(self) -> None:
+        """End the runner's processes. This is safe at any moment, and the runner starts others if it is read again."""
+
     def close(self) -> None: ...
 
 
@@ -37,6 +40,9 @@ class LocalRunner:
         device = request.batching.pinned_for
         return self._chain.batches(request, self._allocate if device is None else pinned_for(device))
 
+    def stop(self) -> None:
+        """There is no process to end."""
+
     def close(self) -> None:
         self._feed.close()
 
@@ -49,23 +55,39 @@ class _HeldRunner:
         self._runner: Runner | None = None
         self._made_for: tuple[PatchMaker, int] | None = None
         self._batches: Iterator[Batch] = iter(())
+        self._is_busy = self._must_close = False
 
     def next_batch(self, reader: object, setup: Setup, request: Request) -> Batch:
-        # A fork of the trainer inherits the pipes, but the workers are not its own.
-        if self._runner is None or self._made_for != (setup.maker, os.getpid()):
-            self.close()
-            self._runner = BackgroundRunner(setup) if setup.workers else LocalRunner(setup)
-            self._made_for = setup.maker, os.getpid()
-        if self.reader is not reader:
-            self._batches = iter(())  # Frees the other pass's buffer first.
-            self._batches, self.reader = self._runner.batches(request, _following(setup, request)), reader
-        return next(self._batches)
+        self._is_busy = True
+        try:
+            # A fork of the trainer inherits the pipes, but the workers are not its own.
+            if self._runner is None or self._made_for != (setup.maker, os.getpid()):
+                self._release()
+                self._runner = BackgroundRunner(setup) if setup.workers else LocalRunner(setup)
+                self._made_for = setup.maker, os.getpid()
+            if self.reader is not reader:
+                self._batches = iter(())  # Frees the other pass's buffer first.
+                self._batches, self.reader = self._runner.batches(request, _following(setup, request)), reader
+            return next(self._batches)
+        finally:
+            self._is_busy = False
+            if self._must_close:
+                self._release()
 
     def close(self) -> None:
+        """Close the runner. If a signal handler calls this inside `next_batch`, only the processes end at once."""
+        if not self._is_busy:
+            return self._release()
+        self._must_close = True
         if self._runner is not None:
-            self._runner.close()
-        self._runner = self._made_for = self.reader = None
-        self._batches = iter(())
+            self._runner.stop()
+
+    def _release(self) -> None:
+        runner, self._runner = self._runner, None
+        self._made_for = self.reader = None
+        self._batches, self._must_close = iter(()), False
+        if runner is not None:
+            runner.close()
 
 
 class Server:

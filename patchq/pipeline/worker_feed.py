@@ -8,7 +8,7 @@ So memory is bounded, and the buffer refills for the next epoch while it drains 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from patchq.errors import SubjectError
@@ -20,6 +20,7 @@ from patchq.plan.schedule import Visit
 from patchq.records import Patch
 from patchq.stats import Metrics
 from patchq.workers.pool import Options, Pool, Ticket
+from patchq.workers.producing import Services
 from patchq.workers.slots import Slot, SlotNumbers
 
 _FIRST_JOBS = 8  # Patches a job, until one has shown that the buffer fits in memory.
@@ -61,11 +62,11 @@ class _Lane:
 
 
 class WorkerFeed:
-    """A `Feed` over a pool of workers. While it waits for them it calls `checkpoint`, which may raise."""
+    """A `Feed` over a pool of workers. While it waits for them it calls the `checkpoint` service, which may raise."""
 
-    def __init__(self, handler: JobHandler, budget: Budget, options: Options, checkpoint: Callable[[], None]) -> None:
-        self._handler, self._budget, self._checkpoint = handler, budget, checkpoint
-        self._pool, self._slots = Pool(handler, budget.workers, options), SlotNumbers()
+    def __init__(self, handler: JobHandler, budget: Budget, options: Options, services: Services) -> None:
+        self._handler, self._budget, self._checkpoint = handler, budget, services.checkpoint
+        self._pool, self._slots = Pool(handler, budget.workers, options, services.heartbeat), SlotNumbers()
         self._lanes = [_Lane(worker) for worker in range(budget.workers)]
         self._window, self._job_size = 0, min(budget.max_length, _FIRST_JOBS)
         self._expected: list[Visit] = []

@@ -24,7 +24,9 @@ from patchq.workers.process import Duties, Handler, Message, work
 from patchq.workers.slots import Slots
 from patchq.workers.starting import (
     IMPORT_TIME,
+    LONG_WAIT,
     MOST_DEATHS,
+    MOST_TIMEOUTS,
     can_tie,
     context_of,
     describe_exit,
@@ -33,12 +35,11 @@ from patchq.workers.starting import (
     pickled_for,
     send_first,
     slow_start,
+    time_to_start,
 )
 
 logger = logging.getLogger("patchq")
 
-LONG_WAIT = 60.0
-_TIMEOUTS = 2
 _GRACE = 5.0  # For work that is no longer wanted to end by itself.
 
 
@@ -103,8 +104,11 @@ class _Worker:
 class Pool:
     """Runs a handler in worker processes. The caller chooses the worker for each request."""
 
-    def __init__(self, handler: Handler, size: int, options: Options) -> None:
-        self._handler, self._timeout = handler, options.timeout
+    def __init__(
+        self, handler: Handler, size: int, options: Options, heartbeat: Callable[[float], None] = lambda _: None
+    ) -> None:
+        """The pool calls `heartbeat` before each wait, with any further seconds that it may spend on a start."""
+        self._handler, self._timeout, self._heartbeat = handler, options.timeout, heartbeat
         self._context = context_of(options.context)
         self._forks = self._context.get_start_method() == "fork"
         self._duties = Duties(handler, options.init, size, options.seed, options.dataset, torch.get_default_dtype())
@@ -118,7 +122,7 @@ class Pool:
         try:
             self._workers.extend(map(self._start, range(size)))
             for worker in self._workers:
-                send_first(worker.connection, pickled, self._timeout)
+                self._send_first(worker, pickled)
         except BaseException:
             self.close()
             raise
@@ -148,6 +152,7 @@ class Pool:
 
     def poll(self, block: bool) -> None:
         """Take in what the workers have said, and replace those that are dead or overdue."""
+        self._heartbeat(0)
         if not (block or any(self.loads)):
             return
         spoken = wait([worker.connection for worker in self._workers], 0.1 if block else 0)
@@ -208,13 +213,13 @@ class Pool:
         worker.end()
         if not worker.ready:
             worker.false_starts += 1
-            if worker.false_starts >= _TIMEOUTS:
+            if worker.false_starts >= MOST_TIMEOUTS:
                 raise slow_start(self._timeout)
             logger.warning("Worker %d did not start within the timeout. Trying again in a new one.", number)
             return self._replace(number)
         worker.tickets[0].timeouts += 1
         cause, fix = f"It took over the timeout of {self._timeout:g} s", "Check its storage, or raise timeout."
-        self._retry(number, worker.tickets[0].timeouts, _TIMEOUTS, TimeoutError, cause, fix)
+        self._retry(number, worker.tickets[0].timeouts, MOST_TIMEOUTS, TimeoutError, cause, fix)
 
     def _bury(self, number: int) -> None:
         worker = self._workers[number]
@@ -253,17 +258,22 @@ class Pool:
         new.false_starts = old.false_starts
         new.tickets.extend(ticket for ticket in old.tickets if not ticket.done)
         self.loads[number] = sum(ticket.weight for ticket in new.tickets)
-        send_first(new.connection, self._pickled(), self._timeout)
+        self._send_first(new, self._pickled())
         for ticket in new.tickets:
             new.send(pickle.dumps((ticket.number, ticket.request)))
 
     def _start(self, number: int) -> _Worker:
+        self._heartbeat(time_to_start(self._timeout))
         ours, theirs = multiprocessing.Pipe()
         arguments = (number, theirs, self._duties if self._forks else None, self.slots, os.getpid(), can_tie())
         process = self._context.Process(target=work, args=arguments, name=f"patchq-{number}", daemon=True)
         with theirs:
             process.start()
         return _Worker(process, ours, has_imported=self._forks)
+
+    def _send_first(self, worker: _Worker, pickled: bytes) -> None:
+        self._heartbeat(time_to_start(self._timeout))
+        send_first(worker.connection, pickled, self._timeout)
 
     def _pickled(self) -> bytes:
         return pickled_for(self._context, self._duties, self._handler.user_objects)

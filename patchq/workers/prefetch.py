@@ -1,6 +1,6 @@
 """Run an iterator in another process, a few items ahead of the caller.
 
-Taking an item costs the caller one small message each way: the item's large buffers lie in a shared block.
+Taking an item costs the caller one small message each way: the item's large buffers lie in shared blocks.
 producing.py is the other end.
 """
 
@@ -13,24 +13,36 @@ import multiprocessing
 import os
 import pickle
 import select
-import time
 import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
 from patchq.errors import WorkerError
 from patchq.workers.blocks import BlockBorrower
-from patchq.workers.producing import FAILED, FOLLOW, ITEM, LOG, START, TAKEN, Producer, produce
-from patchq.workers.starting import IMPORT_TIME, can_tie, context_of, pickled_for, send_first, slow_start
+from patchq.workers.producing import ALIVE, BLOCK, FAILED, FOLLOW, ITEM, LOG, START, TAKEN, Producer, produce
+from patchq.workers.sockets import limit_waits, receive_descriptor
+from patchq.workers.starting import LONG_WAIT, can_tie, context_of, pickled_for, send_first, slow_start, time_to_start
+
+logger = logging.getLogger("patchq")
 
 _TIME_TO_END = 2.0
+_SLACK = 2.0  # Seconds beyond the timeout: for the gap between heartbeats, and for a dying worker to end.
+_TICK = 0.2
 
 
-class ProducerDied(Exception):
+class ProducerLost(Exception):
     """The process has gone. Its items are lost, and a new `Prefetcher` must take over."""
+
+
+class ProducerDied(ProducerLost):
+    """The process ended by itself, or something else killed it."""
 
     def __init__(self, code: int, started: bool) -> None:
         self.code, self.started = code, started
+
+
+class ProducerStalled(ProducerLost):
+    """The process was silent for longer than the timeout, and has been killed."""
 
 
 class Prefetcher:
@@ -43,17 +55,23 @@ class Prefetcher:
         self._starts = 0
         self._has_spoken = False
         self._timeout = timeout
-        self._must_speak_by = time.monotonic() + (timeout or math.inf) + IMPORT_TIME
+        self._patience = time_to_start(timeout)
+        """The seconds that the next message may take."""
+        self._ended_as: type[ProducerLost] | None = None
+        """What to raise for the end of the process, if this side has ended it."""
+        self._owner = os.getpid()
         self._connection, theirs = multiprocessing.Pipe()
-        arguments = (theirs, None if pickled else producer, ahead, os.getpid(), can_tie())
+        arguments = (theirs, None if pickled else producer, ahead, self._owner, can_tie())
         self._process = context.Process(target=produce, args=arguments, name="patchq-batches", daemon=True)
         with theirs:
             self._process.start()
-        self.close = weakref.finalize(self, _shut_down, os.getpid(), self._process, self._connection)
+        self.close = weakref.finalize(self, _shut_down, self._owner, self._process, self._connection)
         self._pipe = select.poll()
         self._pipe.register(self._connection, select.POLLIN)
         try:
             send_first(self._connection, pickled, timeout)
+            # The process may stall in the middle of a message.
+            limit_waits(self._connection, to_send=self._patience, to_receive=(timeout or math.inf) + _SLACK)
         except BaseException:
             self.close()
             raise
@@ -67,52 +85,86 @@ class Prefetcher:
         """Let the items of `task` come after those of the present one."""
         self._send(pickle.dumps((FOLLOW, task)))
 
+    def stop(self) -> None:
+        """End the process and leave all else as it is, so that a signal handler may call this at any moment."""
+        if self._owner == os.getpid() and self.close.alive:
+            self._ended_as = ProducerLost
+            _end(self._process)
+
     def receive(self) -> Any:
-        """The next item. Raises `ProducerDied`, or the `WorkerError` that the process ended with."""
+        """Return the next item. Raises `ProducerLost`, or the `WorkerError` that the process ended with."""
         while True:
-            try:
-                kind, *body = self._next_message()
-                if kind == ITEM:
-                    starts, pickled, label = body
-                    buffers = [] if label is None else self._blocks.buffers(label, self._connection)
-            except WorkerError:  # One that is a TimeoutError is an OSError too.
-                raise
-            except (EOFError, OSError):
-                self._process.join(1)
-                code = self._process.exitcode or 0
-                self.close()
-                raise ProducerDied(code, self._has_spoken) from None
+            kind, *body = self._next_message()
             self._has_spoken = True
+            self._patience = (self._timeout or math.inf) + _SLACK + (body[0] if kind == ALIVE else 0)
             if kind == ITEM:
-                item = self._producer.loads(pickled, buffers)
+                starts, pickled, label = body
+                item = self._producer.loads(pickled, self._blocks.buffers(label))
                 self._send(pickle.dumps((TAKEN, self._blocks.settle())))
                 if starts == self._starts:
                     return item
             elif kind == LOG:
-                logging.getLogger("patchq").log(body[0], "%s", body[1])
+                logger.log(body[0], "%s", body[1])
             elif kind == FAILED:
                 raise body[0]
 
     def _next_message(self) -> Any:
-        while not self._pipe.poll(200):
+        try:
+            self._wait()
+            message = pickle.loads(self._connection.recv_bytes())
+            if message[0] == BLOCK and (descriptor := receive_descriptor(self._connection)) is not None:
+                self._blocks.add(message[1], message[2], descriptor)
+        except WorkerError:  # One that is a TimeoutError is an OSError too.
+            raise
+        except (EOFError, OSError) as error:
+            if isinstance(error, BlockingIOError):
+                self._kill_as_stalled()
+            self._process.join(1)
+            code = self._process.exitcode or 0
+            self.close()
+            raise (self._ended_as or ProducerDied(code, self._has_spoken)) from None
+        return message
+
+    def _wait(self) -> None:
+        """Wait for a message. The clock is not read, so a job that was suspended as a whole does not time out."""
+        waited, lines_logged = 0.0, 0
+        while not self._pipe.poll(1000 * _TICK):
+            waited += _TICK
             if not self._process.is_alive() and not self._pipe.poll(0):  # A child of its own can hold the pipe open.
                 raise EOFError
-            if not self._has_spoken and time.monotonic() > self._must_speak_by:
-                raise slow_start(self._timeout)
-        return pickle.loads(self._connection.recv_bytes())
+            if waited > self._patience:
+                raise BlockingIOError if self._has_spoken else slow_start(self._timeout)
+            if waited > LONG_WAIT * (lines_logged + 1):
+                lines_logged += 1
+                logger.warning(
+                    "Waiting for the process that makes the batches (pid %d), which has spent %.0f s on %s. "
+                    "Set timeout to limit this.",
+                    *(self._process.pid, waited, "one batch" if self._has_spoken else "starting"),
+                )
 
     def _send(self, message: bytes) -> None:
         with contextlib.suppress(OSError):  # If it has died, `receive` finds out.
-            self._connection.send_bytes(message)
+            try:
+                self._connection.send_bytes(message)
+            except BlockingIOError:
+                self._kill_as_stalled()
+
+    def _kill_as_stalled(self) -> None:
+        self._ended_as = ProducerStalled
+        self._process.kill()
+
+
+def _end(process: Any) -> None:
+    process.terminate()  # It then ends its own children, and waits for them.
+    process.join(_TIME_TO_END)
+    process.kill()
+    process.join(_TIME_TO_END)  # Even SIGKILL waits for some kinds of stalled storage.
 
 
 def _shut_down(owner: int, process: Any, connection: Connection) -> None:
     if os.getpid() != owner:
         return
-    process.terminate()  # It then ends its own children, and waits for them.
-    process.join(_TIME_TO_END)
-    process.kill()
-    process.join()
+    _end(process)
     connection.close()
     with contextlib.suppress(ValueError):
         process.close()

@@ -7,23 +7,29 @@ import multiprocessing
 import os
 import pickle
 import queue
+import select
 import signal
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from patchq import system
 from patchq.errors import WorkerError, error_like
 from patchq.workers.blocks import BlockLender, Bytes
 from patchq.workers.child import leave_the_parent, listen
+from patchq.workers.sockets import send_descriptor, socket_of
 from patchq.workers.starting import failed_start
 
 START, FOLLOW, TAKEN = "start", "follow", "taken"
 """What the caller sends."""
-READY, ITEM, LOG, FAILED = "ready", "item", "log", "failed"
+ALIVE, BLOCK, ITEM, LOG, FAILED = "alive", "block", "item", "log", "failed"
 """What it is sent."""
+
+HEARTBEAT = 0.5
+"""The most seconds between two messages while the process is making progress."""
 
 _TEND_EVERY = 0.02
 
@@ -32,14 +38,22 @@ class Abandoned(BaseException):
     """The caller has turned to another task. It is not an `Exception`, so that no producer takes it for an error."""
 
 
+class Services(NamedTuple):
+    """What the process does for its producer."""
+
+    allocate: Callable[[Sequence[int]], list[Bytes]]
+    """Gives all of an item's large buffers in one call."""
+    checkpoint: Callable[[], None]
+    """Raises `Abandoned` if the present task is no longer wanted, so call it in any long wait."""
+    heartbeat: Callable[[float], None]
+    """Tells the caller that the process is not stuck, and for how many seconds beyond the timeout it may be silent."""
+
+
 class Producer(Protocol):
     """What makes the items. It is built by the caller, and all but `loads` and `user_objects` run in the process."""
 
-    def open(self, allocate: Callable[[Sequence[int]], list[Bytes]], checkpoint: Callable[[], None]) -> None:
-        """Get ready. An item's large buffers should come from one call of `allocate`.
-
-        `checkpoint` raises `Abandoned` if the present task is no longer wanted, so call it in any long wait.
-        """
+    def open(self, services: Services) -> None:
+        """Get ready."""
 
     def items(self, task: Any) -> Iterator[Any]: ...
 
@@ -96,10 +110,25 @@ class _Outbox(logging.Handler):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
-        self._connection, self._owner = connection, os.getpid()
+        self._connection, self._socket, self._owner = connection, socket_of(connection), os.getpid()
+        self._has_room = select.poll()
+        self._has_room.register(connection, select.POLLOUT)
+        self._next_heartbeat = 0.0
 
     def send(self, *message: Any) -> None:
         self._connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        self._next_heartbeat = time.monotonic() + HEARTBEAT
+
+    def send_block(self, number: int, size: int, descriptor: int) -> None:
+        self.send(BLOCK, number, size)
+        send_descriptor(self._socket, descriptor)
+
+    def heartbeat(self, grace: float) -> None:
+        if grace:
+            self.send(ALIVE, grace)
+            self._next_heartbeat = 0.0  # The next one ends the grace.
+        elif time.monotonic() > self._next_heartbeat and self._has_room.poll(0):  # Otherwise nobody is waiting.
+            self.send(ALIVE, 0.0)
 
     def emit(self, record: logging.LogRecord) -> None:
         if os.getpid() == self._owner:  # A fork inherits this handler, and must not write into the same pipe.
@@ -111,7 +140,7 @@ class _Production:
 
     def __init__(self, producer: Producer, ahead: int, outbox: _Outbox) -> None:
         self._producer, self._room, self._outbox = producer, ahead, outbox
-        self._blocks = BlockLender()
+        self._blocks = BlockLender(outbox.send_block)
         self._commands: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._tasks: deque[Any] = deque()
         """Those that have not begun."""
@@ -119,18 +148,18 @@ class _Production:
         """Sent with each item, so that the caller can tell those that were made before its latest start."""
 
     def run(self, connection: Connection, caller: int) -> NoReturn:
-        self._outbox.send(READY)
-        self._producer.open(self._blocks.allocate, self._obey)
+        self._outbox.heartbeat(0)
         listen(connection, caller, self._commands.put)
+        self._producer.open(Services(self._blocks.allocate, self._obey, self._outbox.heartbeat))
         while True:
             try:
                 while not self._tasks:
                     self._idle()
-                self._work_through(self._tasks.popleft(), connection)
+                self._work_through(self._tasks.popleft())
             except Abandoned:
                 pass
 
-    def _work_through(self, task: Any, connection: Connection) -> None:
+    def _work_through(self, task: Any) -> None:
         items, told = self._producer.items(task), False
         while True:
             self._obey()
@@ -143,10 +172,7 @@ class _Production:
             if (item := next(items, None)) is None:
                 return
             pickled = self._producer.dumps(item, self._blocks.must_copy)
-            label = self._blocks.finish()
-            self._outbox.send(ITEM, self._starts, pickled, label)
-            if label is not None:
-                self._blocks.send_if_new(label, connection)
+            self._outbox.send(ITEM, self._starts, pickled, self._blocks.finish())
             self._room -= 1
 
     def _idle(self) -> None:

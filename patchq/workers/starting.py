@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import multiprocessing
-import os
 import pickle
 import signal
-import socket
-import struct
 import threading
+import types
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 from patchq.errors import WorkerError, error_like
+from patchq.workers.sockets import limit_waits
 
 MOST_DEATHS = 3
 """One death may be the system's doing. This many in a row are the work's."""
+
+LONG_WAIT = 60.0
+"""Seconds between the log lines that say what a queue is waiting for."""
+
+MOST_TIMEOUTS = 2
 
 IMPORT_TIME = 30.0
 """Seconds beyond the timeout for a child that is not forked to import the script and its libraries."""
@@ -34,7 +39,7 @@ def pickled_for(context: Any, duties: Any, user_objects: Callable[[], list[tuple
     if (method := context.get_start_method()) == "fork":
         return b""
     try:
-        return pickle.dumps(duties)
+        return _dumps(duties)
     except Exception as error:
         culprit = next((name for name, thing in user_objects() if not _pickles(thing)), "The dataset or worker_init_fn")
         raise error_like(
@@ -49,19 +54,18 @@ def send_first(connection: Connection, pickled: bytes, timeout: float | None) ->
     """Send a child what `pickled_for` made. One that hangs in its imports never reads it."""
     if not pickled:
         return
-    with socket.socket(fileno=os.dup(connection.fileno())) as end:
-        end.setblocking(True)  # Whatever the program's default for sockets.
+    limit_waits(connection, to_send=time_to_start(timeout))
+    with contextlib.suppress(ConnectionError):  # If it has died, the next poll finds out.
+        try:
+            connection.send_bytes(pickled)
+        except BlockingIOError:
+            raise slow_start(timeout) from None
+    limit_waits(connection)
 
-        def limit_sends(seconds: int) -> None:
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", seconds, 0))
 
-        limit_sends(0 if timeout is None else math.ceil(min(timeout + IMPORT_TIME, 1e9)))
-        with contextlib.suppress(ConnectionError):  # If it has died, the next poll finds out.
-            try:
-                connection.send_bytes(pickled)
-            except BlockingIOError:
-                raise slow_start(timeout) from None
-        limit_sends(0)
+def time_to_start(timeout: float | None) -> float:
+    """Return the seconds that a child may take to start."""
+    return (timeout or math.inf) + IMPORT_TIME
 
 
 def can_tie() -> bool:
@@ -96,9 +100,31 @@ def died_starting(code: int) -> WorkerError:
     )
 
 
+class _Pickler(pickle.Pickler):
+    """Keeps a method that was put in place of another. Pickle saves only its name, and would load the class's own."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not types.MethodType:
+            return NotImplemented
+        function, owner = value.__func__, value.__self__
+        classes = (*type(owner).__mro__, *getattr(owner, "__mro__", ()))
+        members = (vars(kind).get(getattr(function, "__name__", "")) for kind in classes)
+        is_its_own = any(getattr(member, "__func__", member) is function for member in members)
+        return NotImplemented if is_its_own else (_bound, (function, owner))
+
+
+def _bound(function: Callable[..., Any], owner: Any) -> types.MethodType:
+    return types.MethodType(function, owner)
+
+
+def _dumps(value: Any) -> bytes:
+    _Pickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
+
+
 def _pickles(value: Any) -> bool:
     try:
-        pickle.dumps(value)
+        _dumps(value)
     except Exception:
         return False
     return True
