@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from patchq.errors import ArgumentError, whole_number
 from patchq.pipeline.setup import Setup
 from patchq.plan.position import Position
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit, Visits
 from patchq.plan.world import World, assume
 from patchq.queue import Queue, engine_of
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
@@ -87,7 +87,7 @@ class _Rank(NamedTuple):
 
     summary: RankEpoch
     setup: Setup
-    visits: list[Visit]
+    visits: Visits
 
 
 def _against_counts(ranks: list[_Rank]) -> tuple[list[str], list[str]]:
@@ -139,15 +139,6 @@ def _simulate(make_queue: Callable[[int, int], Any], world_size: int, epoch: int
             setup, schedule = engine_of(queue).setup(), engine_of(queue).schedule()
             visits = schedule.visits
             if queue.evaluation and drop_last:
-                visits = _first(visits, schedule.length - schedule.length % size)
+                visits = visits.cut(0, schedule.length - schedule.length % size)
             ranks.append(_Rank(rank_epoch(rank, schedule.plan(), size, drop_last), setup, visits))
     return ranks
-
-
-def _first(visits: list[Visit], patches: int) -> list[Visit]:
-    """The visits, cut to their first so many patches."""
-    kept = []
-    for visit in visits:
-        kept.append(visit._replace(numbers=visit.numbers[:patches]))
-        patches -= len(kept[-1].numbers)
-    return kept

@@ -12,7 +12,7 @@ from scipy import stats
 from torch.utils.data import DataLoader, DistributedSampler
 
 from patchq import ArgumentError, ShardSampler, World, take_shard
-from patchq.plan.shuffle import key_of, mixed, permutation, permuted
+from patchq.plan.shuffle import key_of, mixed_after, permutation, permuted
 
 
 def shares(size, ranks, epoch=0, **kwargs):
@@ -84,9 +84,17 @@ def test_a_large_permutation_is_well_mixed():
 
 @given(st.integers(0, 200), st.integers(1, 50))
 def test_mixing_serves_each_patch_once_from_within_the_window(size, window):
-    order = list(mixed(size, window, 7))
+    order = list(mixed_after(size, window, 7)[1])
     assert sorted(order) == list(range(size))
     assert all(place < turn + window for turn, place in enumerate(order))
+
+
+@given(st.integers(0, 200) | st.just(20_000), st.integers(1, 50) | st.just(900), st.floats(0, 1.1))
+def test_mixing_goes_on_from_any_point(size, window, share):
+    order, delivered = list(mixed_after(size, window, 7)[1]), int(share * size)
+    buffered, rest = mixed_after(size, window, 7, delivered)
+    assert list(rest) == order[delivered:]
+    assert sorted(buffered) == sorted(place for place in order[delivered:] if place < delivered + window)
 
 
 @given(st.integers(0, 30), st.integers(1, 8))

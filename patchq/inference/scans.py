@@ -13,7 +13,7 @@ from patchq.adapter import grids
 from patchq.adapter.steps import name_of, steps_of
 from patchq.errors import SubjectError, blaming
 from patchq.pipeline.pickling import with_traceback
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit
 from patchq.records import Grid, Metadata
 from patchq.stats import Metrics
 from patchq.visits.source import VolumeSource

@@ -124,7 +124,7 @@ class BatchProducer:
 
     def expect(self, task: Request) -> None:
         assert self._feed is not None
-        self._feed.expect(task.schedule.after(0).visits)
+        self._feed.expect(task.schedule.visits)
 
     def tend(self) -> bool:
         return self._feed is not None and self._feed.tend()

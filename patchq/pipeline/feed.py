@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit, Visits
 from patchq.records import Patch
 from patchq.stats import Metrics
 from patchq.visits.maker import PatchMaker
@@ -23,10 +22,10 @@ class Feed(Protocol):
     def ready(self) -> int:
         """How many patches are made and not yet released."""
 
-    def start(self, visits: list[Visit]) -> None:
+    def start(self, visits: Visits) -> None:
         """Turn to `visits`. Work on other visits is dropped."""
 
-    def expect(self, visits: list[Visit]) -> None:
+    def expect(self, visits: Visits) -> None:
         """Say what the next `start` will probably be given, so that work on it may begin."""
 
     def take(self, metrics: Metrics) -> Patch:
@@ -55,38 +54,40 @@ class LocalFeed:
 
     def __init__(self, maker: PatchMaker) -> None:
         self._maker = maker
-        self.start([])
+        self.start(Visits(()))
 
-    def start(self, visits: list[Visit]) -> None:
-        self._visits = deque(visits)
+    def start(self, visits: Visits) -> None:
+        self._visits = (visit for visit in visits if visit.numbers)
+        self._visit: Visit | None = None
         self._patches: Iterator[Patch] | None = None
         self._taken = 0
         self.ready = 0
 
     def take(self, metrics: Metrics) -> Patch:
+        visit = self._visit = self._visit or next(self._visits)
         if self._patches is None:
-            self._patches = self._make(self._visits[0], metrics)
+            self._patches = self._make(visit, metrics)
         patch = next(self._patches)
         self._taken += 1
         self.ready += 1
-        if self._taken == len(self._visits[0].numbers):
-            self._visits.popleft()
-            self._patches, self._taken = None, 0  # This lets the volume go.
+        if self._taken == len(visit.numbers):
+            self._visit, self._patches, self._taken = None, None, 0  # This lets the volume go.
         return patch
 
     def release(self) -> None:
         self.ready -= 1
 
     def unfinished(self) -> Visit:
-        return self._visits[0]._replace(numbers=self._visits[0].numbers[self._taken :])
+        assert self._visit is not None
+        return self._visit._replace(numbers=self._visit.numbers[self._taken :])
 
     def replace(self, visit: Visit) -> None:
-        self._visits[0], self._patches, self._taken = visit, None, 0
+        self._visit, self._patches, self._taken = visit, None, 0
 
     def close(self) -> None:
-        self.start([])
+        self.start(Visits(()))
 
-    def expect(self, visits: list[Visit]) -> None:
+    def expect(self, visits: Visits) -> None:
         """Nothing is made ahead."""
 
     def fill_buffer(self) -> None:

@@ -11,7 +11,7 @@ import torch
 from patchq.errors import SubjectError
 from patchq.files import watching
 from patchq.pipeline.pickling import Packer, Parcel, with_traceback
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit
 from patchq.records import Patch
 from patchq.stats import Metrics
 from patchq.visits.maker import OpenVisit, PatchMaker, VisitHandler

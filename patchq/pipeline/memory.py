@@ -73,7 +73,7 @@ class Budget:
     def bound(self, schedule: Schedule, batch_size: int, footprint: Footprint, max_length: int | None = None) -> int:
         """The most bytes in the buffer, in the workers' jobs beyond it, and in batches not yet handed over."""
         max_length = self.max_length if max_length is None else max_length
-        longest = max([self.largest_count, *(len(visit.numbers) for visit in schedule.visits)])
+        longest = max(self.largest_count, schedule.visits.longest)
         job = min(longest, max_length, LARGEST_JOB)
         patches = max_length + batch_size - 1  # A batch's patches are gathered before they are copied.
         jobs = len(schedule.visits) * -(-longest // job)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 
 from patchq.errors import SubjectError, error_like
 from patchq.plan.planner import stand_ins
-from patchq.plan.schedule import Schedule, Visit
+from patchq.plan.schedule import Schedule
+from patchq.plan.visits import Visit
 from patchq.stats import Metrics
 
 
@@ -17,10 +19,14 @@ class Skipper:
     """
 
     def __init__(self, schedule: Schedule, failed: Iterable[int]) -> None:
-        self._planned = sorted({visit.subject for visit in schedule.visits if visit.numbers})
+        self._visits = schedule.visits
         self._failed = set(failed)
         self._candidates: Iterator[Visit] = iter(())
         self._last_key: tuple[int, ...] | None = None
+
+    @functools.cached_property
+    def _planned(self) -> list[int]:
+        return self._visits.subjects()
 
     def stand_in(self, visit: Visit, error: SubjectError, metrics: Metrics) -> Visit:
         self._failed.add(visit.subject)

@@ -7,8 +7,9 @@ So memory is bounded, and the buffer refills for the next epoch while it drains 
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from patchq.errors import SubjectError
@@ -16,7 +17,7 @@ from patchq.pipeline.feed import LARGEST_JOB
 from patchq.pipeline.jobs import Boxes, Job, JobHandler
 from patchq.pipeline.memory import Budget
 from patchq.pipeline.pickling import Parcel
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit, Visits
 from patchq.records import Patch
 from patchq.stats import Metrics
 from patchq.workers.pool import Options, Pool, Ticket
@@ -69,8 +70,10 @@ class WorkerFeed:
         self._pool, self._slots = Pool(handler, budget.workers, options, services.heartbeat), SlotNumbers()
         self._lanes = [_Lane(worker) for worker in range(budget.workers)]
         self._window, self._job_size = 0, min(budget.max_length, _FIRST_JOBS)
-        self._expected: list[Visit] = []
-        self._unassigned: deque[Visit] = deque()
+        self._expected: Visits | None = None
+        self._unassigned: Iterator[Visit] = iter(())
+        self._next_visit: Visit | None = None
+        """The visit that has been taken from the unassigned ones, and waits for room."""
         self._assigned: deque[_Assignment] = deque()
         self._running: list[_SentJob] = []
         self._arrived: deque[Patch] = deque()
@@ -84,12 +87,12 @@ class WorkerFeed:
         unsent = sum(len(assignment.visit.numbers) - assignment.sent for assignment in partly_sent)
         return self._next_place - self._released - unsent - sum(self._pool.loads)
 
-    def start(self, visits: list[Visit]) -> None:
-        epoch = visits[0].epoch if visits and visits == self._expected else None
+    def start(self, visits: Visits) -> None:
+        epoch = next((visit.epoch for visit in visits), None) if visits == self._expected else None
         self._cancel(job for one in self._assigned if one.visit.epoch != epoch for job in one.jobs)
         self._assigned = deque(one for one in self._assigned if one.visit.epoch == epoch)
-        self._unassigned = deque(visits[len(self._assigned) :])
-        self._expected, self._arrived, self._error = [], deque(), None
+        self._unassigned = itertools.islice(_with_patches(visits), len(self._assigned), None)
+        self._expected, self._next_visit, self._arrived, self._error = None, None, deque(), None
         self._released = self._assigned[0].place if self._assigned else self._next_place
         for lane in self._lanes:
             lane.ends = deque(end for end in lane.ends if end > self._released)
@@ -97,9 +100,9 @@ class WorkerFeed:
                 lane.partly_sent = None
         self._dispatch()
 
-    def expect(self, visits: list[Visit]) -> None:
+    def expect(self, visits: Visits) -> None:
         self._expected = visits
-        self._unassigned += visits
+        self._unassigned = itertools.chain(self._unassigned, _with_patches(visits))
         self._dispatch()
 
     def take(self, metrics: Metrics) -> Patch:
@@ -194,12 +197,12 @@ class WorkerFeed:
             while lane.ends and lane.ends[0] <= self._horizon:
                 lane.ends.popleft()
             self._send_more(lane)
-        while self._unassigned:
-            end = self._next_place + min(len(self._unassigned[0].numbers), self._job_size)
+        while visit := self._next_visit or next(self._unassigned, None):
+            self._next_visit, end = visit, self._next_place + min(len(visit.numbers), self._job_size)
             if not (idle := [lane for lane in self._lanes if lane.partly_sent is None and self._has_room(lane, end)]):
                 return
             lane = min(idle, key=lambda lane: self._pool.loads[lane.worker])
-            lane.partly_sent = _Assignment(self._unassigned.popleft(), self._next_place, lane)
+            lane.partly_sent, self._next_visit = _Assignment(visit, self._next_place, lane), None
             self._assigned.append(lane.partly_sent)
             self._next_place += len(lane.partly_sent.visit.numbers)
             self._send_more(lane)
@@ -236,3 +239,7 @@ class WorkerFeed:
     def _submit(self, lane: _Lane, job: Job, slots: list[Slot]) -> _SentJob:
         self._running.append(_SentJob(self._pool.submit(lane.worker, job, len(slots)), slots))
         return self._running[-1]
+
+
+def _with_patches(visits: Visits) -> Iterator[Visit]:
+    return (visit for visit in visits if visit.numbers)

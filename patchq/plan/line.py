@@ -1,87 +1,109 @@
-"""An epoch as a line of patches, and `shard=True` as that line cut into equal parts."""
+"""An epoch as a line of patches, of which any part can be worked out without the rest."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import abc
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchq.plan.schedule import Visit
-from patchq.plan.shards import even_part
-from patchq.plan.shuffle import Ints
-from patchq.plan.world import World
+from patchq.plan.shuffle import Ints, key_of, permutation
 
 
 class Run(NamedTuple):
-    """Patches of one subject that lie side by side on a line."""
+    """Patches of one visit that lie side by side on a line."""
 
     subject: int
     numbers: range
     place: int
-    """That of the first, from the start of the epoch."""
+    """The place of the first patch, from the start of the epoch."""
+    turn: int
+    """The number of visits before this one on the line."""
 
 
-Line = Callable[[range], Iterator[Run]]
-"""Gives the runs at a range of an epoch's places."""
+class Section(NamedTuple):
+    """Whole visits that follow each other on a line, few enough to be held at once."""
+
+    subjects: Ints
+    bounds: Ints
+    """The place where each visit begins, and last the place where the section ends."""
+    first_turn: int
+
+    @classmethod
+    def of(cls, subjects: Ints, lengths: Ints, first_place: int, first_turn: int) -> Section:
+        return cls(subjects, first_place + np.cumsum(np.append(0, lengths), dtype=np.int64), first_turn)
+
+    def visits_at(self, places: range) -> range:
+        """Return the indices of this section's visits that have a patch at any of these places."""
+        first, last = (self.bounds.searchsorted([places.start, places.stop - 1], side="right") - 1).tolist()
+        return range(max(first, 0), min(last + 1, len(self.subjects)))
 
 
-def end_to_end(subjects: Ints, lengths: Ints, origin: int = 0) -> Line:
-    """The line of `subjects` with these numbers of patches, which begins at the place `origin`."""
-    ends = np.cumsum(lengths)
+class Line(abc.ABC):
+    """The base of the lines. A subclass says how the section around a place is made."""
 
-    def runs(places: range) -> Iterator[Run]:
-        own = range(max(0, places.start - origin), min(int(ends[-1]), places.stop - origin))
-        for item, numbers, place in _pieces(ends, own):
-            yield Run(int(subjects[item]), numbers, origin + place)
+    _latest: Section | None = None  # Neighbouring ranks and neighbouring calls ask for the same one.
 
-    return runs
+    def __init__(self, counts: Ints, *settings: object) -> None:
+        """The `settings` are all else that tells this line from another of its class."""
+        self.counts, self._settings = counts, settings
+
+    def __eq__(self, other: object) -> bool:
+        is_alike = isinstance(other, type(self)) and self._settings == other._settings
+        return is_alike and np.array_equal(self.counts, other.counts)  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}
+
+    def runs(self, places: range) -> Iterator[Run]:
+        """Yield the visits at these places. The first and the last may be cut short."""
+        for section in self._sections(places):
+            for index in section.visits_at(places):
+                first, end = section.bounds[index : index + 2].tolist()
+                start, stop = max(first, places.start), min(end, places.stop)
+                yield Run(
+                    int(section.subjects[index]), range(start - first, stop - first), start, section.first_turn + index
+                )
+
+    def run_at(self, place: int) -> Run:
+        """Return the run of the one patch at this place."""
+        return next(self.runs(range(place, place + 1)))
+
+    def subjects_at(self, places: range) -> set[int]:
+        """Return the subjects that have a patch at any of these places."""
+        found, most = set(), np.count_nonzero(self.counts)
+        for section in self._sections(places):
+            visits = section.visits_at(places)
+            found.update(np.unique(section.subjects[visits.start : visits.stop]).tolist())
+            if len(found) == most:
+                break
+        return found
+
+    @abc.abstractmethod
+    def _section_at(self, place: int) -> Section: ...
+
+    def _sections(self, places: range) -> Iterator[Section]:
+        place = places.start
+        while place < places.stop:
+            if (section := self._latest) is None or not section.bounds[0] <= place < section.bounds[-1]:
+                section = self._latest = self._section_at(place)
+            yield section
+            place = int(section.bounds[-1])
 
 
-def cycles(counts: Ints, order_of: Callable[[int], Ints], passed: int) -> Line:
-    """The dataset over and over, each cycle in an order of its own, from the point where `passed` patches are gone."""
-    total, latest = int(counts.sum()), dict[int, Line]()
+class Cycles(Line):
+    """The dataset over and over, from the point where `passed` patches are gone. Each cycle is a section."""
 
-    def runs(places: range) -> Iterator[Run]:
-        for cycle in range((passed + places.start) // total, -(-(passed + places.stop) // total)):
-            if cycle not in latest:  # Neighbouring ranks share one.
-                order = order_of(cycle)
-                latest.clear()
-                latest[cycle] = end_to_end(order, counts[order], cycle * total - passed)
-            yield from latest[cycle](places)
+    def __init__(self, counts: Ints, passed: int, seed: int | None, *rank: int) -> None:
+        """With a `seed`, each cycle has an order of its own."""
+        super().__init__(counts, passed, seed, rank)
+        self._passed, self._seed, self._rank, self._total = passed, seed, rank, int(counts.sum())
 
-    return runs
-
-
-def cut_again(left: Sequence[Visit], world: World, *, pad: bool) -> list[Visit]:
-    """This rank's part of what other ranks have `left`. Keys are kept, so the patches stay the same."""
-    real = [visit._replace(numbers=[n for n in visit.numbers if n < visit.quota]) for visit in left]
-    real = [visit for visit in real if visit.numbers]
-    if not real:
-        return []
-    ends = np.cumsum([len(visit.numbers) for visit in real])
-    visits = [
-        real[item]._replace(numbers=real[item].numbers[part.start : part.stop])
-        for item, part, _ in _pieces(ends, even_part(int(ends[-1]), world))
-    ]
-    return padded(visits or [real[-1]._replace(numbers=())], int(ends[-1]), world) if pad else visits
-
-
-def padded(visits: list[Visit], total: int, world: World) -> list[Visit]:
-    """A rank whose part of `total` patches is short cuts one more from a volume that it opens anyway."""
-    if len(even_part(total, world)) * world.size < total:
-        last = visits[-1]
-        visits[-1] = last._replace(numbers=[*last.numbers, last.quota])
-    return visits
-
-
-def _pieces(ends: Ints, places: range) -> Iterator[tuple[int, range, int]]:
-    """Each item at `places`: its index, its patches there, and the place of the first."""
-    if not places:
-        return
-    first, last = np.searchsorted(ends, [places.start, places.stop - 1], side="right").tolist()
-    for item in range(first, last + 1):
-        origin = int(ends[item - 1]) if item else 0
-        start, stop = max(origin, places.start), min(int(ends[item]), places.stop)
-        if start < stop:
-            yield item, range(start - origin, stop - origin), start
+    def _section_at(self, place: int) -> Section:
+        cycle = (self._passed + place) // self._total
+        order = np.arange(len(self.counts))
+        if self._seed is not None:
+            order = permutation(len(order), key_of("subjects", self._seed, cycle, *self._rank))
+        order = order[self.counts[order] > 0]
+        return Section.of(order, self.counts[order], cycle * self._total - self._passed, cycle * len(order))

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from patchq.errors import ArgumentError
-from patchq.plan.line import Line, cut_again, cycles, padded
+from patchq.plan.line import Cycles, Line
 from patchq.plan.order import SubjectOrder
 from patchq.plan.position import Position
-from patchq.plan.schedule import Schedule, Visit
+from patchq.plan.schedule import Schedule
 from patchq.plan.shards import even_part
 from patchq.plan.shuffle import Ints, key_of, permutation
+from patchq.plan.visits import EpochKeys, Span, Visit, Visits, cut_again
 from patchq.plan.weights import Weights, weighted
 from patchq.plan.world import World
-
-_ON_THE_LINE = 0  # In a visit's key. One that belongs to a rank has that rank's number plus one there.
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +80,12 @@ class Planner:
         if self.shard:
             return self._sharded(position)
         epoch, rank = position.keyed_epoch, self.world.rank
-        visits = [
-            self._visit(subject, numbers, epoch, (1 + rank, turn))
-            for turn, (subject, numbers) in enumerate(self._own_turns(epoch))
-        ]
+        keys = EpochKeys(self.seed, epoch, self.evaluation)
+        if self.is_resampled:
+            visits = Visits.of([Span(self._line(epoch, self.seed, rank), range(self.length), keys, rank, 0)])
+        else:
+            turns = enumerate(self._own_turns(epoch))
+            visits = Visits(tuple(keys.visit(i, numbers, int(self.counts[i]), rank, n) for n, (i, numbers) in turns))
         seed = self.seed if self.order is None else self.order_seed
         return Schedule(self.world, visits, self.window, key_of("mixing", seed, epoch, rank))
 
@@ -137,30 +138,19 @@ class Planner:
             )
         return fewest if self.uneven == "drop" else most
 
-    def _shuffled(self, key: int) -> Ints:
-        return permutation(len(self.counts), key) if self.shuffle_subjects else np.arange(len(self.counts))
-
     def _line(self, epoch: int, seed: int, *rank: int) -> Line:
         """The epoch's line: the whole job's, or else that of one `rank`."""
         if self.weights is not None:
             key = key_of("weights", seed, *rank)
             return weighted(self.counts, self.weights, self.length, epoch, key, shuffle=self.shuffle_subjects)
-        return cycles(
-            self.counts, lambda cycle: self._shuffled(key_of("subjects", seed, cycle, *rank)), epoch * self.length
-        )
-
-    def _visit(self, subject: int, numbers: range, epoch: int, where: tuple[int, int]) -> Visit:
-        """`where` sets it apart from the epoch's other visits, which in an evaluation its subject does."""
-        key = (subject,) if self.evaluation else (epoch, *where)
-        return Visit(subject, numbers, int(self.counts[subject]), self.seed, key, epoch)
+        return Cycles(self.counts, epoch * self.length, seed if self.shuffle_subjects else None, *rank)
 
     def _own_turns(self, epoch: int) -> Iterable[tuple[int, range]]:
         """Each subject and its patch numbers, on a rank that has an order of its own."""
         rank = self.world.rank
-        if self.is_resampled:
-            return (run[:2] for run in self._line(epoch, self.seed, rank)(range(self.length)))
         if self.order is None:
-            subjects = self._shuffled(key_of("subjects", self.seed, epoch, rank))
+            key = key_of("subjects", self.seed, epoch, rank)
+            subjects = permutation(len(self.counts), key) if self.shuffle_subjects else np.arange(len(self.counts))
         elif self.evaluation:
             subjects = self.order.draw_once_each(len(self.counts))
         else:
@@ -182,7 +172,7 @@ class Planner:
     def _sharded(self, position: Position) -> Schedule:
         epoch = position.keyed_epoch
         line = self._line(epoch, self.order_seed)
-        left: list[Visit] | None = None
+        left: list[Visits] | None = None
 
         def part(world: World, changes: int) -> Schedule:
             visits = self._cut(line, epoch, world) if left is None else cut_again(left, world, pad=not self.evaluation)
@@ -191,19 +181,19 @@ class Planner:
 
         for changes, (size, delivered) in enumerate(position.earlier):
             parts = [part(World(rank, size), changes) for rank in range(size)]
-            left = [visit for schedule in parts for visit in schedule.after(delivered).visits]
+            left = [schedule.after(delivered).visits for schedule in parts]
         return part(self.world, len(position.earlier))
 
-    def _cut(self, line: Line, epoch: int, world: World) -> list[Visit]:
+    def _cut(self, line: Line, epoch: int, world: World) -> Visits:
         """One rank's part of the job's line. A visit is keyed on where it starts there."""
-        runs = line(even_part(self.length, world))
-        visits = [self._visit(run.subject, run.numbers, epoch, (_ON_THE_LINE, run.place)) for run in runs]
+        keys, places = EpochKeys(self.seed, epoch, self.evaluation), even_part(self.length, world)
+        visits = Visits.of([Span(line, places, keys, None, places.start)])
         if self.evaluation:
             return visits
-        if not visits:
-            (last,) = line(range(self.length - 1, self.length))
-            visits = [self._visit(last.subject, range(0), epoch, (1 + world.rank, 0))]
-        return padded(visits, self.length, world)
+        if not places:
+            last = line.run_at(self.length - 1).subject
+            visits = Visits.of([keys.visit(last, range(0), int(self.counts[last]), world.rank, 0)])
+        return visits.padded(self.length, world)
 
 
 def stand_ins(failed: Visit, planned: list[int]) -> Iterator[Visit]:

@@ -2,33 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, compress
 from typing import NamedTuple
 
-import numpy as np
-
-from patchq.plan.shuffle import mixed
+from patchq.plan.shuffle import mixed_after
+from patchq.plan.visits import Visit, Visits
 from patchq.plan.world import World
 
 DELIVERED = -1
-
-
-class Visit(NamedTuple):
-    """A subject's turn on one rank in one epoch. Its patches depend on its seed, its key and their numbers."""
-
-    subject: int
-    """The dataset index."""
-    numbers: Sequence[int]
-    """The patches to cut, rising. Those from `quota` up are padding."""
-    quota: int
-    """The subject's `num_samples`, or else `samples_per_volume`."""
-    seed: int
-    key: tuple[int, ...]
-    """What sets its draws apart from those of other visits, in any epoch and on any rank."""
-    epoch: int = 0
 
 
 @dataclass(frozen=True)
@@ -53,7 +36,8 @@ class Plan:
 class Remainder(NamedTuple):
     """What is left of a schedule. A patch's place is its position when the visits are laid end to end."""
 
-    visits: list[Visit]
+    visits: Visits
+    """They may include visits that have no patches."""
     arrivals: Iterator[int]
     """The place of each patch of `visits`, in the order that they are cut. `DELIVERED` stands for one to drop."""
     departures: Iterator[int]
@@ -65,41 +49,48 @@ class Schedule:
     """Everything about one rank's epoch that is known without a voxel."""
 
     world: World
-    visits: list[Visit]
+    visits: Visits
     window: int
     """How many patches are mixed at a time. 1 keeps them in order."""
     mixing_key: int
 
-    @functools.cached_property
+    @property
     def length(self) -> int:
-        return sum(len(visit.numbers) for visit in self.visits)
+        return self.visits.patches
 
     def plan(self) -> Plan:
-        return Plan([visit.subject for visit in self.visits], [len(visit.numbers) for visit in self.visits])
+        visits = [(visit.subject, len(visit.numbers)) for visit in self.visits]
+        return Plan([subject for subject, _ in visits], [count for _, count in visits])
 
     def has_order_of(self, other: Schedule) -> bool:
         """Whether a count of delivered patches means the same patches of the same subjects in both."""
 
-        def order(one: Schedule) -> tuple[object, ...]:
+        def mixing(one: Schedule) -> tuple[int, int, int]:
             window = min(one.window, one.length)
-            return [(visit.subject, visit.numbers) for visit in one.visits], window, window > 1 and one.mixing_key
+            return one.length, window, window > 1 and one.mixing_key
 
-        return order(self) == order(other)
+        return mixing(self) == mixing(other) and self.visits.has_order_of(other.visits)
 
     def after(self, delivered: int, *, whole_visits: bool = False) -> Remainder:
         """Leave out the first `delivered` patches. With `whole_visits`, a visit that has any left keeps all."""
-        departures = mixed(self.length, self.window, self.mixing_key)
+        buffered, departures = mixed_after(self.length, self.window, self.mixing_key, delivered)
         if not delivered:
-            return Remainder([v for v in self.visits if v.numbers], iter(range(self.length)), departures)
-        left = np.ones(self.length, dtype=bool)
-        left[list(islice(departures, delivered))] = False
-        visits, arrivals, place = [], [np.zeros(0, int)], 0
-        for visit in self.visits:
-            own, places = left[place : place + len(visit.numbers)], np.arange(place, place + len(visit.numbers))
-            place += len(own)
-            if own.any():
-                cut = np.ones_like(own) if whole_visits else own
-                numbers = visit.numbers if cut.all() else [visit.numbers[i] for i in np.flatnonzero(cut).tolist()]
-                visits.append(visit._replace(numbers=numbers))
-                arrivals.append(np.where(own, places, DELIVERED)[cut])
-        return Remainder(visits, map(int, np.concatenate(arrivals)), departures)
+            return Remainder(self.visits, iter(range(self.length)), departures)
+        if not buffered:
+            return Remainder(Visits(()), iter(()), departures)
+        # Only the visits from the oldest patch in the buffer to the newest may have been delivered in part.
+        place, arrived = self.visits.start_of_visit(min(buffered)), delivered + len(buffered)
+        waiting = set(buffered)
+        begun: list[Visit] = []
+        arrivals: list[int] = []
+        for visit in self.visits.cut(place, self.length):
+            if place >= arrived:
+                break
+            places = range(place, place := place + len(visit.numbers))
+            own = [one if one >= arrived or one in waiting else DELIVERED for one in places]
+            if any(is_left := [one != DELIVERED for one in own]):
+                is_whole = whole_visits or all(is_left)
+                begun.append(visit if is_whole else visit._replace(numbers=list(compress(visit.numbers, is_left))))
+                arrivals += own if is_whole else compress(own, is_left)
+        visits = Visits((*begun, *self.visits.cut(place, self.length).pieces))
+        return Remainder(visits, chain(arrivals, range(place, self.length)), departures)

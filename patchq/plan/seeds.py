@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from patchq.plan.schedule import Visit
 from patchq.plan.shuffle import hashed
+from patchq.plan.visits import Visit
 
 
 class Use(enum.IntEnum):

@@ -7,6 +7,7 @@ a hash of our own: NumPy and torch may change their generators' streams in any r
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -45,19 +46,39 @@ def permutation(size: int, key: int) -> Ints:
     return permuted(np.arange(size), size, key)
 
 
-def mixed(size: int, capacity: int, key: int) -> Iterator[int]:
-    """The order in which `range(size)` leaves a buffer that gives a random item and refills at once."""
-    held = list(range(min(size, capacity)))
-    arrivals = iter(range(len(held), size))
-    for first in range(0, size, _BLOCK):
+def mixed_after(size: int, capacity: int, key: int, delivered: int = 0) -> tuple[list[int], Iterator[int]]:
+    """Pass `range(size)` through a buffer that gives a random item and refills at once.
+
+    Return the items in the buffer once so many have been `delivered`, and the order in which all the rest leave.
+    """
+    capacity = min(size, capacity)
+    refills = min(delivered, size - capacity)
+    # A place in the buffer holds the latest item that arrived there, so only the last turns matter.
+    latest, step = np.arange(capacity, dtype=np.int64), max(_BLOCK, capacity)
+    for end in range(refills, 0, -step):
+        turns = np.arange(max(0, end - step), end, dtype=np.int64)
+        places = hashed(turns.astype(np.uint64), key) % np.uint64(capacity)
+        np.maximum.at(latest, places.astype(np.int64), capacity + turns)
+        if latest.min() >= capacity:
+            break
+    departures = _departures(held := latest.tolist(), refills, size, key)
+    for _ in itertools.islice(departures, delivered - refills):
+        pass
+    return held.copy(), departures
+
+
+def _departures(held: list[int], turn: int, size: int, key: int) -> Iterator[int]:
+    """Take items out of the buffer from this turn on, and keep `held` up to date."""
+    arrivals = iter(range(turn + len(held), size))
+    for first in range(turn, size, _BLOCK):
         for draw in hashed(np.arange(first, min(first + _BLOCK, size), dtype=np.uint64), key).tolist():
-            place = draw % len(held)
-            yield held[place]
+            leaving = held[place := draw % len(held)]
             if (arrival := next(arrivals, None)) is None:
                 held[place] = held[-1]
                 held.pop()
             else:
                 held[place] = arrival
+            yield leaving
 
 
 def hashed(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:

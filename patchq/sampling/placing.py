@@ -14,8 +14,8 @@ from patchq.adapter.samplers import name_of_map, settings_of
 from patchq.cache import container
 from patchq.cache.folder import Cache, CacheEntry
 from patchq.errors import ArgumentError
-from patchq.plan.schedule import Visit
 from patchq.plan.seeds import uniforms
+from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.sampling.centres import ByClass, Index, Labelled, Uniform, Weighted
 from patchq.sampling.foreground import Foreground, ForegroundSampler, rule_of

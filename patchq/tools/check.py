@@ -17,7 +17,8 @@ from patchq.datasets.listing import Listing, listings_behind
 from patchq.machine import pretty_size
 from patchq.pipeline.setup import Setup
 from patchq.plan.position import Position
-from patchq.plan.schedule import Plan, Visit
+from patchq.plan.schedule import Plan
+from patchq.plan.visits import Visit
 from patchq.plan.world import World
 from patchq.tools.causes import Grouped, grouped
 from patchq.tools.census import Census

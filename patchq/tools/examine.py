@@ -15,7 +15,7 @@ from patchq.cache.blocks import pack
 from patchq.cache.head import Head
 from patchq.errors import SubjectError, described
 from patchq.pipeline.memory import Footprint, widest_footprint
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.sampling.centres import ByClass, Labelled, Weighted
 from patchq.sampling.placing import followed_by

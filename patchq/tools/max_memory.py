@@ -6,7 +6,8 @@ from patchq.adapter import Subject
 from patchq.datasets.catalogue import Catalogue
 from patchq.pipeline.memory import widest_footprint
 from patchq.pipeline.setup import Setup
-from patchq.plan.schedule import Schedule, Visit
+from patchq.plan.schedule import Schedule
+from patchq.plan.visits import Visit
 from patchq.stats import Metrics
 from patchq.visits.maker import PatchMaker
 from patchq.visits.source import VolumeSource

@@ -35,9 +35,10 @@ _BOX = "gold"
 
 def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
     """Each patch above its place in its volume. They are the epoch's first, made again apart from the stream."""
-    visits, _, departures = schedule.after(0)
+    departures = schedule.after(0).departures
     if not (places := list(itertools.islice(departures, count))):
         raise ArgumentError("This rank has no patches to plot in this epoch.")
+    visits = list(schedule.visits.cut(0, max(places) + 1))
     ends = list(itertools.accumulate(len(visit.numbers) for visit in visits))
     columns = min(len(places), _COLUMNS)
     rows = 2 * -(-len(places) // columns)

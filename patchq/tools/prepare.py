@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from patchq.errors import ArgumentError, SubjectError
 from patchq.machine import pretty_size
 from patchq.pipeline.setup import Setup
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit
 from patchq.stats import Metrics
 from patchq.visits.maker import OpenVisit, VisitHandler
 from patchq.workers.chores import run_all, spare_cores

@@ -20,7 +20,7 @@ from patchq.cache.fingerprint import Uncertain
 from patchq.cache.folder import Cache, CacheEntry
 from patchq.cache.head import Head, HeadWatch
 from patchq.errors import SubjectError, blaming
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.stats import Metrics
 from patchq.visits import warned

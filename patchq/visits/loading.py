@@ -17,8 +17,8 @@ from patchq.cache.head import Head
 from patchq.datasets.catalogue import Catalogue
 from patchq.isolation.generators import GeneratorFinder
 from patchq.isolation.scope import isolated, reseed
-from patchq.plan.schedule import Visit
 from patchq.plan.seeds import Use, sequence
+from patchq.plan.visits import Visit
 from patchq.stats import Metrics
 from patchq.transforms.deferred import Demand
 from patchq.visits.warned import Said, noting

@@ -19,8 +19,8 @@ from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.errors import SubjectError, blaming
 from patchq.isolation.generators import GeneratorFinder, OwnGenerator
 from patchq.isolation.scope import isolated
-from patchq.plan.schedule import Visit
 from patchq.plan.seeds import Use, sequence
+from patchq.plan.visits import Visit
 from patchq.records import Patch, Volume
 from patchq.sampling import cropping
 from patchq.sampling.centres import Weighted

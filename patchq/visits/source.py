@@ -16,7 +16,7 @@ from patchq.adapter.convert import volume_of, whole_subject
 from patchq.adapter.steps import steps_of
 from patchq.cache.folder import Cache
 from patchq.datasets.catalogue import Catalogue
-from patchq.plan.schedule import Visit
+from patchq.plan.visits import Visit
 from patchq.stats import Metrics
 from patchq.transforms.deferred import Demand
 from patchq.visits.caching import Entries, Loaded

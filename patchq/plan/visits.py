@@ -1,0 +1,163 @@
+"""A rank's visits in order. Those of a long epoch are not listed, but worked out as they are needed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from patchq.plan.line import Line
+from patchq.plan.shards import even_part
+from patchq.plan.world import World
+
+_MOST_LISTED = 10_000
+
+
+class Visit(NamedTuple):
+    """A subject's turn on one rank in one epoch. Its patches depend on its seed, its key and their numbers."""
+
+    subject: int
+    """The dataset index."""
+    numbers: Sequence[int]
+    """The patches to cut, rising. Those from `quota` up are padding."""
+    quota: int
+    """The subject's `num_samples`, or else `samples_per_volume`."""
+    seed: int
+    key: tuple[int, ...]
+    """What sets its draws apart from those of other visits, in any epoch and on any rank."""
+    epoch: int = 0
+
+
+class EpochKeys(NamedTuple):
+    """Gives each visit of one epoch its seed and its key."""
+
+    seed: int
+    epoch: int
+    evaluation: bool
+
+    def visit(self, subject: int, numbers: range, quota: int, rank: int | None, position: int) -> Visit:
+        """Make the visit at a `position`: its turn on a `rank`, or with no rank its place on the whole job's line."""
+        key = (subject,) if self.evaluation else (self.epoch, 0 if rank is None else 1 + rank, position)
+        return Visit(subject, numbers, quota, self.seed, key, self.epoch)
+
+
+@dataclass(frozen=True)
+class Span:
+    """The visits at a range of a line's places."""
+
+    line: Line
+    places: range
+    keys: EpochKeys
+    rank: int | None
+    """The rank that has this line to itself, or None for the whole job's line."""
+    origin: int
+    """Where the rank's part of the line began before any cut, so that a cut leaves the keys as they were."""
+
+    def __iter__(self) -> Iterator[Visit]:
+        first_turn = self.line.run_at(self.origin).turn if self.places else 0
+        for subject, numbers, place, turn in self.line.runs(self.places):
+            position = max(self.origin, place - numbers.start) if self.rank is None else turn - first_turn
+            yield self.keys.visit(subject, numbers, int(self.line.counts[subject]), self.rank, position)
+
+    def __len__(self) -> int:
+        return self.line.run_at(self.places[-1]).turn + 1 - self.line.run_at(self.places[0]).turn if self.places else 0
+
+    def start_of_visit(self, offset: int) -> int:
+        """Return the offset at which the visit with the patch at `offset` begins."""
+        return max(0, offset - self.line.run_at(self.places[offset]).numbers.start)
+
+
+@dataclass(frozen=True)
+class Visits:
+    """Visits laid end to end. A patch's *place* is the number of patches before it."""
+
+    pieces: tuple[Visit | Span, ...]
+
+    @classmethod
+    def of(cls, pieces: Iterable[Visit | Span]) -> Visits:
+        """Join these pieces. A short span is listed, which is faster to go through and to send."""
+        lists = (one if isinstance(one, Span) and len(one) <= _MOST_LISTED else [one] for one in pieces)
+        return cls(tuple(itertools.chain.from_iterable(lists)))
+
+    def __iter__(self) -> Iterator[Visit]:
+        return itertools.chain.from_iterable(one if isinstance(one, Span) else [one] for one in self.pieces)
+
+    def __len__(self) -> int:
+        return sum(len(one) if isinstance(one, Span) else 1 for one in self.pieces)
+
+    @functools.cached_property
+    def patches(self) -> int:
+        return sum(map(_patches_in, self.pieces))
+
+    @property
+    def longest(self) -> int:
+        """A bound on the patches of one visit."""
+        lengths = (int(one.line.counts.max()) if isinstance(one, Span) else len(one.numbers) for one in self.pieces)
+        return max(lengths, default=0)
+
+    def subjects(self) -> list[int]:
+        """Return the subjects that give any patch, in rising order."""
+        found = {one.subject for one in self.pieces if isinstance(one, Visit) and one.numbers}
+        return sorted(found.union(*(one.line.subjects_at(one.places) for one in self.pieces if isinstance(one, Span))))
+
+    def has_order_of(self, other: Visits) -> bool:
+        """Tell whether both have the same patches of the same subjects in the same order, whatever their seeds."""
+
+        def order(piece: Visit | Span | None) -> object:
+            return (piece.line, piece.places) if isinstance(piece, Span) else piece and piece[:2]
+
+        ways = ((self.pieces, other.pieces), (self, other))  # The first is enough for equal spans, however long.
+        return any(all(order(a) == order(b) for a, b in itertools.zip_longest(*both)) for both in ways)
+
+    def cut(self, start: int, stop: int) -> Visits:
+        """Return the patches at the places from `start` to before `stop`. Their visits keep their keys."""
+        kept: list[Visit | Span] = []
+        for piece, first in self._with_places():
+            part = slice(max(0, start - first), max(0, stop - first))
+            if isinstance(piece, Span):
+                kept.append(replace(piece, places=piece.places[part]))
+            elif numbers := piece.numbers[part]:
+                kept.append(piece._replace(numbers=numbers))
+        return Visits.of(kept)
+
+    def start_of_visit(self, place: int) -> int:
+        """Return the place at which the visit with the patch at `place` begins."""
+        piece, first = next((one, first) for one, first in self._with_places() if place < first + _patches_in(one))
+        return first + (piece.start_of_visit(place - first) if isinstance(piece, Span) else 0)
+
+    def padded(self, total: int, world: World) -> Visits:
+        """If this rank's part of `total` patches is short, cut one more from a volume that it opens anyway."""
+        if len(even_part(total, world)) * world.size >= total:
+            return self
+        *others, last = self.pieces
+        if isinstance(last, Span):
+            start = last.start_of_visit(len(last.places) - 1)
+            others.append(replace(last, places=last.places[:start]))
+            (last,) = replace(last, places=last.places[start:])
+        return Visits.of([*others, last._replace(numbers=[*last.numbers, last.quota])])
+
+    def _with_places(self) -> Iterator[tuple[Visit | Span, int]]:
+        return zip(self.pieces, itertools.accumulate(map(_patches_in, self.pieces), initial=0), strict=False)
+
+
+def cut_again(left: Sequence[Visits], world: World, *, pad: bool) -> Visits:
+    """Return this rank's part of what the ranks of another world have `left`, without their padding."""
+    real = Visits.of(
+        piece if isinstance(piece, Span) else piece._replace(numbers=[n for n in piece.numbers if n < piece.quota])
+        for visits in left
+        for piece in visits.pieces
+    )
+    part = even_part(real.patches, world)
+    visits = real.cut(part.start, part.stop)
+    if not (pad and real.patches):
+        return visits
+    if not part:
+        (last,) = real.cut(real.patches - 1, real.patches)
+        visits = Visits.of([last._replace(numbers=())])
+    return visits.padded(real.patches, world)
+
+
+def _patches_in(piece: Visit | Span) -> int:
+    return len(piece.places if isinstance(piece, Span) else piece.numbers)
