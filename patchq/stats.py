@@ -31,7 +31,7 @@ class Metrics:
     """For the trainer's process to give, once each, however many workers meet the cause."""
     skipped: dict[int, str] = field(default_factory=dict)
     """The subjects that were skipped, each with its warning."""
-    reads: dict[str, tuple[float, int | None]] = field(default_factory=dict)
+    reads: dict[str, tuple[float, int | None, bool]] = field(default_factory=dict)
     """The files that workers have read, as `files.watching` notes them."""
     steps: dict[tuple[str, str], float] = field(default_factory=dict)
     """The part of a stage's seconds that each of its transforms took, by stage and name."""

@@ -1,6 +1,9 @@
 """Files that are rewritten between epochs, as pseudo-labels are, after workers have read ahead."""
 
+import contextlib
+import tempfile
 import time
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -90,3 +93,56 @@ def test_what_was_read_ahead_is_kept_if_nothing_has_changed(tmp_path):
     read_ahead(queue, log, 8)
     read_ahead(queue, log, 12)
     assert len(log.indices()) == 12
+
+
+def through_a_temporary_file(subject):
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(f"{folder}/x.npy", np.zeros(1))
+        np.load(f"{folder}/x.npy")
+    return subject
+
+
+class RemovesItsFileLater:
+    def __call__(self, subject):
+        self.file = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        Path(self.file.name).read_bytes()
+        return subject
+
+
+@pytest.mark.parametrize("step", [through_a_temporary_file, RemovesItsFileLater(), "x.nii beside x.nii.gz"])
+def test_what_was_read_ahead_is_kept_though_a_temporary_file_has_gone(tmp_path, step):
+    log, subjects = Log(tmp_path / "log"), make_subjects(4, tmp_path)
+    if isinstance(step, str):
+        for subject in subjects:
+            nib.save(nib.load(subject.image.path), subject.image.path.with_suffix(""))
+    queue = make_queue(
+        subjects, 12, transform=tio.Compose([log] if isinstance(step, str) else [step, log]), num_workers=2
+    )
+    read_ahead(queue, log, 8)
+    read_ahead(queue, log, 12)
+    assert len(log.indices()) == 12
+
+
+def test_a_lasting_file_that_is_removed_is_a_change(tmp_path):
+    def relabel_if_there(subject):
+        with contextlib.suppress(FileNotFoundError):
+            by_numpy(tmp_path)(subject)
+        return subject
+
+    log = Log(tmp_path / "log")
+    write(tmp_path, 0, 9)
+    time.sleep(0.05)
+    queue = make_queue(1, transform=tio.Compose([relabel_if_there, log]), num_workers=1)
+    read_ahead(queue, log, 2)
+    (tmp_path / "label_0.npy").unlink()
+    assert labels(queue) <= {(0, 0), (0, 1), (0, 2)}
+
+
+def test_boxes_are_dropped_after_a_change_deep_in_a_folder(tmp_path):
+    (chunk := tmp_path / "store/0/0/label.npy").parent.mkdir(parents=True)
+    label = tio.LabelMap(tmp_path / "store", reader=lambda store: (np.load(store / "0/0/label.npy"), np.eye(4)))
+    queue = make_queue([tio.Subject(label=label, index=0)], num_workers=1, cache_dir=tmp_path / "cache")
+    for value in (1, 2, 3):
+        np.save(chunk, np.full((1, *SHAPE), value, np.uint8))
+        assert labels(queue) == {(0, value)}
+        time.sleep(0.5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import re
@@ -20,9 +21,10 @@ PICTURES = (".png", ".bmp", ".jpg", ".jpeg", ".tif", ".tiff")
 Stamp = tuple[str, int, int, int]
 
 
-def extension(path: Path) -> str:
+@functools.lru_cache(maxsize=1 << 16)  # It is asked several times at every visit.
+def extension(path: Path | str) -> str:
     """The format's suffix in lower case, without `.gz`."""
-    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+    return os.path.splitext(os.path.basename(path).lower().removesuffix(".gz"))[1]
 
 
 def members(path: Path) -> list[Path]:

@@ -11,52 +11,74 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from patchq.files import trees
 from patchq.files.members import stamps
 
-Reads = dict[str, tuple[float, int | None]]
-"""For each file, the monotonic time just before it was read, and a digest of its stamps then."""
+Reads = dict[str, tuple[float, int | None, bool]]
+"""For each file: the monotonic time just before it was read, a digest of its stamps then, and whether it is temporary.
+
+A temporary file did not exist before the work, or no longer did after it. That it has gone is no change.
+"""
 
 _NOT_DATA = (".py", ".pyc", ".nbi", ".nbc", ".patchq", ".patchq.source")
 """Code, and the cache's own files, whose times change as they are used."""
 
+_FOR_WRITING = os.O_WRONLY | os.O_RDWR
+_CLOCK_TICK = 20_000_000  # Nanoseconds by which a file's time may lag.
+
 _reads: Reads | None = None
+_began = 0
 
 
 @contextlib.contextmanager
 def watching(reads: Reads) -> Iterator[None]:
     """Gather what Python opens for reading in this block, and what is passed to `note`. It is for workers alone."""
-    global _reads
+    global _reads, _began
     _hear_opens()
-    _reads = reads
+    _reads, _began = reads, time.time_ns() - _CLOCK_TICK
     try:
         yield
     finally:
         _reads = None
+        reads.update({name: (*read[:2], True) for name, read in reads.items() if not os.path.lexists(name)})
 
 
 def note(path: str | Path) -> None:
     """Say that an image's file is about to be read, which Python may not see."""
     if _reads is not None and (name := os.path.abspath(path)) not in _reads:
-        _reads[name] = 0, None  # Stamping may open the file, and come back here.
-        _reads[name] = time.monotonic(), _digest(name)
+        _reads[name] = 0, None, False  # Stamping may open the file, and come back here.
+        _reads[name] = time.monotonic(), _digest(name), _is_new(name)
 
 
 def have_changed(reads: Reads, before: float) -> bool:
     """Whether any file that was read `before` that time is no longer as it was."""
-    return any(read_at < before and _digest(name) != digest for name, (read_at, digest) in reads.items())
+    return any(
+        read_at < before and _digest(name) not in (digest, None if is_temporary else digest)
+        for name, (read_at, digest, is_temporary) in reads.items()
+    )
 
 
 def _digest(name: str) -> int | None:
     try:
+        if os.path.isdir(name):
+            files = [stat for _, stat in trees.walk(Path(name)) if trees.is_file(stat)]
+            return hash(tuple((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in files))
         return hash(tuple(stamp[1:] for stamp in stamps(Path(name))))  # Integers hash alike in every process.
     except (OSError, ValueError):
         return None
 
 
+def _is_new(name: str) -> bool:
+    try:
+        return os.lstat(name).st_ctime_ns >= _began
+    except (OSError, ValueError):
+        return False
+
+
 @functools.cache
 def _hear_opens() -> None:
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or _reads is None or isinstance(arguments[0], int) or arguments[2] & os.O_ACCMODE:
+        if event != "open" or _reads is None or isinstance(arguments[0], int) or arguments[2] & _FOR_WRITING:
             return
         name = os.fsdecode(arguments[0])
         is_special = name.startswith(("/proc/", "/sys/")) or (os.path.exists(name) and not os.path.isfile(name))
