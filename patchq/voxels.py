@@ -94,7 +94,7 @@ class PaddedVoxels:
 
     def __init__(self, image: Voxels, fill: torch.Tensor) -> None:
         self._image, self._fill = image, bits_of(fill).reshape(-1, 1, 1, 1)
-        self.shape, self.dtype = image.shape, image.dtype
+        self.shape, self.dtype, self.fill = image.shape, image.dtype, fill
 
     def read(self, start: Triple, out: Array) -> None:
         (_, width, height, depth), (i, j, k) = self.shape, (max(-n, 0) for n in start)

@@ -1,6 +1,7 @@
 """Subjects whose voxels say where they come from, and ways to compare streams."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import socket
@@ -23,6 +24,10 @@ from patchq import Queue
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("PATCHQ_TEST_DATA", ROOT.parent / "shared" / "data"))
 needs_scans = pytest.mark.skipif(not SHARED.is_dir(), reason="set PATCHQ_TEST_DATA to the folder of real scans")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+START_METHODS = multiprocessing.get_all_start_methods()
+if "fork" in START_METHODS:  # Many tests give workers a lambda. The tests of the other start methods name theirs.
+    multiprocessing.set_start_method("fork", force=True)
 SHAPE = (12, 11, 10)
 AFFINE = np.array([[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]])
 

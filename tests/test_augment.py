@@ -37,7 +37,7 @@ def volume(seed, dtype=np.float32):
 
 def crop(subject, size, start):
     metadata, voxels = volume_of(subject)
-    patch = Patch(0, crops_of(metadata, size), voxels, start, is_cut=False)
+    patch = Patch(0, crops_of(metadata, size, {}), voxels, start, is_cut=False)
     return subject_of(patch.metadata, patch.tensors(), start)
 
 

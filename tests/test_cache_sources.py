@@ -207,3 +207,59 @@ def test_using_the_cache_does_not_look_like_a_change_to_the_data(tmp_path):
         list(make_queue(subjects, cache_dir=tmp_path / "cache"))
     assert list((tmp_path / "cache").glob("*.source"))
     assert {name for name in reads if name.startswith(str(tmp_path))} == set(map(str, tmp_path.glob("*.nii.gz")))
+
+
+def read_chunks(store):
+    chunks = [np.load(path) + int(path.stem) for path in sorted(store.rglob("*.npy"))]
+    return np.sum(chunks, axis=0)[None], np.eye(4)
+
+
+@pytest.fixture
+def store(tmp_path):
+    for name in ("store/1.npy", "store/a/2.npy", "store/a/b/c/3.npy", "elsewhere/4.npy"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / name, arrays(0)[0])
+    (tmp_path / "store/a/loop").symlink_to(tmp_path / "store")
+    return tmp_path / "store"
+
+
+CHANGES = {
+    "rewritten": lambda store: np.save(store / "a/b/c/3.npy", arrays(1)[0]),
+    "added": lambda store: np.save(store / "a/b/5.npy", arrays(1)[0]),
+    "removed": lambda store: (store / "a/b/c/3.npy").unlink(),
+    "renamed": lambda store: (store / "a/2.npy").rename(store / "a/7.npy"),
+    "renamed at the top": lambda store: (store / "1.npy").rename(store / "8.npy"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("role", ["the image's path", "the reader's argument"])
+def test_a_change_at_any_depth_of_a_folder_is_noticed(store, tmp_path, change, role):
+    reader = cacheable(read_chunks, 1)
+    image = tio.ScalarImage(store, reader=reader)
+    if role == "the reader's argument":
+        image = tio.ScalarImage(tmp_path / "elsewhere/4.npy", reader=lambda _: reader(store))
+    (inside := store / "a/cache").mkdir()
+    assert_follows_change(inside, functools.partial(make_queue, [tio.Subject(image=image)]), lambda: change(store))
+
+
+def test_a_change_behind_a_link_to_a_folder_is_noticed(store, tmp_path, folder):
+    (store / "link").symlink_to(tmp_path / "elsewhere")
+    image = tio.ScalarImage(store, reader=lambda path: (np.load(path / "link/4.npy")[None], np.eye(4)))
+    make = functools.partial(make_queue, [tio.Subject(image=image)])
+    assert_follows_change(folder, make, lambda: np.save(tmp_path / "elsewhere/4.npy", arrays(1)[0]))
+
+
+def test_a_named_folder_that_is_too_large_to_follow_gets_a_warning(store, subjects, folder, monkeypatch):
+    monkeypatch.setattr(sources, "MOST_IN_A_NAMED_FOLDER", 3)
+    image = tio.ScalarImage(subjects[0].image.path, reader=lambda _: (np.load(store / "1.npy")[None], np.eye(4)))
+    with pytest.warns(UserWarning, match="cannot see the subfolders of .*store"):
+        assert_same_off_cold_and_warm([tio.Subject(image=image)], folder)
+
+
+def test_a_subfolder_of_a_dicom_folder_is_no_part_of_the_series(tmp_path, folder):
+    write_dicom(tmp_path / "series", "1.2.3", range(4))
+    list(queue := make_queue([tio.Subject(image=tio.ScalarImage(tmp_path / "series"))], cache_dir=folder))
+    write_dicom(tmp_path / "series/other", "1.2.4", range(2))
+    list(queue)
+    assert hits(queue) == 1

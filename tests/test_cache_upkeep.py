@@ -78,10 +78,7 @@ def test_a_stopped_jobs_lock_is_waited_for_only_a_while(subjects, folder, tmp_pa
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_the_cache_works_where_flock_does_not(subjects, folder, monkeypatch, number):
-    def refuse(*_):
-        raise OSError(number, os.strerror(number))
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(fcntl, "flock", refusing(number))
     wanted = stream(make_queue(subjects))
 
     def fill():
@@ -90,6 +87,49 @@ def test_the_cache_works_where_flock_does_not(subjects, folder, monkeypatch, num
     assert in_processes(fill, 3) == [0] * 3
     assert stream(queue := make_queue(subjects, cache_dir=folder)) == wanted and hits(queue) == 3
     assert upkeep.remove(folder)[0] == 3 and not list(folder.iterdir())
+
+
+def refusing(number):
+    def refuse(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return refuse
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+@pytest.mark.parametrize("was_broken", [False, True])
+def test_a_second_builder_keeps_the_first_ones_files(subjects, folder, monkeypatch, has_links, was_broken):
+    """On NFS a lock may hold on one node only, and replacing a file that another node has mapped gives it SIGBUS."""
+    options = {"subjects": subjects[:1], "sampler": tio.LabelSampler(3)}
+    if was_broken:
+        list(make_queue(cache_dir=folder, **options))
+        for path in folder.glob("*.patchq"):
+            path.write_bytes(b"")
+    monkeypatch.setattr(fcntl, "flock", refusing(errno.ENOLCK))
+    if not has_links:
+        monkeypatch.setattr(os, "link", refusing(errno.EPERM))
+    fsync, firsts = os.fsync, {}
+
+    def let_another_node_finish(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        list(make_queue(cache_dir=folder, **options))
+        firsts.update({path: open(path, "rb") for path in folder.glob("*.patchq")})  # noqa: SIM115
+
+    monkeypatch.setattr(os, "fsync", let_another_node_finish)
+    assert stream(make_queue(cache_dir=folder, **options)) == stream(make_queue(**options))
+    assert len(firsts) == 2 and not list(folder.glob("*.part"))
+    for path, file in firsts.items():
+        with file:
+            assert os.path.samestat(os.fstat(file.fileno()), path.stat()) and path.stat().st_size
+
+
+@pytest.mark.filterwarnings("error:Cannot write")
+def test_a_mount_that_cannot_set_times_caches_and_still_notices_damage(subjects, folder, monkeypatch):
+    monkeypatch.setattr(os, "utime", refusing(errno.EPERM))
+    assert_same_off_cold_and_warm(subjects, folder)
+    entry = entries(folder)[0]
+    entry.write_bytes(entry.read_bytes()[:-400] + b"broken" + entry.read_bytes()[-394:])
+    assert stream(queue := make_queue(subjects, cache_dir=folder)) == stream(make_queue(subjects)) and hits(queue) == 2
 
 
 def test_the_command_shows_and_clears_only_its_own_files(subjects, folder):

@@ -120,6 +120,34 @@ def test_the_history_of_a_padded_patch_replays_and_inverts():
         assert inverted[name].shape == subject[name].shape and np.allclose(inverted[name].affine, subject[name].affine)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
+def test_a_history_replays_and_inverts_the_padding_with_each_channels_minimum(dtype, workers):
+    ramp = torch.arange(64).view(1, 4, 4, 4)
+    images = {"one": torch.cat([ramp - 1000, ramp + 2, ramp]), "two": ramp + 5, "three": ramp}
+    subject = tio.Subject({name: tio.ScalarImage(tensor=data.to(dtype)) for name, data in images.items()})
+    sampler = ForegroundSampler((6, 7, 4), foreground=0, pad_value="minimum")
+    patch = make_queue([subject], sampler=sampler, num_workers=workers)[0]
+    replayed, inverted = patch.get_composed_history()(subject), patch.apply_inverse_transform()
+    assert [patch[name].data[:, 0, 0, 0].tolist() for name in images] == [[-1000, 2, 0], [5], [0]]
+    for name in images:
+        assert frozen(replayed[name].data) == frozen(patch[name].data)
+        assert frozen(inverted[name].data) == frozen(subject[name].data)
+
+
+def test_without_foreground_a_subject_needs_no_label_and_patches_lie_as_with_one():
+    labelled = make_subjects(3)
+    bare = [tio.Subject(image=subject.image) for subject in labelled]
+    places = [
+        [
+            patch["location"].tolist()
+            for patch in make_queue(subjects, sampler=ForegroundSampler((4, 4, 14), foreground=n))
+        ]
+        for subjects, n in [(bare, 0), (labelled, 1e-12)]
+    ]
+    assert places[0] == places[1] and make_queue(bare, sampler=ForegroundSampler(16, foreground=0)).check().ok
+    assert next(ForegroundSampler(16, foreground=0)(bare[0])).spatial_shape == (16, 16, 16)
+
+
 def test_the_minimum_passes_over_nans():
     (subject,) = make_subjects(1)
     subject.image.data[0, 0, 0, :2] = torch.nan

@@ -167,6 +167,7 @@ def test_an_entry_of_the_first_format_gets_its_warnings_unless_it_may_hold_a_wro
     whole(series(tmp_path / "other", 0 * IMAGE + 7), cache_dir=tmp_path)
     (entry,) = tmp_path.glob("*.patchq")
     sevens = container.read(entry)  # They show that it was used.
-    Cache(tmp_path, False).store(Head([], []).legacy_key(subject), sevens.value, sevens.blobs, Metrics())
+    key = Head([], []).legacy_key(subject, tmp_path).name
+    Cache(tmp_path, False).store(key, sevens.value, sevens.blobs, Metrics(), None)
     with pytest.warns(UserWarning, match="lacks a slice"):
         assert np.allclose(whole(subject, cache_dir=tmp_path).image.numpy()[0], IMAGE * slopes if slopes else 7)

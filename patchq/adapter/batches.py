@@ -10,8 +10,9 @@ import numpy as np
 import torch
 import torchio as tio
 
-from patchq.adapter.convert import box_of, items_of
+from patchq.adapter.convert import box_of
 from patchq.records import Patch
+from patchq.voxels import Array
 
 
 def is_stock_collation(loader: tio.SubjectsLoader) -> bool:
@@ -21,12 +22,14 @@ def is_stock_collation(loader: tio.SubjectsLoader) -> bool:
 
 def batch_of(patches: Sequence[Patch], stacked: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     """Stack the patches' metadata around their voxels, which are `stacked` already."""
-    rows = [items_of(patch.metadata, patch.start) for patch in patches]
+    rows = [patch.metadata.items for patch in patches]
     batch: dict[str, Any] = {}
     for key in _keys(rows):
         values: list[Any] = [row.get(key) for row in rows]
         if key in stacked:
-            batch[key] = {k: stacked[key] if k == "data" else _stack([v.get(k) for v in values]) for k in _keys(values)}
+            made = {"data": stacked[key], "affine": _affines(patches, key)}
+            items = [image.items for image in values]
+            batch[key] = {k: made[k] if k in made else _stack([one.get(k) for one in items]) for k in _keys(items)}
         elif key == tio.LOCATION and (boxes := [box_of(p.metadata, p.start) for p in patches if p.start is not None]):
             batch[key] = torch.from_numpy(np.array(boxes, np.int64))
         else:
@@ -38,6 +41,15 @@ def origin_of(patch: Patch) -> str:
     """The file that a patch comes from, for messages."""
     paths = (image.items["path"] for image in patch.metadata.images.values())
     return str(next(paths, None) or "a subject in memory")
+
+
+def _affines(patches: Sequence[Patch], name: str) -> Array:
+    """Stack an image's affines. The crops of a volume share its affine, so each is moved to its start here."""
+    own = [(patch.metadata.images[name].affine, patch.start) for patch in patches]
+    affines = np.array([affine for affine, _ in own])
+    if shifts := [affine[:3, :3].dot(start) for affine, start in own if start is not None]:
+        affines[:, :3, 3] += shifts
+    return affines
 
 
 def _keys(mappings: list[Any]) -> Iterable[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +51,10 @@ def metadata_of(
 
 def subject_of(metadata: Metadata, data: Mapping[str, Any], start: Triple | None = None) -> tio.Subject:
     """A subject that holds `data`, and shares the values in `metadata`. A crop needs its `start`."""
-    items, history = items_of(metadata, start), list(metadata.history)
+    items, history = dict(metadata.items), list(metadata.history)
     for name, image in metadata.images.items():
-        items[name] = assemble(image.kind, {**items[name], "data": data[name]}, image.attributes)
+        moved = {} if start is None else {"affine": _moved(image.affine, start)}
+        items[name] = assemble(image.kind, {**image.items, "data": data[name], **moved}, image.attributes)
     if start is not None:
         items[tio.LOCATION] = torch.from_numpy(np.array(box_of(metadata, start), np.int64))
         history.append(_crop_entry(metadata, start))
@@ -63,14 +64,6 @@ def subject_of(metadata: Metadata, data: Mapping[str, Any], start: Triple | None
 def whole_subject(volume: Volume) -> tio.Subject:
     """A volume as a subject for users' code, which shares its voxels with the volume and nothing else."""
     return deep_copy(subject_of(volume.metadata, {name: tensor_of(data) for name, data in volume.voxels.items()}))
-
-
-def items_of(metadata: Metadata, start: Triple | None) -> dict[Any, Any]:
-    """The items, with a plain dict for each image. Voxels and a crop's location are left for the caller."""
-    items = dict(metadata.items)
-    for name, image in metadata.images.items():
-        items[name] = image.items if start is None else {**image.items, "affine": _moved(image.affine, start)}
-    return items
 
 
 def box_of(crops: Metadata, start: Triple) -> tuple[int, ...]:
@@ -99,8 +92,11 @@ def files_of(image: ImageMetadata) -> list[Path]:
     return [] if path is None else [path] if isinstance(path, Path) else list(path)
 
 
-def crops_of(volume: Metadata, size: Triple, pad_value: float | str | None = 0) -> Metadata:
-    """What a TorchIO sampler's patches of `size` have in common. A smaller volume is padded first."""
+def crops_of(volume: Metadata, size: Triple, fills: Mapping[str, tuple[float, ...]]) -> Metadata:
+    """What a TorchIO sampler's patches of `size` have in common.
+
+    A smaller volume is padded first: with zeros, or with an image's `fills`, one value or one for each channel.
+    """
     items, history = {**volume.items, tio.LOCATION: None}, volume.history
     for name, image in volume.images.items():
         keeps_extras = _crop_habits()[0] or image.kind not in STOCK_IMAGES
@@ -111,7 +107,7 @@ def crops_of(volume: Metadata, size: Triple, pad_value: float | str | None = 0) 
             (image.shape[0], *size), image.dtype, image.affine, image.is_label, image.kind, own, attributes
         )
     if any(padding := [n for pair in padding_for(shape, size) for n in pair]):
-        history = [*history, *map(history_entry, _pads(volume, tuple(padding), pad_value))]
+        history = [*history, *map(history_entry, _pads(tuple(padding), fills))]
     return Metadata(volume.kind, items, volume.attributes, history, shape)
 
 
@@ -155,14 +151,28 @@ def in_same_space(one: ImageMetadata, other: ImageMetadata) -> bool:
     return True
 
 
-def _pads(volume: Metadata, padding: tuple[int, ...], value: float | str | None) -> list[tio.Transform]:
-    """Steps that pad the labels with 0 and the other images with `value`.
+@dataclass(frozen=True)
+class ChannelFloors:
+    """A `padding_mode` that raises each channel to at least its value. A patch's history may hold its pickle."""
 
-    A `Pad` for each kind would replay as well, but not invert: TorchIO's inverse of one crops every image.
+    values: tuple[float, ...]
+
+    def __call__(self, line: Array, widths: Any, axis: int, options: Any) -> None:
+        if axis == 0:  # NumPy calls this for every line along every axis. Those along the first hold the channels.
+            line[...] = np.maximum(line, self.values)
+
+
+def _pads(padding: tuple[int, ...], fills: Mapping[str, tuple[float, ...]]) -> list[tio.Transform]:
+    """Steps that pad every image with 0, and then some of them again with their `fills`.
+
+    A `Pad` for each value would replay as well, but not invert: TorchIO's inverse of one crops every image.
     """
-    steps, names = [tio.Pad(padding)], [name for name, image in volume.images.items() if not image.is_label]
-    if value and names:
-        steps += [tio.Crop(padding, include=names), tio.Pad(padding, padding_mode=value, include=names)]
+    steps = [tio.Pad(padding)]
+    for values in filter(any, dict.fromkeys(fills.values())):
+        names = [name for name in fills if fills[name] == values]
+        steps += [tio.Crop(padding, include=names), tio.Pad(padding, padding_mode=min(values), include=names)]
+        if len(set(values)) > 1:  # TorchIO pads all channels alike. These values are the channels' minima.
+            steps.append(tio.Pad(0, padding_mode=ChannelFloors(values), include=names))
     return steps
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torchio as tio
 from torchio.transforms.augmentation import RandomTransform
 
+from patchq.adapter.methods import has_replaced_methods, is_patched_class
+
 # By name, so that a class added to TorchIO counts as unknown until someone has read it. LabelsToImage and PCA
 # are absent on purpose: they draw random numbers.
 _FIXED = frozenset(
@@ -26,7 +28,8 @@ class Vouched:
 
 def only_sequences(transform: Any) -> bool:
     """Whether a `Compose` or `OneOf` does nothing but call its children."""
-    return all(getattr(transform, name, None) is None for name in ("include", "exclude", "keep"))
+    has_options = any(getattr(transform, name, None) is not None for name in ("include", "exclude", "keep"))
+    return not (has_options or has_replaced_methods(transform))
 
 
 def is_container(transform: Any) -> bool:
@@ -62,11 +65,26 @@ def is_random(step: Any) -> bool:
     )
 
 
+def random_monai_parts(step: Any) -> Iterator[Any]:
+    """Yield the random MONAI transforms that `step` is, or that it wraps or composes. MONAI need not be installed."""
+    kinds = {kind.__name__ for kind in type(step).__mro__ if kind.__module__.startswith("monai.")}
+    if isinstance(step, tio.Compose) or ("Compose" in kinds and not kinds & {"OneOf", "RandomOrder", "SomeOf"}):
+        inner = step.transforms
+    elif kinds & {"Randomizable", "RandomizableTrait"}:
+        yield step
+        return
+    else:
+        names = ("monai_transform", "function") if isinstance(step, tio.Transform) else ()
+        inner = [step.transform] if isinstance(step, Vouched) else [vars(step).get(name) for name in names]
+    for part in inner:
+        yield from random_monai_parts(part)
+
+
 def is_fixed(step: Any) -> bool:
     """Whether `step` is of a kind that is known, or vouched, to be deterministic."""
     if isinstance(step, Vouched):
         return True
-    if is_random(step) or not type(step).__module__.startswith("torchio."):
+    if is_random(step) or not type(step).__module__.startswith("torchio.") or is_patched_class(type(step)):
         return False
     return all(map(is_fixed, step.transforms)) if type(step) is tio.Compose else type(step).__name__ in _FIXED
 

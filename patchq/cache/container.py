@@ -17,6 +17,8 @@ import torch
 from isal import isal_zlib as zlib
 from numpy.typing import NDArray
 
+from patchq import system
+
 VERSION = 2
 MAGIC = b"PATCHQ\r\n"
 
@@ -39,15 +41,26 @@ class Container(NamedTuple):
     """Where the file's first byte is mapped."""
     identity: Identity
     version: int
+    written: int
+    """A time at which it had been written, in nanoseconds. It is at most 2 seconds late, even for a copy."""
 
 
-def identity_of(path: Path) -> Identity:
-    stat = os.stat(path)
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+def identity_of(path: Path) -> Identity | None:
+    """Return what tells this file from any that replaces it, or None if there is no such file."""
+    try:
+        return _identity(os.stat(path))
+    except OSError:
+        return None
 
 
-def write(path: Path, value: Any, blobs: list[Bytes], checked_in_use: Collection[int] = ()) -> None:
-    """Publish the file whole or not at all. The blobs whose numbers are `checked_in_use` get no checksum here."""
+def write(
+    path: Path, value: Any, blobs: list[Bytes], checked_in_use: Collection[int] = (), unusable: Identity | None = None
+) -> None:
+    """Publish the file whole or not at all. The blobs whose numbers are `checked_in_use` get no checksum here.
+
+    A file that is there already stays, unless it is the `unusable` one. On NFS, replacing a file that another node has
+    mapped ends that node's job with SIGBUS.
+    """
     table: list[dict[str, Any]] = []
     end = 0
     for number, blob in enumerate(blobs):
@@ -68,18 +81,22 @@ def write(path: Path, value: Any, blobs: list[Bytes], checked_in_use: Collection
             file.write(bytes(base + end - file.tell()))
             file.flush()
             os.fsync(file.fileno())
-        os.utime(part, (stamp, stamp))
-        os.replace(part, path)
-    except BaseException:
+        with contextlib.suppress(OSError):  # On some mounts only a file's owner may, and one user owns all files.
+            os.utime(part, (stamp, stamp))
+        try:
+            os.link(part, path)  # Unlike a rename, this fails if the file exists.
+        except OSError:  # It may also be that the file system has no links.
+            if identity_of(path) in (None, unusable):
+                os.replace(part, path)
+    finally:
         with contextlib.suppress(OSError):
             part.unlink()
-        raise
 
 
 def read(path: Path, *, verify: bool = True) -> Container | None:
     """Map the file, keeping no descriptor open. None if it is absent, short or broken."""
     try:
-        identity = identity_of(path)
+        identity = _identity(stat := os.stat(path))
         whole = torch.from_file(str(path), shared=False, size=identity[1], dtype=torch.uint8).numpy()
         magic, version, length, crc = _PREFIX.unpack_from(whole.data)
     except (OSError, RuntimeError, struct.error):
@@ -98,7 +115,12 @@ def read(path: Path, *, verify: bool = True) -> Container | None:
         if any(zlib.crc32(blob.data) != crc for blob, crc in sums):
             return None
         _verified.add(identity)
-    return Container(header["value"], blobs, whole.ctypes.data, identity, version)
+    written = min(system.change_time(stat), (header["mtime"] + 4) * 10**9)
+    return Container(header["value"], blobs, whole.ctypes.data, identity, version, written)
+
+
+def _identity(stat: os.stat_result) -> Identity:
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _rounded(size: int, multiple: int) -> int:

@@ -23,13 +23,12 @@ from patchq.adapter.steps import Vouched, is_fixed
 from patchq.adapter.subjects import facts_of, own_reader, paths_of
 from patchq.cache import code
 from patchq.cache.code import full_name, root_of
-from patchq.cache.sources import content_of, stamps_of
+from patchq.cache.sources import MOST_HASHED, content_of, stamps_of
 from patchq.errors import SubjectError, error_like
 from patchq.files.members import extension, stamps
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
 _DEEPEST = 100
-_MOST_HASHED = 1 << 28  # Bytes of named files. An object may name a whole dataset, so the rest go by their stamps.
 _UNPREDICTABLE = re.compile(
     r"(?i:.*rand.*|.*dropout.*)|(log_)?normal_?|uniform_?|bernoulli_?|poisson|multinomial|exponential_|rvs"
     r"|distributions|default_rng|OneOf|.*NoiseImageFilter|eval|exec|getattr|globals|vars|input|id|hash|__import__"
@@ -44,6 +43,10 @@ class Uncertain(Exception):
     """Something may change its behaviour without changing its digest."""
 
 
+class IsRandom(Uncertain):
+    """A transform that its user has marked as deterministic makes random draws."""
+
+
 @dataclass
 class Seen:
     """What a fingerprint has met on its way."""
@@ -54,6 +57,8 @@ class Seen:
     """The names and strings in users' code."""
     opaque: list[str] = field(default_factory=list)
     """Each part that is not in the digest."""
+    folders: list[Path] = field(default_factory=list)
+    """The folders that it names. The digest has only the files directly inside them."""
     vouched: bool = False
     blind: bool = False
     """Whether a `legacy` digest has left out something that today's would hold."""
@@ -108,6 +113,7 @@ class Fingerprint:
                     raise error_like(SubjectError, FileNotFoundError, message) from error
                 self._doubt("its reader is given a path that is not a file")
             if reader is not None:
+                self.seen.folders += [] if is_source else filter(Path.is_dir, paths_of(image))
                 self._in_reader = True
                 self.add(reader)
                 self._in_reader = False
@@ -136,6 +142,7 @@ class Fingerprint:
         is_folder = not is_file and isinstance(text, PurePath) and os.path.isdir(text)
         self._note(type(text).__name__, str(text), (is_file or is_folder) and self._strict and self._file(Path(text)))
         if self._strict:
+            self.seen.folders += [Path(text)] if is_folder else []
             return
         if is_file:
             self._named.append(Path(text))
@@ -158,9 +165,9 @@ class Fingerprint:
             return stamps(path)
         found = stamps_of(path)
         self.seen.hashed += 0 if is_source else sum(size for _, _, size, *_ in found)
-        if not is_source and self.seen.hashed > _MOST_HASHED:
+        if not is_source and self.seen.hashed > MOST_HASHED:
             return found
-        return [extension(Path(name)) for name, *_ in found[:1]], content_of(found, self._notes)
+        return [extension(name) for name, *_ in found[:1]], content_of(found, self._notes)
 
     def _add_bytes(self, raw: Any) -> None:
         self._hash.update(raw if self._legacy else xxhash.xxh3_128_digest(raw))
@@ -210,6 +217,8 @@ class Fingerprint:
         return other.digest()
 
     def _add_vouched(self, value: Any) -> None:
+        if self._strict and (part := value.random_part()):
+            raise IsRandom(f"{part} is random, and the cache would repeat one draw in every epoch")
         parameters, seen = value.parameters(), self.seen
         self._note("vouched", value.version, parameters.legacy_digest if self._legacy else parameters.digest)
         seen.vouched, seen.blind = True, seen.blind or parameters.legacy_digest is None

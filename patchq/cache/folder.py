@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from patchq import system
 from patchq.cache import container, locks
-from patchq.cache.container import Bytes, Container
+from patchq.cache.container import Bytes, Container, Identity
 from patchq.records import Volume
 from patchq.stats import Metrics
 
@@ -44,6 +45,8 @@ class Cache:
         """With a `compression` of None it uses entries of both kinds, and writes plain ones."""
         self.folder, self.compression = folder, compression
         self.writable = True
+        self.damaged: set[Identity] = set()
+        """The entries that have a damaged block, and could not be replaced while they were mapped."""
         self._mapped: OrderedDict[str, CacheEntry] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,11 +64,10 @@ class Cache:
 
     def open(self, key: str, decode: Callable[[Container], Volume], private: bool) -> CacheEntry | None:
         """A `private` entry has its own copy-on-write mapping, for code that may change voxels in place."""
-        if not private and (known := self._mapped.pop(key, None)):
-            with contextlib.suppress(OSError):
-                if container.identity_of(known.path) == known.file.identity:
-                    return self._mapped.setdefault(key, _in_use(known))
-        if (file := container.read(path := self.path(key))) is None:
+        known = None if private else self._mapped.pop(key, None)
+        if known and container.identity_of(known.path) == known.file.identity not in self.damaged:
+            return self._mapped.setdefault(key, _in_use(known))
+        if (file := container.read(path := self.path(key))) is None or file.identity in self.damaged:
             return None
         entry = _in_use(CacheEntry(key, path, file, decode(file), used=file.identity[2] / 1e9))
         if not private:
@@ -89,12 +91,25 @@ class Cache:
             yield
 
     def store(
-        self, name: str, value: Any, blobs: list[Bytes], metrics: Metrics, checked_in_use: Collection[int] = ()
+        self,
+        name: str,
+        value: Any,
+        blobs: list[Bytes],
+        metrics: Metrics,
+        unusable: Identity | None,
+        checked_in_use: Collection[int] = (),
     ) -> None:
-        if self.writable:
-            # The file is not found if the cache is cleared at this moment, which is no reason to stop writing.
-            with self._forgiving(metrics), contextlib.suppress(FileNotFoundError):
-                container.write(self.path(name), value, blobs, checked_in_use)
+        """Write a file. `unusable` is the `identity_of` that name from before it was found to be missing or broken."""
+        if not self.writable:
+            return
+        # The file is not found if the cache is cleared at this moment, which is no reason to stop writing.
+        with self._forgiving(metrics), contextlib.suppress(FileNotFoundError):
+            try:
+                container.write(self.path(name), value, blobs, checked_in_use, unusable)
+            except OSError as error:
+                if unusable is None or not system.is_in_use(error, self.path(name)):
+                    raise
+                self.damaged.add(unusable)
 
     @contextlib.contextmanager
     def _forgiving(self, metrics: Metrics) -> Iterator[None]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import nibabel
 import numpy
@@ -18,7 +18,8 @@ import torch
 from patchq.adapter import Image, Subject
 from patchq.adapter.steps import is_fixed, is_random, name_of, steps_of
 from patchq.adapter.subjects import attributes_of, images_of, loads_as_usual, own_reader, paths_of, torchio_version
-from patchq.cache.fingerprint import Fingerprint, Uncertain
+from patchq.cache.fingerprint import Fingerprint, IsRandom, Uncertain
+from patchq.cache.sources import MOST_IN_A_NAMED_FOLDER, Tree, tree_of
 from patchq.files.members import has_known_members
 
 _ASKS_FOR_THE_FOLDER = frozenset(
@@ -32,6 +33,14 @@ def _versions(own: int) -> list[str]:
     return [str(own), *(version.partition("+")[0] for version in installed)]
 
 
+class Key(NamedTuple):
+    """A name that a subject's entry may have."""
+
+    name: str
+    not_before: int = 0
+    """Earlier releases did not look into subfolders. An entry of theirs is stale if it is older than this time."""
+
+
 @dataclass(frozen=True)
 class Head:
     """A transform's steps up to the first that cannot be cached."""
@@ -43,6 +52,9 @@ class Head:
     """Which transform ended the head, and why."""
     vouchable: bool = False
     """Whether `cacheable` could make it longer."""
+    warning: str = ""
+    """Set if it ends before a step that is random in spite of `cacheable`."""
+    _named_trees: dict[Path, Tree | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, steps: list[Any], restless: Collection[int] = ()) -> Head:
@@ -56,6 +68,9 @@ class Head:
                 if not is_fixed(step):
                     raise Uncertain("it is not known to be deterministic")
                 prints.append(Fingerprint(step))
+            except IsRandom as reason:
+                warning = f"{name_of(step)} is not cached, because {reason}. Move the random part out of cacheable()."
+                return cls(steps[:length], prints, f"{name_of(step)} is random", warning=warning)
             except (Uncertain, OSError) as reason:
                 return cls(steps[:length], prints, f"{name_of(step)} cannot be cached: {reason}", vouchable=True)
         return cls(steps, prints)
@@ -78,8 +93,11 @@ class Head:
     def digest(self) -> str:
         return Fingerprint(_versions(2), [one.digest() for one in self.prints]).digest()
 
-    def key(self, subject: Subject, notes: Path, warnings: list[str]) -> str:
-        """Raises `Uncertain`, or `OSError` if a file is missing."""
+    def keys(self, subject: Subject, notes: Path, warnings: list[str]) -> list[Key]:
+        """Return the key for a new entry, and then any other that format version 2 has had for the same subject.
+
+        Raises `Uncertain`, or `OSError` if a file is missing.
+        """
         fingerprint = self._with_subject(Fingerprint(self.digest.encode(), notes=notes), subject)
         images, met = images_of(subject).values(), [one.seen for one in (*self.prints, fingerprint)]
         warnings += [warning for seen in met for warning in seen.opaque]
@@ -88,16 +106,45 @@ class Head:
             fingerprint.add(ascii([list(map(os.path.abspath, paths_of(image))) for image in images]).encode())
         elif is_users:
             fingerprint.add(ascii([image["stem"] for image in images]).encode())
-        return fingerprint.digest()
+        if has_other_dtype := self._has_other_dtype(subject):
+            fingerprint.add(torch.get_default_dtype())
+        without_trees = fingerprint.digest()
+        if not (trees := self._trees(subject, fingerprint, notes, warnings)):
+            return [Key(without_trees)]
+        fingerprint.add([tree.digest for tree in trees])
+        return [Key(fingerprint.digest()), *([] if has_other_dtype else [Key(without_trees, _last_change(trees))])]
 
-    def legacy_key(self, subject: Subject) -> str | None:
+    def legacy_key(self, subject: Subject, notes: Path) -> Key | None:
         """That of format version 1, unless it was blind to a part of the transform."""
         fingerprint = self._with_subject(Fingerprint(self._legacy.digest().encode(), legacy=True), subject)
-        return None if self._legacy.seen.blind or fingerprint.seen.blind else fingerprint.digest()
+        if self._legacy.seen.blind or fingerprint.seen.blind or self._has_other_dtype(subject):
+            return None
+        return Key(fingerprint.digest(), _last_change(self._trees(subject, fingerprint, notes, [])))
 
     def objects(self, *, legacy: bool) -> dict[str, Any]:
         """What a stored history may refer to, by digest."""
         return self._legacy_objects if legacy else self._objects
+
+    def _has_other_dtype(self, subject: Subject) -> bool:
+        """Tell whether a default dtype other than float32 may change the result. A key names only such a dtype."""
+        if torch.get_default_dtype() is torch.float32:
+            return False
+        return bool(self.steps) or any(map(own_reader, images_of(subject).values()))
+
+    def _trees(self, subject: Subject, fingerprint: Fingerprint, notes: Path, warnings: list[str]) -> list[Tree]:
+        """Describe each folder that users' code may look into. TorchIO's own reader enters no subfolder."""
+        opened = [image for image in images_of(subject).values() if self.sees_attributes or own_reader(image)]
+        trees = [tree_of(path, notes, is_source=True) for one in opened for path in paths_of(one) if path.is_dir()]
+        for folder in (folder for one in (*self.prints, fingerprint) for folder in one.seen.folders):
+            if folder not in self._named_trees:
+                self._named_trees[folder] = tree_of(folder, notes, is_source=False)
+            trees.append(self._named_trees[folder])
+            if trees[-1] is None:
+                warnings.append(
+                    f"The cache's key cannot see the subfolders of {folder}, which has over {MOST_IN_A_NAMED_FOLDER} "
+                    "files. Clear the cache after a change there, or name only the files that are read."
+                )
+        return [tree for tree in trees if tree is not None]
 
     def _with_subject(self, fingerprint: Fingerprint, subject: Subject) -> Fingerprint:
         if not loads_as_usual(subject):
@@ -150,9 +197,14 @@ class HeadWatch:
                 self._restless |= twice
                 self.warnings += map(_keeps_changing, twice.values())
                 head = Head.of(steps_of(transform), self._restless)
+            self.warnings += [head.warning] if head.warning not in ("", *self.warnings) else []
             self._changed = changed.keys() | (self._changed if epoch == self._epoch else set())
             self._head, self._epoch = head, epoch
         return self._head
+
+
+def _last_change(trees: list[Tree]) -> int:
+    return max((tree.changed for tree in trees), default=0)
 
 
 def _is_its_content(image: Image) -> bool:

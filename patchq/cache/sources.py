@@ -5,26 +5,57 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import re
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
 from patchq import system
 from patchq.cache.container import MAGIC
+from patchq.files import trees
 from patchq.files.members import members
 
 Stamps = tuple[tuple[str, int, int, int, int], ...]
 """Each file's path, inode, size, modification time and change time."""
 
+MOST_HASHED = 1 << 28
+"""Bytes of the files that a transform names. It may name a whole dataset, so the rest go by their stamps."""
+MOST_IN_A_NAMED_FOLDER = 10_000
+
 _NOTE = re.compile(re.escape(MAGIC) + rb"([0-9a-f]{32})")
 
 
+class Tree(NamedTuple):
+    """What the `members` of a folder leave out: the names of its files, and all that lies in its subfolders."""
+
+    digest: bytes
+    changed: int
+    """When anything in a subfolder last changed, in nanoseconds."""
+
+
 def stamps_of(path: Path) -> Stamps:
-    stats = ((os.path.abspath(file), os.stat(file)) for file in members(path))
-    return tuple((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, system.change_time(stat)) for name, stat in stats)
+    return tuple(_stamp(file, os.stat(file)) for file in members(path))
+
+
+def tree_of(folder: Path, notes: Path, *, is_source: bool) -> Tree | None:
+    """Describe what lies in a folder at any depth. Return None for a large folder that is not an image's source."""
+    found = list(itertools.islice(trees.walk(folder, notes), None if is_source else MOST_IN_A_NAMED_FOLDER + 1))
+    if not is_source and len(found) > MOST_IN_A_NAMED_FOLDER:
+        return None
+    files = {name: stat for name, stat in found if trees.is_file(stat)}
+    deep = tuple(_stamp(folder / name, stat) for name, stat in files.items() if "/" in name)
+    is_hashed = deep and (is_source or sum(size for _, _, size, *_ in deep) <= MOST_HASHED)
+    facts = ascii([list(files), content_of(deep, notes) if is_hashed else deep])
+    changes = [system.change_time(stat) for name, stat in found if "/" in name or name not in files]
+    return Tree(xxhash.xxh3_128_digest(facts.encode()), max(changes, default=0))
+
+
+def _stamp(file: Path, stat: os.stat_result) -> tuple[str, int, int, int, int]:
+    return os.path.abspath(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, system.change_time(stat)
 
 
 def content_of(stamps: Stamps, folder: Path | None) -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from patchq.adapter.steps import Vouched, is_random, name_of
+from patchq.adapter import Image, Subject
+from patchq.adapter.steps import Vouched, is_random, name_of, random_monai_parts
 from patchq.cache.fingerprint import Fingerprint
 from patchq.errors import ArgumentError
+from patchq.isolation.generators import noting_draws
 
 
 class Parameters(NamedTuple):
@@ -25,6 +27,8 @@ class Cacheable(Vouched):
 
     _left_at = ""
     """Its digest after its latest call. A released pickle has none."""
+    _drew_from = ""
+    """A generator of its own that a call has been seen to draw from."""
 
     def __init__(self, transform: Callable[..., Any], version: str | int) -> None:
         self.transform, self.version = transform, version
@@ -32,12 +36,19 @@ class Cacheable(Vouched):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.parameters()
         try:
-            return self.transform(*args, **kwargs)
+            with noting_draws(name_of(self), self.transform, opaque=(Subject, Image)) as drawn:
+                result = self.transform(*args, **kwargs)
+            self._drew_from = next(iter(drawn), self._drew_from)
+            return result
         finally:
             self._left_at = Fingerprint(self.transform, strict=False).digest()
 
     def __repr__(self) -> str:
         return f"cacheable({self.transform!r}, version={self.version!r})"
+
+    def random_part(self) -> str:
+        """Return the name of a part that is known to be random, or an empty string."""
+        return next(map(name_of, random_monai_parts(self.transform)), self._drew_from)
 
     def parameters(self) -> Parameters:
         """They follow the user's changes, but not the transform's own bookkeeping."""
@@ -59,6 +70,7 @@ def cacheable(transform: Callable[..., Any], version: str | int) -> Callable[...
 
     Its state, its code and the globals, helpers and files that those name are part of the cache key. A warning names
     any part that is not: change `version` when that changes. It also wraps readers and masking methods.
+    A transform that is seen to draw from a generator of its own, as MONAI's random ones do, is not cached.
 
     Args:
         transform: Any callable, a TorchIO transform of your own included.

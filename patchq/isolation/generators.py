@@ -85,6 +85,16 @@ def seeded(generators: Sequence[OwnGenerator], seeds: np.random.SeedSequence) ->
             generator.controls.set_state(state)
 
 
+@contextlib.contextmanager
+def noting_draws(name: str, root: Any, opaque: tuple[type, ...] = ()) -> Iterator[list[str]]:
+    """Give a list that, after the block, has the way to each of `root`'s generators that was drawn from in it."""
+    found = ((way, _controls_of(generator)) for way, generator in generators_in(name, root, opaque).items())
+    before = [(way, controls, _frozen(controls.get_state())) for way, controls in found if controls is not None]
+    drawn: list[str] = []
+    yield drawn
+    drawn += [way for way, controls, state in before if _frozen(controls.get_state()) != state]
+
+
 def _controls_of(generator: Any) -> Controls | None:
     """None for one that has no seed, or lies on a device that the trainer uses."""
     if isinstance(generator, np.random.BitGenerator):

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from patchq.adapter.augment.draw import can_be_fused
 from patchq.adapter.augment.forms import version_warnings
-from patchq.adapter.augment.placement import can_be_fused, late_steps, with_what_ends_fusing
+from patchq.adapter.augment.placement import late_steps, with_what_ends_fusing
 from patchq.adapter.steps import faults_on_patches, parts_of, steps_of
 from patchq.cache.head import Head
 from patchq.pipeline import callers

@@ -14,13 +14,19 @@ from patchq.voxels import PaddedVoxels, Triple, Voxels, tensor_of
 
 
 def crops(
-    subject: int, volume: Volume, padding: Mapping[str, Voxels], rule: Uniform, starts: Sequence[Triple]
+    subject: int, volume: Volume, padding: Mapping[str, PaddedVoxels], rule: Uniform, starts: Sequence[Triple]
 ) -> list[Patch]:
     """Patches that are not cut yet, and so cost nothing but keep their volume in memory.
 
     `padding` is what `padded` gave.
     """
-    metadata, voxels = crops_of(volume.metadata, rule.size, rule.pad_value), {**volume.voxels, **padding}
+    value, images = rule.pad_value or 0, volume.metadata.images
+    fills = {
+        name: tuple(one.fill.tolist()) if isinstance(value, str) else (value,)
+        for name, one in padding.items()
+        if not images[name].is_label
+    }
+    metadata, voxels = crops_of(volume.metadata, rule.size, fills), {**volume.voxels, **padding}
     return [Patch(subject, metadata, voxels, start, is_cut=False) for start in starts]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
@@ -20,10 +21,21 @@ from patchq.adapter.copying import own_subject
 from patchq.datasets.catalogue import ignored_in
 from patchq.errors import ArgumentError
 from patchq.records import Metadata
-from patchq.sampling.centres import Index, Weighted, exactly
+from patchq.sampling.centres import Index, Uniform, Weighted, exactly
 from patchq.sampling.cropping import crops, padded
 from patchq.sampling.space import common_shape, patch_size_of
 from patchq.voxels import ORIGIN, Array, Box, Triple, Voxels, tensor_of
+
+
+@dataclass(frozen=True)
+class Anywhere(Uniform):
+    """The rule of a `ForegroundSampler` that wants no foreground, and so needs no label."""
+
+    fill: float | str
+
+    @property
+    def pad_value(self) -> float | str:
+        return self.fill
 
 
 @dataclass(frozen=True)
@@ -114,7 +126,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
     Args:
         patch_size: One size or three, in voxels.
         label_name: The label map to follow. By default the subject's first.
-        foreground: The share of patches centred on the foreground.
+        foreground: The share of patches centred on the foreground. With 0, a subject needs no label.
         class_weights: Each label value's or channel's weight among the classes present. Those not listed weigh 1.
         ignore: A label value or channel, or several, that is never picked. By default the subject's
             `ignore_label`, which `load_subjects` takes from an nnU-Net description.
@@ -166,22 +178,27 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
 
     def _generate_patches(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
         rule, volume = rule_of(self), volume_of(subject)
-        label = volume.voxels[rule.image_name(volume.metadata)]
-        for remark in set(rule.remarks(volume.metadata)) - self._said:
-            self._said |= {remark}
-            warnings.warn(remark, stacklevel=2)
-        index = rule.narrowed(rule.index(tensor_of(label)), volume.metadata)
+        if isinstance(rule, Foreground):
+            label = volume.voxels[rule.image_name(volume.metadata)]
+            for remark in set(rule.remarks(volume.metadata)) - self._said:
+                self._said |= {remark}
+                warnings.warn(remark, stacklevel=2)
+            place = functools.partial(rule.place, label, rule.narrowed(rule.index(tensor_of(label)), volume.metadata))
+        else:
+            place = functools.partial(rule.anywhere, common_shape(volume))
         (crop,) = crops(0, volume, padded(volume, rule), rule, [ORIGIN])
         for _ in itertools.islice(itertools.count(), num_patches):
-            start = rule.place(label, index, torch.rand(4, dtype=torch.float64).tolist())
+            start = place(torch.rand(4, dtype=torch.float64).tolist())
             yield own_subject(crop.metadata, crop._replace(start=start).copy().tensors(), start)
 
 
-def rule_of(sampler: ForegroundSampler) -> Foreground:
+def rule_of(sampler: ForegroundSampler) -> Foreground | Anywhere:
     size, fill = tuple(sampler.patch_size.tolist()), _plain(sampler.pad_value)
     if fill != "minimum" and not _is_finite(fill):
         raise ArgumentError(f'pad_value must be a finite number or "minimum", not {sampler.pad_value!r}.')
     weights = _weights_of(sampler.class_weights) | dict.fromkeys(_ignored(sampler.ignore), 0.0)
+    if not sampler.foreground:
+        return Anywhere(size, fill)
     return Foreground(size, sampler.label_name, sampler.foreground, weights, fill, sampler.ignore is None)
 
 

@@ -82,12 +82,13 @@ def _stored_index(rule: Weighted, image: Voxels, entry: CacheEntry, cache: Cache
     purpose = repr(("foreground", rule.name) if isinstance(rule, Foreground) else rule)
     if purpose not in entry.indexes:
         name = f"{entry.key}.{hashlib.sha256(purpose.encode()).hexdigest()[:16]}"
+        found = container.identity_of(cache.path(name))
         if (file := container.read(cache.path(name))) is not None:
             arrays = zip(file.blobs, file.value, strict=True)
             index = Index(*(blob.copy().view("<f8").reshape(shape) for blob, shape in arrays))
         else:
             index = rule.index(tensor_of(image))
             blobs = [np.frombuffer(array.astype("<f8").tobytes(), np.uint8) for array in index]
-            cache.store(name, [array.shape for array in index], blobs, metrics)
+            cache.store(name, [array.shape for array in index], blobs, metrics, found)
         entry.indexes[purpose] = index
     return cast(Index, entry.indexes[purpose])

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from rich.table import Table
 
+from patchq.adapter.augment.draw import can_be_fused
 from patchq.adapter.augment.forms import obstacle, only_saves_a_copy
-from patchq.adapter.augment.placement import can_be_fused, with_what_ends_fusing
+from patchq.adapter.augment.placement import with_what_ends_fusing
 from patchq.adapter.datasets import Origin
 from patchq.adapter.steps import Vouched, is_random, name_of, parts_of, steps_of
 from patchq.cache.head import Head

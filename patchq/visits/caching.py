@@ -15,10 +15,10 @@ from patchq.adapter.reader_hook import doubts_from_headers
 from patchq.adapter.steps import name_of
 from patchq.cache.blocks import PackedVoxels
 from patchq.cache.codec import Codec
-from patchq.cache.container import Container
-from patchq.cache.fingerprint import Uncertain
+from patchq.cache.container import Container, Identity, identity_of
+from patchq.cache.fingerprint import IsRandom, Uncertain
 from patchq.cache.folder import Cache, CacheEntry
-from patchq.cache.head import Head, HeadWatch
+from patchq.cache.head import Head, HeadWatch, Key
 from patchq.errors import SubjectError, blaming
 from patchq.plan.visits import Visit
 from patchq.records import Volume
@@ -64,13 +64,13 @@ class Entries:
             if not self.head(visit).steps and all(map(subjects.is_loaded, subjects.images_of(source).values())):
                 return None
             with metrics.timing("read"):
-                found = (self.open(visit, key, private=private) for key in self._keys(visit, metrics))
-                loaded = next(filter(None, found), None)
+                loaded = self._find(visit, metrics, private)
             if loaded is None:
                 key = self._present_key(visit, metrics)
                 with self.cache.locked(key, metrics):
+                    found = identity_of(self.cache.path(key))
                     if (loaded := self.open(visit, key, private=private)) is None:
-                        return self._build(visit, key, metrics, private)
+                        return self._build(visit, key, found, metrics, private)
         except Uncertain as reason:
             metrics.warnings.append(_not_cached(reason))
             return None
@@ -100,15 +100,24 @@ class Entries:
             volume = volume._replace(voxels=self._repairable(visit, entry))
         return Loaded(volume if head.sees_attributes else with_values_of(source, volume), entry, len(head.steps))
 
-    def _keys(self, visit: Visit, metrics: Metrics) -> Iterator[str]:
+    def _find(self, visit: Visit, metrics: Metrics, private: bool) -> Loaded | None:
+        for key in self._keys(visit, metrics):
+            loaded = self.open(visit, key.name, private=private)
+            if loaded is not None and loaded.entry is not None and loaded.entry.file.written > key.not_before:
+                return loaded
+        return None
+
+    def _keys(self, visit: Visit, metrics: Metrics) -> Iterator[Key]:
         """Each that the entry may have. The next is made only when the one before has missed."""
         source, head = self._catalogue.subjects[visit.subject], self.head(visit)
         if not self.cache.compression and visit.subject not in self._not_legacy:
-            if (key := head.legacy_key(source)) and (doubts := self._doubts(source, key)) is not None:
+            key = head.legacy_key(source, self.cache.folder)
+            if key is not None and (doubts := self._doubts(source, key.name)) is not None:
                 metrics.warnings += doubts
                 yield key
             self._not_legacy.add(visit.subject)
-        yield from self.cache.keys(head.key(source, self.cache.folder, metrics.warnings))
+        for key in head.keys(source, self.cache.folder, metrics.warnings):
+            yield from (key._replace(name=name) for name in self.cache.keys(key.name))
 
     def _doubts(self, source: Subject, legacy_key: str) -> list[str] | None:
         if legacy_key not in self._legacy_doubts:
@@ -120,24 +129,36 @@ class Entries:
 
     def _present_key(self, visit: Visit, metrics: Metrics) -> str:
         source, head = self._catalogue.subjects[visit.subject], self.head(visit, again=True)
-        return self.cache.keys(head.key(source, self.cache.folder, metrics.warnings))[0]
+        return self.cache.keys(head.keys(source, self.cache.folder, metrics.warnings)[0].name)[0]
 
-    def _build(self, visit: Visit, key: str, metrics: Metrics, private: bool) -> Loaded:
-        head = self.head(visit)
-        metrics.visits["miss" if self.cache.writable else "uncached"] += 1
+    def _build(self, visit: Visit, key: str, found: Identity | None, metrics: Metrics, private: bool) -> Loaded | None:
+        """Preprocess the subject, and store it in place of the file that was `found`. None if a step was random."""
+        head, kind = self.head(visit), "miss" if self.cache.writable else "uncached"
+        metrics.visits[kind] += 1
         subject, said = self._loader.after_head(visit, head, metrics, thorough=self.cache.writable)
         with metrics.timing("read"):
             try:
                 if self._present_key(visit, metrics) != key:
+                    if self.head(visit).warning != head.warning:  # Later steps may draw from the same generator.
+                        metrics.visits[kind] -= 1
+                        return None
                     raise Uncertain("its files or its transform changed while it was being preprocessed")
-                self._store(visit, key, subject, said, metrics, compress=bool(self.cache.compression))
+                self._store(visit, key, found, subject, said, metrics, compress=bool(self.cache.compression))
             except Uncertain as reason:
                 metrics.warnings.append(_not_cached(reason))
                 return Loaded(volume_of(subject), None, len(head.steps))
             return self.open(visit, key, private=private) or Loaded(volume_of(subject), None, len(head.steps))
 
     def _store(
-        self, visit: Visit, key: str, subject: Subject, said: warned.Said, metrics: Metrics, *, compress: bool
+        self,
+        visit: Visit,
+        key: str,
+        found: Identity | None,
+        subject: Subject,
+        said: warned.Said,
+        metrics: Metrics,
+        *,
+        compress: bool,
     ) -> None:
         if not self.cache.writable:
             return
@@ -152,7 +173,7 @@ class Entries:
             "warnings": said if any(said.values()) else None,
             **codec.encode_volume(kept, compress=compress),
         }
-        self.cache.store(key, value, codec.blobs, metrics, codec.checked_in_use)
+        self.cache.store(key, value, codec.blobs, metrics, found, codec.checked_in_use)
 
     def _repairable(self, visit: Visit, entry: CacheEntry) -> dict[str, Voxels]:
         """A compressed entry's voxels for one visit, which build it again if they meet a damaged block."""
@@ -162,9 +183,9 @@ class Entries:
             logging.getLogger("patchq").warning("%s has a damaged block, and is being built again.", entry.path)
             with blaming(lambda: self._catalogue.name(visit.subject)):
                 subject, said = self._loader.after_head(visit, self.head(visit), metrics := Metrics(), thorough=True)
-                if entry.key not in self._keys(visit, metrics):
+                if entry.key not in (key.name for key in self._keys(visit, metrics)):
                     raise SubjectError("Its files changed during a visit, and its cache entry is damaged. Run again.")
-                self._store(visit, entry.key, subject, said, metrics, compress=True)
+                self._store(visit, entry.key, entry.file.identity, subject, said, metrics, compress=True)
             return volume_of(subject)
 
         return {
@@ -175,4 +196,6 @@ class Entries:
 
 
 def _not_cached(reason: Uncertain) -> str:
+    if isinstance(reason, IsRandom):
+        return f"A subject is not cached, because {reason}. Move the random part out of cacheable()."
     return f"A subject is not cached, because {reason}. patchq.cacheable() can vouch for a reader or a transform."

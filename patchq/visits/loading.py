@@ -12,6 +12,7 @@ from patchq.adapter import Image, Subject, subjects
 from patchq.adapter.augment.run import Run
 from patchq.adapter.datasets import Origin
 from patchq.adapter.reader_hook import checked_reads
+from patchq.adapter.restoring import restored_afterwards, transforms_in
 from patchq.adapter.steps import Vouched, is_fixed
 from patchq.cache.head import Head
 from patchq.datasets.catalogue import Catalogue
@@ -30,6 +31,7 @@ class Loader:
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
         self._finders: dict[int, GeneratorFinder] = {}
+        self._transforms: dict[int, list[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Loader, (self.catalogue,)
@@ -46,8 +48,13 @@ class Loader:
         if id(origin) not in self._finders:
             root = ("transform", origin.transform) if origin.stock else ("dataset", origin.dataset)
             self._finders[id(origin)] = GeneratorFinder(*root, opaque=(Subject, Image))
+            self._transforms[id(origin)] = transforms_in(root[1])
         generators = self._finders[id(origin)].find(metrics.warnings)
-        with isolated(sequence(visit, Use.LOAD), generators), checked_reads(metrics, thorough):
+        with (
+            isolated(sequence(visit, Use.LOAD), generators),
+            restored_afterwards(self._transforms[id(origin)]),
+            checked_reads(metrics, thorough),
+        ):
             yield
 
     def after_head(self, visit: Visit, head: Head, metrics: Metrics, *, thorough: bool) -> tuple[Subject, Said]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from patchq.adapter import Image, Subject
 from patchq.adapter.convert import subject_of, volume_of, whole_subject, with_item
 from patchq.adapter.copying import patch_of
+from patchq.adapter.restoring import restored_afterwards, transforms_in
 from patchq.adapter.samplers import needs_one_space
 from patchq.adapter.steps import name_of, steps_of
 from patchq.adapter.subjects import images_of, require_subject, shallow_copy, voxels
@@ -46,6 +47,7 @@ class PatchMaker:
         self.source, self.sampler, self.patch_transform, self.rank = source, sampler, patch_transform, rank
         self.rule = rule_for(sampler)
         """None for a sampler of unknown class, which is run as it is."""
+        self.patch_steps = transforms_in(patch_transform)
         self._finders = [
             None if root is None else GeneratorFinder(name, root, opaque=(Subject, Image))
             for name, root in (("sampler", None if self.rule else sampler), ("patch_transform", patch_transform))
@@ -210,7 +212,8 @@ class OpenVisit:
             self._surroundings if is_plain_crop else None,
             functools.partial(metrics.timing, "patch_transform"),
         )
-        with isolated(sequence(self.visit, Use.PATCH_TRANSFORM, number), self._transform_generators):
+        seeds = sequence(self.visit, Use.PATCH_TRANSFORM, number)
+        with isolated(seeds, self._transform_generators), restored_afterwards(self._maker.patch_steps):
             result = augment(self._maker.patch_transform, patch, around, timed)
         return _require_patch(result, "patch_transform")
 

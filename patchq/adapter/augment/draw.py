@@ -8,14 +8,20 @@ from typing import Any
 import torch
 import torchio as tio
 
+from patchq.adapter.methods import has_replaced_methods
 from patchq.adapter.steps import is_container
 from patchq.adapter.subjects import images_of
 
-SPATIAL = (
+_SPATIAL = (
     *(tio.RandomFlip, tio.RandomAffine, tio.RandomElasticDeformation),
     *(tio.Flip, tio.Affine, tio.ElasticDeformation),
 )
 _INTERPOLATIONS = ("image_interpolation", "label_interpolation")
+
+
+def can_be_fused(step: Any) -> bool:
+    """Tell whether a step can be part of a patch's one resampling. Its `get_params` is called there as in TorchIO."""
+    return type(step) in _SPATIAL and not has_replaced_methods(step, harmless=("get_params",))
 
 
 def happens(transform: tio.Transform) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torchio as tio
 
 from patchq.adapter import subjects
-from patchq.adapter.augment.draw import SPATIAL, happens, leaves, spatial_step
+from patchq.adapter.augment.draw import can_be_fused, happens, leaves, spatial_step
 from patchq.adapter.augment.run import Run
 from patchq.adapter.augment.warp import Recipe, Surroundings, warp
 from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_entry, images_of
@@ -40,7 +40,7 @@ def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tu
     recipes = {name: Recipe(name, ()) for name in images}
     history = list(patch.applied_transforms)
     for transform in steps:
-        if type(transform) not in SPATIAL:
+        if not can_be_fused(transform):
             steps = itertools.chain([transform], steps)
             break
         if not happens(transform):

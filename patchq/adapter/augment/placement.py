@@ -7,7 +7,7 @@ from typing import Any
 
 import torchio as tio
 
-from patchq.adapter.augment.draw import SPATIAL
+from patchq.adapter.augment.draw import can_be_fused
 from patchq.adapter.steps import children_of, is_container, name_of, parts_of
 
 _FLIPS = (tio.RandomFlip, tio.Flip)
@@ -23,10 +23,6 @@ def with_what_ends_fusing(transform: Any, end: Any = None) -> Iterator[tuple[Any
         yield from with_what_ends_fusing(child, end)
         if end is None and type(transform) is tio.Compose:  # The children of a OneOf never follow each other.
             end = next((part for part in parts_of(child) if not can_be_fused(part)), None)
-
-
-def can_be_fused(step: Any) -> bool:
-    return type(step) in SPATIAL
 
 
 def late_steps(patch_transform: Any) -> Iterator[str]:
