@@ -7,7 +7,7 @@ import pytest
 import torch
 import torchio as tio
 from helpers import Log, eventually, frozen, make_queue, make_subjects, served, stream
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 from patchq import SubjectsLoader
 
@@ -181,3 +181,16 @@ def test_indices_changed_in_place_count_from_the_next_pass(kind, workers):
     for changed in ([3, 2], [1, 1]):
         indices[:] = kind(changed)
         assert [patch["index"] for patch in queue] == changed
+
+
+def test_a_new_seed_or_rank_reaches_an_epoch_whose_length_was_asked(monkeypatch):
+    def make(seed):
+        return make_queue(12, subject_sampler=RandomSampler(range(12)), seed=seed)
+
+    plans = [(queue := make(0)).plan()]
+    queue.seed = 1
+    plans.append(queue.plan())
+    assert plans[1] == make(1).plan()
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert queue.plan() == make(1).plan() not in plans and plans[0] != plans[1]

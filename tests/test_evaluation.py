@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from test_resume import OwnSampler, assert_resumes_at_every_step, saved
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from patchq import ArgumentError, ForegroundSampler, ShardSampler, SubjectsLoader, World
+from patchq import ArgumentError, ForegroundSampler, Queue, ShardSampler, SubjectsLoader, World
 from patchq.testing import assert_even_epoch, simulate_epoch
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -91,6 +91,41 @@ def test_a_pass_resumes_from_every_step_and_on_other_ranks_without_padding():
     rest = [stream(queue) for queue in second]
     assert list(map(len, rest)) == [3, 2, 2]
     assert Counter(itertools.chain(done, *rest)) == Counter(stream(evaluation([3, 4, 4])))
+
+
+class ByIndex(Queue):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+# A subclass is read by a stock loader, which ends the pass while it fills a short last batch.
+@pytest.mark.parametrize(("kind", "batch_size"), [(Queue, 1), (Queue, 2), (Queue, 3), (ByIndex, 1)])
+@pytest.mark.parametrize("by_subjects", [False, True])
+def test_any_ranks_state_resumes_every_rank_at_every_step(kind, batch_size, by_subjects):
+    subjects = make_subjects([2, 6, 1, 1, 3])
+
+    def make(rank):
+        split = (
+            {"subject_sampler": ShardSampler(subjects, 3, rank, pad=False)}
+            if by_subjects
+            else {"shard": World(rank, 3)}
+        )
+        return SubjectsLoader(kind(subjects, 5, 1, tio.UniformSampler(4), evaluation=True, **split), batch_size)
+
+    wholes = [stream(make(rank)) for rank in range(3)]
+    for saver, rank in itertools.product(range(3), repeat=2):
+        for steps, _ in enumerate(loader := make(saver), 1):
+            (resumed := make(rank)).load_state_dict(saved(loader))
+            is_over = steps == max(map(len, wholes))
+            assert stream(resumed, 2) == (wholes[rank] if is_over else wholes[rank][steps:]) + wholes[rank]
+        assert (saved(loader)["epoch"], saved(loader)["delivered"]) == (1, 0)
+
+
+def test_the_cursor_goes_on_into_the_next_pass_from_a_state_past_this_ranks_end():
+    first, second = (evaluation([3], shard=World(rank, 2)) for rank in range(2))
+    next(iter(first))
+    second.load_state_dict(saved(first))
+    assert [frozen(second[0])] == stream(evaluation([3], shard=World(1, 2)))
 
 
 def test_drop_last_is_announced_and_fails_the_assertion():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from patchq import system
 from patchq.adapter import Subject
@@ -63,7 +64,7 @@ class Engine:
         order, shard = self._subject_order(), self._queue.shard
         world = shard if isinstance(shard, World) else World.detect() if order is None else order.world()
         values = {name: getattr(self if name in _SET_BY_LOADER else self._queue, name) for name in _OTHER_ARGUMENTS}
-        parts = [*values.values(), world, *parts_of(self._queue.subjects_dataset)]
+        parts = [*values.values(), world, torch.get_default_dtype(), *parts_of(self._queue.subjects_dataset)]
         length, weights = self._queue.patches_per_epoch, weights_of(self._queue.subject_weights)
         shares = {"patches_per_epoch": length, "subject_weights": weights}
         if self._frozen is None or not _same(parts, self._frozen[0]):
@@ -145,6 +146,8 @@ class Engine:
             cursor, self._cursor = self._cursor, None
             if cursor is None or not cursor[0].is_under_way(self.setup(), self.clock()):
                 delivery = self.begin_pass(Batching(), is_cursor=True)
+                if not (delivery.is_under_way(self.setup(), self.clock()) or self.clock().current.at_start):
+                    delivery = self.begin_pass(Batching(), is_cursor=True)  # A longer rank's state was loaded.
                 if not delivery.is_under_way(self.setup(), self.clock()):
                     epoch = self.clock().current.epoch
                     raise ArgumentError(f"Epoch {epoch} has no patches on this rank, so there is no next one.")

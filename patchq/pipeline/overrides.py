@@ -62,7 +62,7 @@ def by_index(queue: Any, indices: Callable[[], range], begin: Callable[[bool], D
             left = indices()
         given += 1
         yield item
-    supply.finish()
+    supply.finish(was_empty=not given)
 
 
 def supply_for(queue: object) -> _Supply | None:
@@ -87,6 +87,7 @@ class _Supply:
                 raise ArgumentError("The epoch has no patches on this rank, so there is no next one.")
         return patch
 
-    def finish(self) -> None:
-        if self._delivery is not None:
-            self._delivery.finish()
+    def finish(self, *, was_empty: bool) -> None:
+        """End the pass. One that had no patch to give ends too, or a state loaded at its end would never be left."""
+        if (delivery := self._begin(False) if was_empty else self._delivery) is not None:
+            delivery.finish()

@@ -38,6 +38,9 @@ class Passes:
     def state(self, setup: Setup) -> dict[str, Any]:
         """The position that has been reached, under the settings that it was reached under."""
         position, pass_ = self.clock.reached, self.clock.under_way
+        if pass_ is not None and pass_.complete and not pass_.exhausted and pass_.batch_size and pass_.terms:
+            steps = -(-pass_.served // pass_.batch_size)  # This rank has finished, and others may not have.
+            position = pass_.terms.job_position(pass_.start, steps, pass_.batch_size) or position
         if position.at_start:
             return resume.state_at_start(setup, position, self.clock.rounds_before).to_dict()
         terms = self._loaded if pass_ is None else pass_.terms

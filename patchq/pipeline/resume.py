@@ -15,6 +15,7 @@ from patchq.pipeline.setup import Setup
 from patchq.plan.planner import Planner
 from patchq.plan.position import Position
 from patchq.plan.state import State, require_same
+from patchq.plan.world import World
 
 Warn = Callable[[str], None]
 
@@ -35,6 +36,15 @@ class Terms:
         subjects = None if planner.predictable else self.schedule.plan().subjects
         rank, weights = planner.world.rank, _weights_in(planner)
         return State(position, planner.seed, rank, self.dataset(), self._settings, subjects, weights=weights)
+
+    def job_position(self, start: Position, steps: int, batch_size: int) -> Position | None:
+        """Return where an evaluation stands after so many steps, if any rank has patches left then."""
+        planner, position = self.planner, start.after(steps * batch_size)
+        if not (planner.evaluation and planner.splits):
+            return None
+        first_rank = dataclasses.replace(planner, world=World(0, planner.world.size))  # Under shard it has the most.
+        lengths = [first_rank.schedule(start).length] if planner.shard else planner.rank_lengths(start.keyed_epoch)
+        return position if position.delivered < max(lengths) else None
 
     def dataset(self) -> dict[str, Any]:
         """What a state must agree on about the dataset. A fixed list of indices is part of it."""
@@ -98,6 +108,7 @@ def admit(setup: Setup, state: State, warn: Warn) -> None:
     if order is not None:
         recorded = own and state.subjects is not None
         order.drawn = {position.keyed_epoch: np.array(state.subjects, np.int64)} if recorded else {}
+        order.drawn_for = state.seed, planner.world.rank
         if (position.epoch or not position.at_start) and (generators := order.own_generators()):
             warn(
                 f"A state does not hold {', '.join(generators)}, so the epochs that begin from here will not be the "

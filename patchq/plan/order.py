@@ -32,6 +32,9 @@ _RANDOM = tuple(kind.__iter__ for kind in (RandomSampler, SubsetRandomSampler, W
 class SubjectOrder:
     """Draws a subject sampler once an epoch."""
 
+    drawn_for: tuple[int, int] | None = None
+    """The seed and the rank that `drawn` was drawn for. A released pickle does not say."""
+
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
         kind = type(sampler)
@@ -105,6 +108,9 @@ class SubjectOrder:
         elif self.predictable:
             indices = _integers(self._at(epoch) if self.splits else self.sampler)
         else:
+            if self.drawn_for not in (None, (seed, rank)):
+                self.drawn = {}
+            self.drawn_for = seed, rank
             if epoch not in self.drawn:
                 self.announce(epoch)
                 self.drawn = {**dict(list(self.drawn.items())[-1:]), epoch: self._draw_anew(epoch, seed, rank)}
