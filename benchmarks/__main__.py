@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.race import Runner, race
-from benchmarks.workloads import WORKLOADS, volumes
+from benchmarks.workloads import QUICK, WORKLOADS, volumes
 
 MIB = 1 << 20
 COLUMNS = {
@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="keep the volumes here, on a real disk, for the next run")
     parser.add_argument("--only", action="append", default=[], metavar="CONTESTANT")
     parser.add_argument("--against", action="append", default=[], metavar="COMMIT", help="run its patchq too")
+    parser.add_argument("--quick", action="store_true", help="the main workloads, each against its first peer")
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
@@ -123,8 +124,9 @@ def main() -> None:
         data = args.data or Path(temporary)
         for commit in args.against:
             unpack(commit, data)
-        for name in args.workloads or WORKLOADS:
-            run(name, data, args.only, args.against)
+        for name in args.workloads or (QUICK if args.quick else WORKLOADS):
+            only = args.only or (list(WORKLOADS[name].contestants[:2]) if args.quick else [])
+            run(name, data, only, args.against)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ Epoch = Callable[[], Iterable[torch.Tensor]]
 
 
 def torchio_parts(pairs: Pairs, work: Workload) -> tuple[list, list, list, tio.data.PatchSampler]:
-    subjects = [tio.Subject(image=tio.ScalarImage(image), label=tio.LabelMap(label)) for image, label in pairs]
+    files = [([image] * work.channels if work.channels > 1 else image, label) for image, label in pairs]
+    subjects = [tio.Subject(image=tio.ScalarImage(image), label=tio.LabelMap(label)) for image, label in files]
     steps = {
         "flip": tio.RandomFlip((0, 1, 2)),
         "affine": tio.RandomAffine(0.1, 10),
@@ -82,6 +83,7 @@ def with_patchq(pairs: Pairs, work: Workload, workers: int, scratch: Path, stage
     loader = patchq.SubjectsLoader(
         patchq.Queue(dataset, work.max_length, work.per_volume, sampler, num_workers=workers, **options, **more),
         work.batch,
+        pin_memory=work.pinned,
     )
     return lambda: (batch["image"][tio.DATA] for batch in loader)
 

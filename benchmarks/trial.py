@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import psutil
+import torch
 
 from benchmarks.contestants import CONTESTANTS, Epoch, nnunet_preprocess
 from benchmarks.memory import family
+from benchmarks.pinning import copying_for_pinning
 from benchmarks.workloads import WORKLOADS, Workload, volumes
 
 WAIT_SECONDS = 12
@@ -45,7 +47,7 @@ def run_epoch(epoch: Epoch, work: Workload) -> Timing:
     waits, cpu = [], [time.process_time()]
     for images in epoch():
         waits.append(time.perf_counter() - asked)
-        assert tuple(images.shape) == (work.batch, 1, *work.patch)
+        assert tuple(images.shape) == (work.batch, work.channels, *work.patch)
         if work.step:
             time.sleep(work.step)
         cpu.append(time.process_time())
@@ -149,7 +151,8 @@ def main(name: str, contestant: str, workers: str, data: str, folder: str, laps:
 
     if laps:
         run_laps(make, work, scratch, laps)
-    result = cold(make, work, scratch) if work.evict else waits(make, work)
+    with copying_for_pinning() if work.pinned and not torch.cuda.is_available() else contextlib.nullcontext():
+        result = cold(make, work, scratch) if work.evict else waits(make, work)
     print(json.dumps(result | {"disk": disk_use(scratch)}), flush=True)
     leave()
 

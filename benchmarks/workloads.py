@@ -28,6 +28,10 @@ class Workload:
     """Resample after normalising, which makes nearly every value distinct."""
     patch: tuple[int, int, int] = (96, 96, 96)
     batch: int = 2
+    channels: int = 1
+    """The image is its file this many times over."""
+    pinned: bool = False
+    """Ask for pinned batches. Without a GPU, a plain copy stands for the pinning."""
     evict: bool = False
     """Drop the cache's files from the page cache before each epoch."""
     step: float = 0
@@ -91,10 +95,13 @@ WORKLOADS = {
     "compressed-resampled": Workload(PACKED, subjects=4, preprocess=True, resampled=True),
     "waits-files": Workload(("patchq", "tio.Queue"), step=0.1),
     "waits-cached": Workload(("patchq",), preprocess=True, patch=(128, 128, 128), step=0.05),
+    "waits-pinned": Workload(("patchq",), preprocess=True, patch=(128, 128, 128), step=0.05, channels=4, pinned=True),
     "waits-augment": Workload(("patchq",), preprocess=True, augment=("flip", "affine", "noise"), step=0.06),
     "waits-cold": Workload(("patchq",), zoom=2, preprocess=True, evict=True, step=0.1),
     "waits-slices": Workload(("patchq",), preprocess=True, patch=(160, 160, 1), batch=64, step=0.05),
 }
+QUICK = ("plain", "label", "cached", "large", "augment", "dropin", "compressed", "waits-cached", "waits-pinned")
+"""With the first peer of each alone, they take about a quarter of an hour."""
 
 
 def volumes(folder: Path, workload: Workload) -> list[tuple[Path, Path]]:

@@ -94,6 +94,7 @@ def main() -> None:
     if gpus:
         torch.cuda.set_device(device)
     join_the_job("nccl" if gpus else "gloo")
+    say(f"rank {dist.get_rank()} trains on {device}" + (f" ({torch.cuda.get_device_name()})" if gpus else ""))
     torch.manual_seed(args.seed)
 
     subjects = load_subjects(args.data)

@@ -18,7 +18,7 @@ from patchq.pipeline import callers
 from patchq.pipeline.batcher import collate
 from patchq.pipeline.chain import Batch, Batching
 from patchq.pipeline.delivery import one_by_one
-from patchq.pipeline.device import Mover, one_ahead, pinned, pinning_device
+from patchq.pipeline.device import Mover, on_a_thread, one_ahead, pinned, pinning_device
 from patchq.queue import Queue, engine_of
 
 
@@ -53,7 +53,7 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         batch_sampler: Refused likewise.
         num_workers: Goes to a queue that has none.
         collate_fn: Makes a batch from a list of subjects, in the trainer's process.
-        pin_memory: Deliver batches in pinned memory.
+        pin_memory: Deliver batches in pinned memory. With workers, a helper thread copies them there.
         drop_last: Leave out an epoch's last batch if it is short.
         timeout: Goes to a queue that has none.
         worker_init_fn: Called with its number in each of the queue's workers, unless the queue has one already.
@@ -167,16 +167,22 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         stacked = self.batch_size is not None and not own_collation
         batching = Batching(self.batch_size or 1, self.drop_last, stacked, pinned_for if stacked else None)
 
+        mover = None if self.device is None else Mover(self.device)
+        send, has_workers = functools.partial(_send, pinned_for, mover), engine_of(queue).setup().workers > 0
+
         def stages(batches: Iterator[Batch]) -> Iterator[Batch]:
             if self.batch_size is None:
                 batches = one_by_one(batches)
             if own_collation:
                 batches = _each(self.collate_fn, batches)
-            if pinned_for is not None:
-                batches = _each(functools.partial(pinned, device=pinned_for), batches)
-            if self.device is not None:
-                mover = Mover(self.device)
-                batches = _each(mover.receive, one_ahead(_each(mover.send, batches)))
+            if pinned_for is not None and has_workers:
+                batches = on_a_thread(send, batches)
+            elif mover is not None:
+                batches = one_ahead(_each(send, batches))
+            elif pinned_for is not None:
+                batches = _each(send, batches)
+            if mover is not None:
+                batches = _each(mover.receive, batches)
             return batches
 
         yield from engine_of(queue).begin_pass(batching).hand_over(stages)
@@ -196,8 +202,8 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         # With a generator of its own, a loader draws nothing from the trainer's.
         options: dict[str, Any] = {"drop_last": self.drop_last, "generator": torch.Generator()}
         for batch in DataLoader(queue, self.batch_size, collate_fn=collate_fn, **options):
-            batch = batch if pinned_for is None else pinned(batch, pinned_for)
-            yield batch if mover is None else mover.receive(mover.send(batch))
+            batch = _send(pinned_for, mover, batch)
+            yield batch if mover is None else mover.receive(batch)
 
     def _pinning_device(self) -> torch.device | None:
         if self.pin_memory and not torch.cuda.is_available():
@@ -225,6 +231,12 @@ def _pass_on(
     engine.batch_size = max(engine.batch_size, batch_size)
     if prefetch_factor is not None:
         engine.prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
+
+
+def _send(pinned_for: torch.device | None, mover: Mover | None, batch: Any) -> Any:
+    """Pin a batch and start its copy to the device, as far as each is wanted."""
+    batch = batch if pinned_for is None else pinned(batch, pinned_for)
+    return batch if mover is None else mover.send(batch)
 
 
 def _each(convert: Callable[[Any], Any], batches: Iterator[Batch]) -> Iterator[Batch]:

@@ -1,7 +1,9 @@
-"""`device=` and `pin_memory`. The meta device stands for a GPU where there is none."""
+"""`device=` and `pin_memory`. The meta device stands for a GPU here, and test_cuda.py has a real one."""
 
 import collections
+import contextlib
 import dataclasses
+import threading
 import types
 from collections.abc import Mapping
 
@@ -9,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 import torchio as tio
-from helpers import frozen, make_queue, make_subjects, stream
+from helpers import eventually, frozen, make_queue, make_subjects, needs_cuda, stream
 
+from benchmarks.pinning import copying_for_pinning
 from patchq import SubjectError, SubjectsLoader
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["meta", pytest.param("cuda", marks=cuda)]
+DEVICES = ["meta", pytest.param("cuda", marks=needs_cuda)]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -108,30 +110,59 @@ def test_pin_memory_without_cuda_warns_and_goes_on():
         assert stream(SubjectsLoader(make_queue(), 4, pin_memory=True)) == stream(SubjectsLoader(make_queue(), 4))
 
 
-@cuda
-def test_batches_are_pinned(workers):
-    batches = list(SubjectsLoader(make_queue(num_workers=workers), 4, pin_memory=True))
-    assert all(batch["image"]["data"].is_pinned() for batch in batches)
-    assert stream(batches) == stream(SubjectsLoader(make_queue(), 4))
+class Witness:
+    """Notes the thread that pins it."""
+
+    def pin_memory(self):
+        self.thread = threading.current_thread()
+        return self
 
 
-@cuda
-def test_batches_arrive_on_the_gpu_after_cuda_has_started(workers):
-    torch.ones(1, device="cuda")
-    batches = list(SubjectsLoader(make_queue(num_workers=workers), 4, device="cuda"))
-    for batch, expected in zip(batches, SubjectsLoader(make_queue(), 4), strict=True):
-        assert batch["image"]["data"].is_cuda
-        assert frozen(batch["image"]["data"].cpu()) == frozen(expected["image"]["data"])
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_with_workers_a_helper_thread_pins_the_next_batch_while_the_trainer_works(device):
+    witnesses = []
+
+    def collate(patches):
+        witnesses.append(Witness())
+        return witnesses[-1], patches[0]["location"]
+
+    with copying_for_pinning():
+        loader = SubjectsLoader(make_queue(num_workers=2), 4, collate_fn=collate, pin_memory=True, device=device)
+        batches = iter(loader)
+        assert next(batches)[0] is witnesses[0]
+        eventually(lambda: hasattr(witnesses[1], "thread"))
+        assert loader.state_dict()["delivered"] == 4 and [witness for witness, _ in batches] == witnesses[1:]
+    (helper,) = {witness.thread for witness in witnesses}
+    assert helper is not threading.main_thread()
+    eventually(lambda: not helper.is_alive())
 
 
-@cuda
-def test_later_epochs_reserve_no_more_gpu_memory():
-    loader = SubjectsLoader(
-        make_queue(make_subjects(4, shape=(70,) * 3), sampler=tio.UniformSampler(64)), device="cuda"
-    )
-    reserved = []
-    for _ in range(12):
-        for _ in loader:
-            torch.cuda.synchronize()
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] == reserved[2]
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_pinned_batches_are_the_plain_ones_and_an_error_waits_for_its_turn(batch_size):
+    def make(**options):
+        subjects = make_subjects(4, shape=(30, 30, 30)) + make_subjects(1, shape=(3, 3, 3))
+        order = {"shuffle_subjects": False, "shuffle_patches": False}
+        return SubjectsLoader(make_queue(subjects, sampler=tio.UniformSampler(26), **order), batch_size, **options)
+
+    def until_the_error(loader):
+        served = []
+        with pytest.raises(SubjectError, match="Subject 4"):
+            served.extend(frozen(batch["image"]["data"]) for batch in loader)
+        return served, loader.state_dict()["delivered"]
+
+    plain = until_the_error(make())
+    with copying_for_pinning():
+        assert until_the_error(make(num_workers=2, pin_memory=True)) == plain and plain[1] == 12
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_tensor_that_cannot_be_pinned_is_still_moved(device, workers):
+    def collate(patches):
+        row = patches[0]["location"]
+        return row.expand(5, 6), row.to_sparse(), row.to(device), row
+
+    with copying_for_pinning() if device == "meta" else contextlib.nullcontext():
+        loader = SubjectsLoader(make_queue(num_workers=workers), collate_fn=collate, pin_memory=True, device=device)
+        *others, row = next(iter(loader))
+    assert [(one.device.type, one.shape[-1]) for one in (*others, row)] == [(device, 6)] * 4
+    assert device == "meta" or all((one.to_dense() == row).all() for one in others)

@@ -19,6 +19,7 @@ from helpers import (
     frozen,
     make_queue,
     make_subjects,
+    needs_cuda,
     python,
     running,
     stream,
@@ -28,6 +29,8 @@ from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from patchq import World, load_subjects
+
+pytestmark = pytest.mark.slow
 
 JOBS = ROOT / "tests/jobs"
 UNEVEN = dict(enumerate([1, 2, 3, 4, 5, 6, 7, 20]))
@@ -80,6 +83,27 @@ def check_ddp_job(folder, ranks):
 def test_ranks_serve_and_open_only_their_own_subjects(folder):
     python(*torchrun_arguments(3), JOBS / "ddp.py", folder)
     assert check_ddp_job(folder, 3)["sampler"][0][0]["lengths"] == [4, 16]
+
+
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=needs_cuda)])
+def test_each_rank_trains_on_its_own_device(tmp_path, backend):
+    make_subjects(8, tmp_path, (33, 33, 32))  # The first 10,000 voxels tell the subject, and a patch starts there.
+    ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 2
+    python(*torchrun_arguments(ranks), JOBS / "devices.py", tmp_path, backend, env={"NCCL_SOCKET_IFNAME": "lo"})
+    by_rank = records(tmp_path, ranks)[backend]
+    for epoch in range(2):
+        assert sum((subjects_in(own, epoch) for own in by_rank), Counter()) == UNEVEN
+        wanted = [[f"cuda:{rank}" if backend == "nccl" else "cpu"] for rank in range(ranks)]
+        assert [own[epoch]["devices"] for own in by_rank] == wanted
+        assert all(own[epoch]["weights"] == by_rank[0][epoch]["weights"] for own in by_rank)
+    assert by_rank[0][0]["weights"] != by_rank[0][1]["weights"]
+
+
+def test_the_lightning_recipe_logs_the_mean_over_all_patches_on_two_ranks(tmp_path):
+    python(*torchrun_arguments(2), JOBS / "recipe.py", tmp_path, env=CPU, cwd=ROOT)
+    for own in records(tmp_path, 2)["recipe"]:
+        assert own[0]["logged"] == pytest.approx(own[0]["mean"])
+    assert [own[0]["patches"] for own in records(tmp_path, 2)["recipe"]] == [8, 7]
 
 
 def test_two_agents_train_together(folder):
@@ -159,6 +183,7 @@ def test_the_example_learns_resumes_and_writes_the_labels_that_it_scored(tmp_pat
     first, second = run(1), run(2, "--steps", 2, "--predict", "out")
     (start, learnt), (loaded, last) = (list(map(float, re.findall(r"Dice ([\d.]+)", text))) for text in (first, second))
     shares = [json.loads(share) for share in re.findall(r"epoch 0: 20 steps, subjects (\[.*\])", first)]
+    assert sorted(re.findall(r"rank (\d) trains on cpu", first)) == ["0", "1"]
     assert loaded == learnt > start + 0.3 and sorted(itertools.chain(*shares)) == list(range(10))
     assert "begins again" in second and re.findall(r"epoch (\d): 2 steps", second) == ["1", "1"]
 

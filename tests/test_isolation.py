@@ -13,7 +13,7 @@ import pytest
 import SimpleITK as sitk
 import torch
 import torchio as tio
-from helpers import make_queue, make_subjects, stream
+from helpers import make_queue, make_subjects, needs_cuda, stream
 from scipy import stats
 
 RNG = np.random.default_rng(0)
@@ -207,7 +207,7 @@ def test_accelerators_are_not_reseeded(monkeypatch):
     assert seeds == [7]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@needs_cuda
 def test_cudas_generator_goes_on_as_it_would_have():
     state = torch.cuda.get_rng_state()
     list(make_queue(transform=tio.RandomNoise()))

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import torchio as tio
+from helpers import needs_cuda
 from hypothesis import given
 from hypothesis import strategies as st
 from predictions import assert_chosen_from, blend, neighbourly, predicted, scan
@@ -17,7 +18,6 @@ from patchq.inference import predictor, regrid
 from patchq.inference.outputs import Labels
 
 pytestmark = pytest.mark.usefixtures("one_thread")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def triples(lowest, highest):

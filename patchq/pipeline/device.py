@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
+
+from patchq.pipeline.chain import Batch
 
 T = TypeVar("T")
 
@@ -24,6 +28,17 @@ def one_ahead(items: Iterable[T]) -> Iterator[T]:
     yield from waiting
 
 
+def on_a_thread(convert: Callable[[Any], Any], batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Convert each batch on a helper thread, while the trainer works on the batch before."""
+    # As in torch's own loader: with more threads, a copy would take every core.
+    helper = ThreadPoolExecutor(1, "patchq-pinning", torch.set_num_threads, (1,))
+    try:
+        for converting in one_ahead(helper.submit(batch.converted, convert) for batch in batches):
+            yield converting.result()
+    finally:
+        helper.shutdown(wait=False)  # The garbage collector may run this on the helper itself.
+
+
 def pinning_device(device: torch.device | None) -> torch.device:
     """The CUDA device to pin memory under, so that no rank starts a context on another rank's GPU."""
     if device is not None and device.type == "cuda" and device.index is not None:
@@ -32,40 +47,51 @@ def pinning_device(device: torch.device | None) -> torch.device:
 
 
 def pinned(batch: Any, device: torch.device) -> Any:
+    """Return the batch in pinned memory. A tensor that cannot be pinned stays as it is."""
+
+    def pin(tensor: torch.Tensor) -> torch.Tensor:
+        with contextlib.suppress(RuntimeError):  # It is on a GPU already, or is expanded, or pinned memory is used up.
+            return tensor.pin_memory()
+        return tensor
+
     with torch.cuda.device(device):
-        return _converted(batch, torch.Tensor.pin_memory, "pin_memory", lambda thing: thing.pin_memory())
+        return _converted(batch, pin, "pin_memory", lambda thing: thing.pin_memory())
 
 
 class Mover:
-    """Starts a batch's copy in `send`, and makes the trainer's stream wait for it in `receive`.
+    """Starts the copy of a batch's pinned tensors in `send`, and makes the trainer's stream wait for it in `receive`.
 
-    An object with its own `to` is moved in `receive`, on the trainer's stream, since its tensors cannot be seen.
+    All else is moved in `receive`, on the trainer's thread and stream: any other tensor, since that stream may still be
+    computing it, and an object with its own `to`, since its tensors cannot be seen.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = pinning_device(device) if device.type == "cuda" else device
 
-    def send(self, batch: Any) -> tuple[Any, Any]:
+    def send(self, batch: Any) -> tuple[Any, Any, list[torch.Tensor]]:
+        """Return the batch, the event that marks the end of its copies, and those copies. Any thread may call this."""
         if self._device.type != "cuda":
-            return _converted(batch, lambda tensor: tensor.to(self._device), "to"), None
+            return batch, None, []
+        copies = []
+
+        def start_copy(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout is not torch.strided or not (tensor.is_cpu and tensor.is_pinned()):
+                return tensor
+            copies.append(tensor.to(self._device, non_blocking=True))
+            return copies[-1]
+
         # Leaving a stream goes back to the device that was current, and would start a context on GPU 0.
         with torch.cuda.device(self._device), torch.cuda.stream(stream := _copy_stream(self._device)):
-            moved = _converted(batch, lambda tensor: tensor.to(self._device, non_blocking=True), "to")
-            return moved, stream.record_event()
+            return _converted(batch, start_copy, "to"), stream.record_event(), copies
 
-    def receive(self, sent: tuple[Any, Any]) -> Any:
-        batch, copied = sent
-        if copied is None:
-            return _converted(batch, lambda tensor: tensor, "to", self._by_its_own_method)
-        with torch.cuda.device(self._device):
-            stream = torch.cuda.current_stream()
+    def receive(self, sent: tuple[Any, Any, list[torch.Tensor]]) -> Any:
+        batch, copied, copies = sent
+        if copied is not None:
+            stream = torch.cuda.current_stream(self._device)
             stream.wait_event(copied)
-
-            def keep(tensor: torch.Tensor) -> torch.Tensor:
+            for tensor in copies:
                 tensor.record_stream(stream)  # Or the copy stream could reuse its memory while it is still read.
-                return tensor
-
-            return _converted(batch, keep, "to", self._by_its_own_method)
+        return _converted(batch, lambda tensor: tensor.to(self._device), "to", self._by_its_own_method)
 
     def _by_its_own_method(self, thing: Any) -> Any:
         try:

@@ -1,12 +1,15 @@
 """What the distributed jobs share. Each takes a folder, and writes one JSON line a record for each rank."""
 
 import json
+import multiprocessing
 import sys
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
 import torchio as tio
+
+multiprocessing.set_start_method("fork")  # The jobs give workers local functions, and have no main guard.
 
 FOLDER = Path(sys.argv[1])
 UNEVEN = [1, 2, 3, 4, 5, 6, 7, 20]
