@@ -3,7 +3,10 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+# For `make compat`, whose environments come from conda-forge. mamba and conda work too.
+CONDA ?= micromamba
+
+.PHONY: demo test test-quick lint compat compat-oldest compat-newest benchmark benchmark-quick
 
 demo: .venv/.installed
 	$(BIN)/torchrun --nproc-per-node $$($(BIN)/python -c 'import torch; print(min(2, torch.cuda.device_count()) or 2)') \
@@ -11,6 +14,14 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-quick: .venv/.installed-dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+compat: compat-oldest compat-newest
+
+compat-oldest compat-newest: compat-%: .compat/%/.installed
+	.compat/$*/bin/python -m pytest -q -n 2 --dist worksteal $(COMPAT_TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -20,6 +31,19 @@ lint: .venv/.installed-dev
 
 benchmark: .venv/.installed-peers
 	$(BIN)/python -m benchmarks
+
+benchmark-quick: .venv/.installed-peers
+	$(BIN)/python -m benchmarks --quick
+
+COMPAT_TESTS := examples tests/test_systems.py tests/test_stalls.py tests/test_released.py
+FROM_CONDA.oldest := python=3.10 pytorch-cpu=2.1 "numpy<2"
+FROM_CONDA.newest := python=3.14 pytorch-cpu
+FROM_PIP.oldest := torchio==0.20.0 "numpy<2"
+
+.compat/%/.installed: pyproject.toml
+	test -d .compat/$*/conda-meta || $(CONDA) create -q -y -p "$(CURDIR)/.compat/$*" -c conda-forge pip $(FROM_CONDA.$*)
+	.compat/$*/bin/python -m pip install -q -e ".[test]" $(FROM_PIP.$*)
+	touch $@
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

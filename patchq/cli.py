@@ -2,9 +2,11 @@
 
 import contextlib
 import enum
+import io
 import json
 import math
 import re
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -54,6 +56,13 @@ class Missing(str, enum.Enum):
 
     error = "raise"
     zeros = "zeros"
+
+
+@app.callback()
+def _escape_what_cannot_be_printed() -> None:
+    # On Windows, output that goes to a file is in a code page, which may lack a letter of a file's name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()

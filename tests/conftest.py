@@ -29,7 +29,7 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=[0, 2], ids=["in-process", "workers"])
+@pytest.fixture(params=[0, pytest.param(2, marks=pytest.mark.slow)], ids=["in-process", "workers"])
 def workers(request):
     return request.param
 

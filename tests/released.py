@@ -45,10 +45,18 @@ def environment():
 
 
 def digest(items):
-    """A digest of every bit, and one without the patches' histories, whose arguments vary with TorchIO's version."""
+    """A digest of every bit, and one without what varies with TorchIO's version."""
     whole = [frozen(item) for item in items]
-    parts = {"whole": whole, "portable": [item[:2] for item in whole]}
+    parts = {"whole": whole, "portable": list(map(_without_torchios_habits, whole))}
     return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:24] for name, part in parts.items()}
+
+
+def _without_torchios_habits(item):
+    """The arguments in a history vary, and so does whether a crop keeps an image's own item, "site"."""
+    kind, items, _ = item
+    return kind, [
+        (key, [row for row in value[1] if row[0] != "site"] if key == "image" else value) for key, value in items
+    ]
 
 
 def portable(facts):
@@ -225,7 +233,8 @@ def cached_queue(name, folder):
 def from_cache(name, folder, versions):
     """An epoch from a copy of a cache that was written under these versions, and how many of its entries it used."""
     with contextlib.ExitStack() as stack:
-        for library in LIBRARIES:
+        # TorchIO's version stays, since it also decides which of its code is called.
+        for library in (name for name in LIBRARIES[1:] if versions[name] != environment()[name]):
             stack.enter_context(mock.patch(f"{library}.__version__", versions[library]))
         copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cache")
         patches = list(queue := cached_queue(name, shutil.copytree(folder, copy)))

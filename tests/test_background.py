@@ -2,11 +2,13 @@
 
 import collections
 import ctypes
+import errno
 import gc
 import itertools
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -50,6 +52,35 @@ def test_whole_epochs_can_be_held_even_after_the_queue_has_closed(tmp_path, batc
     assert len(shared_blocks()) == len(held) and psutil.Process().num_fds() <= descriptors
     del held
     assert not shared_blocks()
+
+
+@pytest.mark.parametrize("batch_size", [None, 4, 40])
+@pytest.mark.parametrize("side", [42, 24], ids=["large labels", "small labels"])
+def test_keeping_the_labels_keeps_no_image(batch_size, side):
+    subjects = make_subjects(8, shape=(44, 44, 44))
+    for subject in subjects:
+        subject.image.set_data(subject.image.data.double().repeat(2, 1, 1, 1))
+
+    def labels(workers):
+        with (loader := make_loader(workers, batch_size, subjects, sampler=tio.UniformSampler(side))).dataset:
+            return [batch["label"]["data"] for batch in loader]
+
+    kept = labels(2)
+    maps = [line.split()[0] for line in Path("/proc/self/maps").read_text().splitlines() if "patchq-block" in line]
+    mapped = sum(int(end, 16) - int(start, 16) for start, end in (span.split("-") for span in maps))
+    assert stream(kept) == stream(labels(0)) and mapped <= 2 * sum(label.nbytes for label in kept)
+
+
+def test_more_tensors_than_there_may_be_blocks_or_open_files_are_copied(monkeypatch):
+    def refuse_every_third(*arguments, calls=itertools.count(), send=socket.send_fds):  # noqa: B008
+        if not next(calls) % 3:
+            raise OSError(errno.ETOOMANYREFS, "Too many references")
+        return send(*arguments)
+
+    monkeypatch.setattr(blocks, "_MOST_IN_AN_ITEM", 3)
+    monkeypatch.setattr(socket, "send_fds", refuse_every_third)
+    loaders = [SubjectsLoader(make_loader(workers).dataset, 7, collate_fn=list) for workers in (2, 0)]
+    assert stream(list(loaders[0])) == stream(loaders[1])
 
 
 def test_past_the_limit_on_maps_held_batches_are_copies(monkeypatch):

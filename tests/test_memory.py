@@ -9,6 +9,8 @@ from helpers import AFFINE, ROOT, frozen, make_queue, make_subjects, python
 
 from patchq import SubjectsLoader
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

@@ -20,6 +20,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from patchq import StateError, SubjectsLoader
 
+pytestmark = pytest.mark.slow
+
 SUBJECTS, BATCH = 4, 2
 ARGUMENTS = {"max_length": (5, 8), "samples_per_volume": (3, 2), "shuffle_patches": (True, False)}
 

@@ -16,6 +16,8 @@ from torch.utils.data import get_worker_info
 from patchq import SubjectError, SubjectsLoader, WorkerError
 from patchq.workers import starting
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_command_gets_the_signals_that_the_trainer_handles(number):

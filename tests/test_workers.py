@@ -30,6 +30,8 @@ from patchq import ArgumentError, SubjectError, WorkerError, machine
 from patchq.pipeline import memory
 from patchq.workers import pool
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_the_stream_is_the_same_under_every_start_method(tmp_path, method):
