@@ -46,7 +46,7 @@ class Queue(IterableDataset[Subject]):
         samples_per_volume: Patches from each subject that has no `num_samples`.
         sampler: Any TorchIO patch sampler, a subclass, or a `ForegroundSampler`.
         subject_sampler: This rank's dataset indices: any iterable with a length, such as a `DistributedSampler`.
-        num_workers: Worker processes. With 0 the trainer makes the patches.
+        num_workers: Worker processes. With 0, and on Windows, the trainer makes the patches.
         shuffle_subjects: By default true, unless there is a subject sampler.
         shuffle_patches: Mix the buffer. False serves patches in subject order.
         start_background: Accepted for TorchIO's sake. Workers start with the first patch, when the epoch is known.
@@ -64,7 +64,7 @@ class Queue(IterableDataset[Subject]):
         cache_compression: Keep those volumes in compressed blocks, without loss. It saves disk, and costs time.
         patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
         on_error: Whether to "raise" when a subject fails, or to "skip" it and let others fill its places.
-        timeout: Seconds that a worker may take to start, or for one subject.
+        timeout: Seconds that a worker may take to start or for one subject, and that making one batch may take.
         multiprocessing_context: "fork", "forkserver", "spawn" or a context. By default Python's.
 
     Raises:
@@ -299,7 +299,7 @@ class Queue(IterableDataset[Subject]):
         self._patchq.forget()
 
     def close(self) -> None:
-        """End the workers and empty the buffer. A later pass starts them again."""
+        """End the workers and empty the buffer. The next batch starts them again. A signal handler may call this."""
         with self._patchq.passes.lock:
             self._patchq.passes.server.close()
 
