@@ -54,6 +54,7 @@ CAUSES = {
 
 @pytest.mark.parametrize("label_first", [False, True])
 @pytest.mark.parametrize(("image_affine", "label", "label_affine", "cause"), CAUSES.values(), ids=CAUSES)
+@pytest.mark.slow
 def test_each_mismatch_gets_its_cause_and_a_fix_that_keeps_the_label(
     tmp_path, image_affine, label, label_affine, cause, label_first
 ):

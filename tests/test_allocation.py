@@ -31,6 +31,7 @@ def make_loader(batch_size=2, **options):
     ],
     ids=["slice", "array", "detached", "storage", "dlpack"],
 )
+@pytest.mark.slow
 def test_memory_is_not_reused_while_any_view_of_it_lives(view, name):
     def contents(held):
         is_storage = isinstance(held, torch.UntypedStorage)

@@ -156,6 +156,7 @@ def test_other_interpolators_keep_the_meaning(image_interpolation):
     assert torch.equal(ours.label.data, expected.label.data)
 
 
+@pytest.mark.slow
 def test_no_parameters_make_it_read_outside_the_array(tmp_path):
     script = """
 import numpy as np, torch, torchio as tio
@@ -170,6 +171,7 @@ for shape in [(1, 1, 1), (2, 1, 3), (5, 4, 3)]:
     assert "Error" not in python("-c", script, env={"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)})
 
 
+@pytest.mark.slow
 def test_numba_is_imported_late_and_works_where_it_cannot_cache(tmp_path):
     shutil.copytree(ROOT / "patchq", tmp_path / "patchq", ignore=shutil.ignore_patterns("__pycache__"))
     (tmp_path / "patchq/transforms/__pycache__").touch()  # No user can make this folder now, root included.

@@ -43,6 +43,7 @@ def _no_blocks_left_over():
 
 @pytest.mark.parametrize("batch_size", [None, 3])
 @pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.slow
 def test_whole_epochs_can_be_held_even_after_the_queue_has_closed(tmp_path, batch_size, cached):
     subjects, descriptors = make_subjects(8, tmp_path, (30, 30, 30)), psutil.Process().num_fds()
     loader = make_loader(2, batch_size, subjects, cache_dir=tmp_path / "cache" if cached else None)
@@ -56,6 +57,7 @@ def test_whole_epochs_can_be_held_even_after_the_queue_has_closed(tmp_path, batc
 
 @pytest.mark.parametrize("batch_size", [None, 4, 40])
 @pytest.mark.parametrize("side", [42, 24], ids=["large labels", "small labels"])
+@pytest.mark.slow
 def test_keeping_the_labels_keeps_no_image(batch_size, side):
     subjects = make_subjects(8, shape=(44, 44, 44))
     for subject in subjects:
@@ -100,6 +102,7 @@ def test_past_the_limit_on_maps_held_batches_are_copies(monkeypatch):
     ],
     ids=["slice", "array", "detached", "storage", "dlpack"],
 )
+@pytest.mark.slow
 def test_memory_is_not_reused_while_any_view_of_it_lives(view):
     def contents(held):
         return bytes(held.tolist()[::997]) if isinstance(held, torch.UntypedStorage) else frozen(held)
@@ -162,6 +165,7 @@ def calls_in_the_trainer(loader):
 
 
 @pytest.mark.parametrize("options", [{}, {"patch_transform": tio.RandomFlip()}], ids=["cached", "augmented"])
+@pytest.mark.slow
 def test_the_trainer_does_no_work_for_each_patch(tmp_path, options):
     subjects = make_subjects(4, tmp_path)
     options = {"cache_dir": tmp_path / "cache", "num_workers": 2, "sampler": tio.LabelSampler(3), **options}
@@ -278,6 +282,7 @@ def test_a_sampler_may_reuse_a_tensor_from_patch_to_patch(workers):
         assert np.array_equal(patch.image.data, subjects[patch["index"]].image.data[:, i : i + 4, j : j + 4, k : k + 4])
 
 
+@pytest.mark.slow
 def test_shared_memory_is_memory_on_a_python_without_memfd_create():
     script = """
 import os; del os.memfd_create

@@ -66,6 +66,7 @@ def test_voxels_keep_their_dtype(folder, dtype, compression):
 
 @needs_scans
 @pytest.mark.parametrize("name", ["ct", "hippocampus"])
+@pytest.mark.slow
 def test_real_scans_give_the_same_stream(folder, name, compression):
     if name == "ct":
         subjects = [
@@ -184,6 +185,7 @@ def test_removing_entries_under_a_running_job_changes_nothing(subjects, folder, 
     assert got == stream(make_queue(subjects), 3)
 
 
+@pytest.mark.slow
 def test_maps_and_descriptors_stay_bounded(tmp_path, folder):
     process, queue = psutil.Process(), make_queue(make_subjects(300, tmp_path), 8, 1, cache_dir=folder)
     descriptors = process.num_fds()

@@ -135,6 +135,7 @@ SCRIPTS = {
 
 @pytest.mark.filterwarnings("error:The cache's key")
 @pytest.mark.parametrize("source", SCRIPTS.values(), ids=SCRIPTS)
+@pytest.mark.slow
 def test_an_edited_script_misses_and_an_unchanged_one_hits(subjects, folder, tmp_path, source):
     numbers = [2]
 
@@ -148,6 +149,7 @@ def digests(folder):
     return [from_script(source, 2, Path(folder)).parameters().digest for source in SCRIPTS.values()]
 
 
+@pytest.mark.slow
 def test_a_key_is_the_same_in_another_process(tmp_path):
     script = "import sys, test_cache_keys; print(test_cache_keys.digests(sys.argv[1]))"
     assert python("-c", script, tmp_path).splitlines()[-1] == str(digests(tmp_path))

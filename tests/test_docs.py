@@ -26,6 +26,7 @@ def test_a_pages_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     assert any(name in names for name in patchq.__all__)
 
 
+@pytest.mark.slow
 def test_the_readmes_code_runs_as_a_script_under_forkserver(tmp_path):
     (tmp_path / "data_samples").symlink_to(ROOT / "data_samples")
     block = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]

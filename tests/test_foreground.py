@@ -29,6 +29,7 @@ class Subclass(ForegroundSampler):
         ({1: 0}, [7, 300], {}),
     ],
 )
+@pytest.mark.slow
 def test_classes_are_drawn_by_weight_among_those_present(form, weights, ignored, shares):
     label, size = lesions(), np.array([4, 3, 2])
     room = np.array(label.shape[1:]) - size

@@ -80,6 +80,7 @@ def draws(queue):
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("place", ["transform", "patch_transform"])
 @pytest.mark.parametrize("make", DRAWS.values(), ids=DRAWS)
+@pytest.mark.slow
 def test_own_generators_give_distinct_draws_that_follow_the_seed(make, place):
     def drawn(**options):
         transform = tio.OneOf([tio.Lambda(abs)]), Holder(make())
@@ -129,6 +130,7 @@ def test_generators_that_were_seeded_alike_stay_in_step(workers):
     assert all(patch["a"] == patch["b"] != patch["c"] for patch in patches) and len({p["a"] for p in patches}) == 6
 
 
+@pytest.mark.slow
 def test_nested_monai_transforms_follow_the_seed_under_any_start_method():
     monai = pytest.importorskip("monai.transforms")
 

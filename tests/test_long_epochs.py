@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Skipping", "ignore:.*has a weigh
     delivered=st.integers(0, 30),
     skips=st.booleans(),
 )
+@pytest.mark.slow
 def test_a_long_epoch_is_served_as_a_listed_one_is(counts, length, is_weighted, shuffles, worlds, delivered, skips):
     subjects = make_subjects(counts)
     options = {"patches_per_epoch": length + 30 * skips, "shuffle_subjects": shuffles}

@@ -48,6 +48,7 @@ def test_each_subject_gives_exactly_its_count_within_the_bound(counts, max_lengt
 
 @settings(max_examples=15)
 @given(counts_lists, st.integers(1, 12), st.integers(1, 2), st.integers(1, 3))
+@pytest.mark.slow
 def test_workers_keep_the_counts_and_the_bound(counts, max_length, ranks, workers):
     check_exactly_once(counts, max_length, ranks, workers)
 

@@ -61,6 +61,7 @@ def test_the_rest_of_the_stream_is_bit_identical(case, batch_size, drop_last):
     assert_resumes_at_every_step(make)
 
 
+@pytest.mark.slow
 def test_resuming_does_not_depend_on_workers_or_the_cache(tmp_path):
     subjects = make_subjects(COUNTS, tmp_path)
     assert_resumes_at_every_step(
@@ -329,6 +330,7 @@ def picky(patch):
 
 @pytest.mark.filterwarnings("ignore:Skipping a subject")
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_resume_after_skips_in_mid_visit_is_the_unbroken_run(seed, workers):
     def make(**options):
         return make_queue(16, 10, 3, seed=seed, patch_transform=picky, on_error="skip", **options)

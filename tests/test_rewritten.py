@@ -41,6 +41,7 @@ def read_ahead(queue, log, visits):
 
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize("reader", [None, by_torchio, by_numpy])
+@pytest.mark.slow
 def test_what_was_read_ahead_is_dropped_if_its_file_has_changed(tmp_path, reader, cached):
     subjects, log = make_subjects(5, tmp_path), Log(tmp_path / "log")
     for index in range(5):
@@ -110,6 +111,7 @@ class RemovesItsFileLater:
 
 
 @pytest.mark.parametrize("step", [through_a_temporary_file, RemovesItsFileLater(), "x.nii beside x.nii.gz"])
+@pytest.mark.slow
 def test_what_was_read_ahead_is_kept_though_a_temporary_file_has_gone(tmp_path, step):
     log, subjects = Log(tmp_path / "log"), make_subjects(4, tmp_path)
     if isinstance(step, str):

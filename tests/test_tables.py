@@ -221,6 +221,7 @@ def test_every_pattern_of_empty_cells_gives_zeros_in_their_places(tmp_path, scan
     assert all(torch.equal(s.image.data.float(), whole(s).image.data.float()) for s in subjects)  # TorchIO agrees.
 
 
+@pytest.mark.slow
 def test_zeros_survive_spawned_workers_and_a_prediction_and_stay_out_of_the_figures(tmp_path, scans):
     path = table(
         tmp_path, ("a", "b", "label"), (scans[0], scans[1], scans[3]), ("", scans[2], scans[3]), (scans[0], "", "")

@@ -59,6 +59,7 @@ def check_json(*arguments):
 @pytest.mark.parametrize(
     "dataset", [ROOT / "data_samples", pytest.param(SHARED / "hippocampus", marks=needs_scans)], ids=["samples", "real"]
 )
+@pytest.mark.slow
 def test_check_names_every_planted_fault_and_nothing_else(tmp_path, dataset):
     folder = shutil.copytree(dataset, tmp_path / "[red]data", copy_function=shutil.copyfile)
     for part in (folder, *folder.glob("*Tr")):
@@ -100,6 +101,7 @@ def test_check_gives_no_size_that_it_could_not_measure():
 
 
 @needs_scans
+@pytest.mark.slow
 def test_small_real_scans_are_named_and_the_foreground_sampler_serves_them_all():
     subjects = load_subjects(SHARED / "hippocampus")
     small = [index for index, subject in enumerate(subjects) if min(nib.load(subject.image.path).shape) < 32]
@@ -179,6 +181,7 @@ def test_stats_name_the_stage_that_starves_the_trainer(options, stage, advice, w
     assert advice in str(queue.stats).splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_stats_leave_a_well_fed_trainer_alone_and_verbose_prints_each_epoch(capsys):
     queue = make_queue(num_workers=1, verbose=True)
     list(queue)

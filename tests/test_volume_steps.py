@@ -166,6 +166,7 @@ def test_a_patchs_history_replays_in_torchio(steps, seed, dtype):
 
 
 @needs_scans
+@pytest.mark.slow
 def test_a_real_cts_history_replays_and_its_fixed_steps_are_exact():
     subject = tio.Subject(ct=tio.ScalarImage(SHARED / "ct/ct.nii.gz"), label=tio.LabelMap(SHARED / "ct/label.nii.gz"))
     subject.load()
