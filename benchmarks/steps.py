@@ -15,14 +15,14 @@ import torchio as tio
 
 from benchmarks.contestants import torchio_parts
 from benchmarks.workloads import WORKLOADS, volumes
-from patchq.adapter.augment.run import Run
-from patchq.adapter.steps import parts_of
+from patchq.adapter.augment.step_runner import StepRunner
+from patchq.adapter.steps import leaf_steps
 
 REPEATS = 3
 
 
 def fast(step: tio.Transform, subject: tio.Subject) -> tio.Subject:
-    (run := Run(subject)).apply(step)
+    (run := StepRunner(subject)).apply(step)
     return run.subject()
 
 
@@ -41,7 +41,7 @@ def main(folder: Path) -> None:
     (subject, _), steps, _, _ = torchio_parts(volumes(folder, work), work)
     subject.load()
     print("step | TorchIO ms | patchq ms")
-    for step in parts_of(tio.Compose(steps)):
+    for step in leaf_steps(tio.Compose(steps)):
         step.probability = step.flip_probability = 1
         result = fast(step, copy.deepcopy(subject))  # This also compiles what the step needs.
         runs = [[seconds(way, subject, seed) for way in (step, partial(fast, step))] for seed in range(REPEATS)]

@@ -1,9 +1,9 @@
 """An exact, fast, DDP-aware patch queue for 3D medical segmentation: a drop-in for `torchio.Queue`."""
 
-from patchq import old_names, testing
-from patchq.cache.vouching import cacheable
+from patchq import testing
 from patchq.datasets.listing import load_subjects
 from patchq.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
+from patchq.legacy import pickles as _pickles
 from patchq.loader import SubjectsLoader
 from patchq.plan.schedule import Plan
 from patchq.plan.shards import ShardSampler, take_shard
@@ -13,6 +13,7 @@ from patchq.queue import Queue
 from patchq.sampling.foreground import ForegroundSampler
 from patchq.stats import Stats
 from patchq.tools.check import Report
+from patchq.visits.cacheable import cacheable
 
 __version__ = "0.2.0"
 
@@ -37,4 +38,4 @@ __all__ = [
     "testing",
 ]
 
-old_names.register()
+_pickles.register()

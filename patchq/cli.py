@@ -161,7 +161,7 @@ def _patch_sampler(choice: Sampler | None, size: tuple[int, ...], subjects: list
     )
 
 
-def _total(entries: list[upkeep.Entry]) -> str:
+def _total(entries: list[upkeep.EntryFiles]) -> str:
     return f"{len(entries)} entries, {pretty_size(sum(entry.size for entry in entries))}"
 
 

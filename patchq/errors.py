@@ -114,7 +114,7 @@ def described(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def blaming(subject: Callable[[], str]) -> Iterator[None]:
+def naming_subject(subject: Callable[[], str]) -> Iterator[None]:
     """Make any error in the block a `SubjectError` that begins with the subject's name."""
     try:
         yield

@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader
 
 from patchq import adapter
 from patchq.adapter.batches import is_stock_collation
+from patchq.chain.batcher import collate
+from patchq.chain.chain import Batch, Batching
+from patchq.chain.device import Mover, on_a_thread, one_ahead, pinned, pinning_device
 from patchq.errors import ArgumentError, whole_number
-from patchq.pipeline import callers
-from patchq.pipeline.batcher import collate
-from patchq.pipeline.chain import Batch, Batching
-from patchq.pipeline.delivery import one_by_one
-from patchq.pipeline.device import Mover, on_a_thread, one_ahead, pinned, pinning_device
+from patchq.passes import callers
+from patchq.passes.single_pass import one_by_one
 from patchq.queue import Queue, engine_of
 
 
@@ -101,16 +101,11 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         self.device = None if device is None else torch.device(device)
         kwargs.update(batch_size=batch_size, collate_fn=collate_fn, drop_last=drop_last, generator=generator)
         kwargs.update(pin_memory=pin_memory or (self.device is not None and self.device.type == "cuda"))
-        for_workers: dict[str, Any] = {
-            "num_workers": num_workers,
-            "timeout": timeout,
-            "worker_init_fn": worker_init_fn,
-            "multiprocessing_context": multiprocessing_context,
-            "prefetch_factor": prefetch_factor,
-        }
         if not isinstance(dataset, Queue):
             kwargs.update(shuffle=shuffle, sampler=sampler, batch_sampler=batch_sampler)
-            super().__init__(dataset, persistent_workers=persistent_workers, **for_workers, **kwargs)
+            kwargs.update(num_workers=num_workers, timeout=timeout, worker_init_fn=worker_init_fn)
+            kwargs.update(multiprocessing_context=multiprocessing_context, prefetch_factor=prefetch_factor)
+            super().__init__(dataset, persistent_workers=persistent_workers, **kwargs)
             return
         if sampler is not None or batch_sampler is not None:
             raise ArgumentError(
@@ -118,7 +113,14 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
                 "Pass shard=True or subject_sampler to the Queue instead."
             )
         super().__init__(dataset, **kwargs)
-        _pass_on(dataset, batch_size=batch_size or 1, **for_workers)
+        queue, engine = dataset, engine_of(dataset)  # The queue takes these options where it has none of its own.
+        queue.num_workers = queue.num_workers or whole_number("num_workers", num_workers)
+        queue.timeout = queue.timeout or timeout or None
+        queue.multiprocessing_context = queue.multiprocessing_context or multiprocessing_context
+        engine.worker_init_fn = engine.worker_init_fn or worker_init_fn
+        engine.batch_size = max(engine.batch_size, batch_size or 1)
+        if prefetch_factor is not None:
+            engine.prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
         self.__dict__.update(sampler=_EpochSampler(dataset), num_workers=dataset.num_workers)  # DataLoader forbids it.
         # Accelerate then leaves this loader whole, and saves its state with the rest.
         self._is_accelerate_prepared = self.use_stateful_dataloader = True
@@ -185,7 +187,7 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
                 batches = _each(mover.receive, batches)
             return batches
 
-        yield from engine_of(queue).begin_pass(batching).hand_over(stages)
+        yield from engine_of(queue).begin_pass(batching).deliver(stages)
 
     def _through_overrides(self, queue: Queue) -> Iterator[Any]:
         """A subclass sees each patch in the trainer's process. Nothing is ahead, so the position stays exact."""
@@ -210,27 +212,6 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
             warnings.warn("pin_memory is set, but there is no CUDA device to pin memory for.", stacklevel=3)
             return None
         return pinning_device(self.device) if self.pin_memory else None
-
-
-def _pass_on(
-    queue: Queue,
-    *,
-    batch_size: int,
-    num_workers: int,
-    timeout: float,
-    worker_init_fn: Callable[[int], None] | None,
-    multiprocessing_context: Any,
-    prefetch_factor: int | None,
-) -> None:
-    """Give a queue the loader's options for its workers, where it has none of its own."""
-    engine = engine_of(queue)
-    queue.num_workers = queue.num_workers or whole_number("num_workers", num_workers)
-    queue.timeout = queue.timeout or timeout or None
-    queue.multiprocessing_context = queue.multiprocessing_context or multiprocessing_context
-    engine.worker_init_fn = engine.worker_init_fn or worker_init_fn
-    engine.batch_size = max(engine.batch_size, batch_size)
-    if prefetch_factor is not None:
-        engine.prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
 
 
 def _send(pinned_for: torch.device | None, mover: Mover | None, batch: Any) -> Any:

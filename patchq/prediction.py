@@ -16,17 +16,17 @@ from tqdm.auto import tqdm
 from patchq import system
 from patchq.adapter import Image
 from patchq.adapter.grids import faults_in_transform, image_on
-from patchq.datasets.catalogue import Catalogue, parts_of
+from patchq.config.arguments import MOST_WORKERS
+from patchq.datasets.catalogue import Catalogue, replaceable_parts
 from patchq.errors import ArgumentError, PatchqError, one_of, whole_number
 from patchq.inference.network import Network
 from patchq.inference.predictor import Predictor
-from patchq.inference.scans import ScanReader, read_ahead
-from patchq.pipeline.arguments import MOST_WORKERS
-from patchq.pipeline.notices import Notices, about_cache, about_torchio
+from patchq.inference.scans import ScanReader, scans_in_order
+from patchq.passes.notices import Notices, about_cache, about_torchio
 from patchq.plan.world import World
 from patchq.sampling.space import patch_size_of
 from patchq.visits.source import VolumeSource
-from patchq.workers.pool import Options
+from patchq.workers.pool import WorkerOptions
 
 _BAR = "{l_bar}{bar}| {n:.1f}/{total_fmt} subjects [{elapsed}<{remaining}]"
 
@@ -81,14 +81,10 @@ def predict(
         [(0, (1, 20, 30, 10))]
     """
     one_of("output", output, "labels", "logits")
+    is_share = isinstance(overlap, numbers.Real) and 0 <= float(overlap) < 1
     for name, value, fits, wanted in (
         ("model", model, callable(model) and not isinstance(model, type), "a module or a function"),
-        (
-            "overlap",
-            overlap,
-            isinstance(overlap, numbers.Real) and 0 <= float(overlap) < 1,
-            "a share from 0 to below 1",
-        ),
+        ("overlap", overlap, is_share, "a share from 0 to below 1"),
         ("shard", shard, isinstance(shard, bool | World | None), "True, False, None or a patchq.World"),
         ("cache_dir", cache_dir, isinstance(cache_dir, str | os.PathLike | None), "a path"),
     ):
@@ -103,10 +99,8 @@ def predict(
         warnings.warn(system.NO_WORKERS, stacklevel=2)
         workers = 0
 
-    source, world = (
-        _source_of(subjects_dataset, cache_dir, image_name),
-        shard if isinstance(shard, World) else World.detect(),
-    )
+    source = _source_of(subjects_dataset, cache_dir, image_name)
+    world = shard if isinstance(shard, World) else World.detect()
     indices = range(len(source.catalogue.subjects))
     if shard:
         indices = indices[world.rank :: world.size]
@@ -116,15 +110,15 @@ def predict(
             "them, or shard=False if only one rank calls it, or every rank already has its own subjects.",
             stacklevel=2,
         )
-    reader, options = ScanReader(source, image_name, world.rank), Options(dataset=subjects_dataset)
+    reader, options = ScanReader(source, image_name, world.rank), WorkerOptions(dataset=subjects_dataset)
     return _predictions(predictor, reader, indices, workers, options, shows_bar=bool(progress) and not world.rank)
 
 
 def _source_of(dataset: Any, cache_dir: str | os.PathLike[str] | None, image_name: str) -> VolumeSource:
-    parts_of(dataset)  # This refuses what is no dataset.
+    replaceable_parts(dataset)  # This refuses what is no dataset.
     source = VolumeSource(Catalogue(dataset, 1), cache_dir, compression=None)
-    for origin in source.catalogue.distinct_origins():
-        if faults := list(faults_in_transform(origin.transform, image_name)):
+    for base in source.catalogue.distinct_bases():
+        if faults := list(faults_in_transform(base.transform, image_name)):
             raise ArgumentError("\n".join(["predict cannot use the dataset's transform.", *dict.fromkeys(faults)]))
     for level, message in dict.fromkeys(about_cache(source)):
         logging.getLogger("patchq").log(level, "%s", message)
@@ -134,9 +128,9 @@ def _source_of(dataset: Any, cache_dir: str | os.PathLike[str] | None, image_nam
 
 
 def _predictions(
-    predictor: Predictor, reader: ScanReader, indices: range, workers: int, options: Options, *, shows_bar: bool
+    predictor: Predictor, reader: ScanReader, indices: range, workers: int, options: WorkerOptions, *, shows_bar: bool
 ) -> Generator[tuple[int, Image], None, None]:
-    scans, notices = read_ahead(reader, indices, workers, options), Notices()
+    scans, notices = scans_in_order(reader, indices, workers, options), Notices()
     bar = tqdm(total=len(indices), desc="Predicting", bar_format=_BAR, miniters=0, leave=False, disable=not shows_bar)
 
     def next_image(done: int) -> Image:

@@ -14,9 +14,9 @@ from torch.utils.data import IterableDataset
 from patchq.adapter import Subject
 from patchq.errors import whole_number
 from patchq.machine import pretty_size
-from patchq.pipeline import callers
-from patchq.pipeline.engine import Engine
-from patchq.pipeline.overrides import Overrides, supply_for
+from patchq.passes import callers
+from patchq.passes.engine import Engine
+from patchq.passes.overrides import Overrides, supply_for
 from patchq.plan.schedule import Plan
 from patchq.plan.state import State
 from patchq.plan.world import World
@@ -28,9 +28,6 @@ from patchq.tools.prepare import prepare
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_FIRST_RELEASES_FIELDS = ("_clock", "_order", "_prefetch_factor", "_worker_init_fn")
-_LATER_ARGUMENTS = {"patches_per_epoch": None, "subject_weights": None, "evaluation": False, "cache_compression": False}
 
 
 class Queue(IterableDataset[Subject]):
@@ -165,8 +162,7 @@ class Queue(IterableDataset[Subject]):
         return {**vars(self), "_patchq": self._patchq.for_a_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = state.pop("_patchq", None) or {name[1:]: state.pop(name) for name in _FIRST_RELEASES_FIELDS}
-        vars(self).update(_LATER_ARGUMENTS | state, _patchq=Engine(self, Overrides(type(self), Queue), saved))
+        vars(self).update(state, _patchq=Engine(self, Overrides(type(self), Queue), state["_patchq"]))
 
     @property
     def shuffle_subjects(self) -> bool:
@@ -193,7 +189,7 @@ class Queue(IterableDataset[Subject]):
     @property
     def num_patches(self) -> int:
         """The patches in the buffer now."""
-        return self._patchq.passes.server.buffered
+        return self._patchq.runners.buffered
 
     @property
     def epoch(self) -> int:
@@ -203,7 +199,7 @@ class Queue(IterableDataset[Subject]):
     @property
     def stats(self) -> Stats:
         """Where the time of the epoch last begun has gone."""
-        return self._patchq.passes.stats
+        return self._patchq.stats
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`, from its start or from a position that was just loaded.
@@ -261,8 +257,8 @@ class Queue(IterableDataset[Subject]):
             ArgumentError: If there is no `cache_dir`.
             SubjectError: At the end, with every subject that failed, unless `on_error` is "skip".
         """
-        self._patchq.passes.notices.log_cache(self._patchq.setup())
-        prepare(self._patchq.setup(), self._patchq.passes.notices.warn)
+        self._patchq.notices.log_cache(self._patchq.setup())
+        prepare(self._patchq.setup(), self._patchq.notices.warn)
 
     def check(self, *, batch_size: int = 1) -> Report:
         """Read every subject, then print and return every problem, the dataset's figures and each rank's epoch.
@@ -300,8 +296,7 @@ class Queue(IterableDataset[Subject]):
 
     def close(self) -> None:
         """End the workers and empty the buffer. The next batch starts them again. A signal handler may call this."""
-        with self._patchq.passes.lock:
-            self._patchq.passes.server.close()
+        self._patchq.runners.close()
 
 
 def engine_of(queue: Queue) -> Engine:

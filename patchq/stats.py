@@ -6,12 +6,11 @@ import contextlib
 import io
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from patchq import system
 
@@ -118,13 +117,6 @@ class Stats:
     def __init__(self, tally: Tally | None = None) -> None:
         self._tally = tally or Tally()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_tally" not in state:  # The first release kept the totals here.
-            totals = {name.removeprefix("_"): value for name, value in state.items()}
-            metrics = Metrics(**vars(totals.pop("work")), skipped=dict.fromkeys(totals.pop("skipped"), ""))
-            state = {"_tally": Tally(**totals, metrics=metrics)}
-        vars(self).update(state)
-
     def to_dict(self) -> dict[str, float]:
         """The figures as a flat dict of numbers. Shares run from 0 to 1."""
         elapsed = self._tally.elapsed or float("inf")
@@ -177,25 +169,27 @@ class Stats:
 
     def __str__(self) -> str:
         figures = self.to_dict()
-        table = Table(f"Epoch {self._tally.epoch}", "", box=None, pad_edge=False)
-        table.columns[1].justify = "right"
-        table.add_row("patches", f"{self._tally.patches}")
-        table.add_row("patches a second", f"{figures['patches_per_second']:.1f}")
-        table.add_row("trainer waited", f"{figures['wait_share']:.1%}")
-        table.add_row("buffer fill", f"{figures['buffer_fill']:.0%}")
-        table.add_row("cache hits", f"{figures['cache_hits']} of {self._tally.metrics.visits.total()}")
-        table.add_row("skipped subjects", f"{len(self._tally.metrics.skipped)}")
+        rows = [
+            ("patches", f"{self._tally.patches}"),
+            ("patches a second", f"{figures['patches_per_second']:.1f}"),
+            ("trainer waited", f"{figures['wait_share']:.1%}"),
+            ("buffer fill", f"{figures['buffer_fill']:.0%}"),
+            ("cache hits", f"{figures['cache_hits']} of {self._tally.metrics.visits.total()}"),
+            ("skipped subjects", f"{len(self._tally.metrics.skipped)}"),
+        ]
         for stage, seconds in self._tally.metrics.seconds.items():
-            table.add_row(f"time in {stage.replace('_', ' ')}", f"{seconds:.2f} s")
-            for name, part in self.steps.get(stage, {}).items():
-                table.add_row(f"  {name}", f"{part:.2f} s")
-        return f"{rendered(table)}\n{self.advice}"
+            rows.append((f"time in {stage.replace('_', ' ')}", f"{seconds:.2f} s"))
+            rows += [(f"  {name}", f"{part:.2f} s") for name, part in self.steps.get(stage, {}).items()]
+        return "\n".join([text_table([f"Epoch {self._tally.epoch}", ""], rows, right=[1]), self.advice])
 
     __repr__ = __str__
 
 
-def rendered(table: Table) -> str:
-    """A table as plain text. Brackets in a file's name stay brackets."""
-    text = io.StringIO()
+def text_table(headings: Sequence[str], rows: Sequence[Sequence[object]], right: Container[int] = ()) -> str:
+    """Return a table as plain text, with the columns in `right` aligned to the right. Brackets stay brackets."""
+    columns = (Column(heading, justify="right" if n in right else "left") for n, heading in enumerate(headings))
+    table, text = Table(*columns, box=None, pad_edge=False), io.StringIO()
+    for row in rows:
+        table.add_row(*map(str, row))
     Console(file=text, width=200, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) if rows else ""

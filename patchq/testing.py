@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
+from patchq.config.setup import Setup
 from patchq.errors import ArgumentError, whole_number
-from patchq.pipeline.setup import Setup
 from patchq.plan.position import Position
 from patchq.plan.visits import Visit, Visits
 from patchq.plan.world import World, assume

@@ -120,11 +120,10 @@ def alive(pid):
         return False
 
 
-def worker_pids(queue):
-    """The batch process, then the workers."""
-    from patchq.queue import engine_of  # released.py imports this file on releases that lack it.
-
-    batcher = psutil.Process(engine_of(queue).passes.server._shared._runner._prefetcher._process.pid)
+def worker_pids():
+    """Return the id of the batch process that was started last, and then the ids of its workers."""
+    started = [psutil.Process(one.pid) for one in multiprocessing.active_children() if one.name == "patchq-batches"]
+    batcher = max(started, key=lambda process: (process.create_time(), process.pid))
     family = [process for process in batcher.children(recursive=True) if not process.children()]
     return [batcher.pid, *(process.pid for process in family if "resource_tracker" not in str(process.cmdline()))]
 

@@ -23,7 +23,7 @@ import torchio as tio
 from helpers import Log, eventually, frozen, make_queue, make_subjects, python, stream, worker_pids
 
 from patchq import SubjectsLoader, WorkerError
-from patchq.workers import blocks
+from patchq.workers import shared_blocks
 
 
 def make_loader(workers, batch_size=2, subjects=None, **options):
@@ -32,7 +32,7 @@ def make_loader(workers, batch_size=2, subjects=None, **options):
     return SubjectsLoader(make_queue(subjects or make_subjects(8, shape=(30, 30, 30)), 6, 5, **options), batch_size)
 
 
-def shared_blocks():
+def mapped_blocks():
     return {line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines() if "patchq-block" in line}
 
 
@@ -50,9 +50,9 @@ def test_whole_epochs_can_be_held_even_after_the_queue_has_closed(tmp_path, batc
     held = [*loader, *loader]
     loader.dataset.close()
     assert stream(held) == stream(make_loader(0, batch_size, subjects), 2)
-    assert len(shared_blocks()) == len(held) and psutil.Process().num_fds() <= descriptors
+    assert len(mapped_blocks()) == len(held) and psutil.Process().num_fds() <= descriptors
     del held
-    assert not shared_blocks()
+    assert not mapped_blocks()
 
 
 @pytest.mark.parametrize("batch_size", [None, 4, 40])
@@ -79,16 +79,16 @@ def test_more_tensors_than_there_may_be_blocks_or_open_files_are_copied(monkeypa
             raise OSError(errno.ETOOMANYREFS, "Too many references")
         return send(*arguments)
 
-    monkeypatch.setattr(blocks, "_MOST_IN_AN_ITEM", 3)
+    monkeypatch.setattr(shared_blocks, "_MOST_IN_AN_ITEM", 3)
     monkeypatch.setattr(socket, "send_fds", refuse_every_third)
     loaders = [SubjectsLoader(make_loader(workers).dataset, 7, collate_fn=list) for workers in (2, 0)]
     assert stream(list(loaders[0])) == stream(loaders[1])
 
 
 def test_past_the_limit_on_maps_held_batches_are_copies(monkeypatch):
-    monkeypatch.setattr(blocks, "_MOST_KEPT", 3)
+    monkeypatch.setattr(shared_blocks, "_MOST_KEPT", 3)
     held = list(make_loader(2))
-    assert stream(held) == stream(make_loader(0)) and len(shared_blocks()) < 12 < len(held)
+    assert stream(held) == stream(make_loader(0)) and len(mapped_blocks()) < 12 < len(held)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_memory_is_reused_once_batches_are_dropped_whatever_was_done_to_them():
     for batch in itertools.chain(loader, loader):
         got.append(frozen(batch))
         batch["image"]["data"].zero_(), batch["location"].zero_(), batch["image"]["affine"].fill(0)
-        seen |= shared_blocks()
+        seen |= mapped_blocks()
     assert got == stream(make_loader(0), 2) and 1 < len(seen) <= 5
 
 
@@ -174,7 +174,7 @@ def test_the_trainer_does_no_work_for_each_patch(tmp_path, options):
         for size in (1, 40)
     )
     assert many < few + 60  # One call for each patch would add 195.
-    loading = ("torchio", "patchq.cache", "patchq.sampling", "patchq.pipeline.batcher")
+    loading = ("torchio", "patchq.cache", "patchq.sampling", "patchq.chain.batcher")
     assert [name for name in modules if name.startswith(loading)] == []
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
@@ -185,7 +185,7 @@ def test_batches_are_ready_before_they_are_asked_for_but_count_only_when_deliver
     got = stream(itertools.islice(batches, len(loader) - 1))
     time.sleep(1)
     state = loader.state_dict()
-    for pid in (stopped := worker_pids(loader.dataset)):
+    for pid in (stopped := worker_pids()):
         os.kill(pid, signal.SIGSTOP)
     try:
         got += [*stream(batches), frozen(next(iter(loader)))]  # The second is the next epoch's first.
@@ -216,7 +216,7 @@ def test_the_batch_process_may_be_killed_at_any_step(caplog):
     for batch in itertools.chain(loader, loader):
         held.append(batch)
         if len(held) % 9 == 1:
-            os.kill(worker_pids(loader.dataset)[0], signal.SIGKILL)
+            os.kill(worker_pids()[0], signal.SIGKILL)
     assert stream(held) == stream(make_loader(0), 2)
     assert "makes the batches ended with signal SIGKILL" in caplog.text
 
@@ -290,7 +290,7 @@ from helpers import stream, worker_pids
 from test_background import make_loader
 held = list(loader := make_loader(2))
 assert stream(held) == stream(make_loader(0))
-folder = f"/proc/{worker_pids(loader.dataset)[0]}/fd/"
+folder = f"/proc/{worker_pids()[0]}/fd/"
 print(open("/proc/self/maps").read(), *(os.readlink(folder + name) for name in os.listdir(folder)))
 """
     output = python("-c", script)
@@ -304,4 +304,4 @@ def test_shared_memory_works_on_a_system_without_memfd_create(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", Libc)
     held = list(make_loader(2, multiprocessing_context="fork"))
     assert stream(held) == stream(make_loader(0))
-    assert shared_blocks() and "/memfd:patchq-block" not in Path("/proc/self/maps").read_text()
+    assert mapped_blocks() and "/memfd:patchq-block" not in Path("/proc/self/maps").read_text()

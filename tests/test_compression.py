@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchq import ArgumentError, ForegroundSampler, predict
-from patchq.cache import blocks
+from patchq.cache import compression
 from patchq.machine import pretty_size
 from patchq.voxels import bits_of, tensor_of
 
@@ -46,7 +46,7 @@ def test_any_box_of_any_bits_comes_back(shape, dtype, distinct, data):
     image = (
         torch.from_numpy(raw[random.integers(len(raw), size=count)]).view(dtype).reshape(shape)
     )  # With NaNs of all kinds.
-    voxels = blocks.PackedVoxels(blocks.pack(image))
+    voxels = compression.PackedVoxels(compression.pack(image))
     for _ in range(3):
         start = [data.draw(st.integers(0, n - 1)) for n in shape[1:]]
         size = [data.draw(st.integers(1, n - first)) for n, first in zip(shape[1:], start, strict=True)]
@@ -57,9 +57,9 @@ def test_any_box_of_any_bits_comes_back(shape, dtype, distinct, data):
 @pytest.mark.parametrize("distinct", [1 << 16, (1 << 16) + 1])
 def test_the_most_values_that_codes_can_stand_for(distinct):
     image = (torch.arange(90**3) % distinct - 7.5).reshape(1, 90, 90, 90)
-    packed = blocks.pack(image)
+    packed = compression.pack(image)
     assert len(packed.values) == (distinct if distinct == 1 << 16 else 0)
-    assert torch.equal(tensor_of(blocks.PackedVoxels(packed)), image)
+    assert torch.equal(tensor_of(compression.PackedVoxels(packed)), image)
 
 
 WARPS = {
@@ -85,9 +85,9 @@ def test_a_warp_gives_the_same_bits_from_the_part_that_it_reaches(folder, warp, 
 def test_only_the_blocks_that_a_patch_needs_are_unpacked(folder, monkeypatch, warp):
     options = {"transform": tio.ZNormalization(), "patch_transform": warp, "cache_compression": True}
     list(queue := make_queue(scans((160, 128, 128), 1), 1, 1, tio.LabelSampler(16), cache_dir=folder, **options))
-    unpacked, unpack = [], blocks.PackedVoxels._unpack
+    unpacked, unpack = [], compression.PackedVoxels._unpack
     monkeypatch.setattr(
-        blocks.PackedVoxels, "_unpack", lambda self, *given: unpacked.append(self.dtype) or unpack(self, *given)
+        compression.PackedVoxels, "_unpack", lambda self, *given: unpacked.append(self.dtype) or unpack(self, *given)
     )
     list(queue)
     counts = collections.Counter(unpacked)

@@ -8,7 +8,7 @@ import torchio as tio
 from helpers import make_queue, make_subjects, needs_cuda, stream
 
 from patchq import SubjectsLoader
-from patchq.pipeline.device import _copy_stream
+from patchq.chain.device import _copy_stream
 
 pytestmark = needs_cuda
 

@@ -10,7 +10,7 @@ from test_volume_steps import has_fast_forms
 from torch.utils.data import ConcatDataset
 
 from patchq import Queue, cacheable
-from patchq.adapter.augment.run import Run
+from patchq.adapter.augment.step_runner import StepRunner
 from patchq.queue import engine_of
 
 FLIP, AFFINE, NOISE, GAMMA = tio.RandomFlip(), tio.RandomAffine(), tio.RandomNoise(), tio.RandomGamma()
@@ -59,8 +59,8 @@ def test_explain_says_where_each_step_runs_and_why(tmp_path, capsys):
 @has_fast_forms
 def test_the_steps_that_explain_leaves_to_torchio_are_those_that_run_there(monkeypatch):
     steps = [tio.Clamp(0, 9), tio.RandomSwap(2, 1), AFFINE, mine, OwnNoise(), tio.RandomBlur(keep={"image": "raw"})]
-    queue, called, original = make_queue(1, transform=tio.Compose(steps)), [], Run._call
-    monkeypatch.setattr(Run, "_call", lambda run, step: called.append(step) or original(run, step))
+    queue, called, original = make_queue(1, transform=tio.Compose(steps)), [], StepRunner._call
+    monkeypatch.setattr(StepRunner, "_call", lambda run, step: called.append(step) or original(run, step))
     queue[0]
     assert called == [step for step, row in zip(steps, queue.explain(), strict=True) if "TorchIO" in row.where]
     assert len(called) == 4 and queue.explain()[0].reason.startswith("cache_dir is not set")

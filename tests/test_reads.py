@@ -18,7 +18,8 @@ from pydicom import uid
 from patchq import SubjectError, predict
 from patchq.cache import container
 from patchq.cache.folder import Cache
-from patchq.cache.head import Head
+from patchq.cache.prefix import CachedPrefix, versions
+from patchq.legacy.cache_v1 import FingerprintV1
 from patchq.stats import Metrics
 
 DEPTH = SHAPE[2]
@@ -167,7 +168,8 @@ def test_an_entry_of_the_first_format_gets_its_warnings_unless_it_may_hold_a_wro
     whole(series(tmp_path / "other", 0 * IMAGE + 7), cache_dir=tmp_path)
     (entry,) = tmp_path.glob("*.patchq")
     sevens = container.read(entry)  # They show that it was used.
-    key = Head([], []).legacy_key(subject, tmp_path).name
+    no_steps = FingerprintV1(versions(1), []).digest().encode()
+    key = CachedPrefix([], []).with_subject(FingerprintV1(no_steps), subject).digest()
     Cache(tmp_path, False).store(key, sevens.value, sevens.blobs, Metrics(), None)
     with pytest.warns(UserWarning, match="lacks a slice"):
         assert np.allclose(whole(subject, cache_dir=tmp_path).image.numpy()[0], IMAGE * slopes if slopes else 7)

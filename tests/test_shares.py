@@ -171,7 +171,7 @@ def test_weights_are_replaced_between_epochs_and_the_workers_stay(workers, repla
     weights = torch.tensor([1.0, 1, 0, 0], requires_grad=True) if replace == "in a tensor" else [1, 1, 0, 0]
     queue = make_queue(4, subject_weights=weights, num_workers=workers)
     patches = iter(queue)
-    first, pids = [next(patches), next(patches)], workers and worker_pids(queue)
+    first, pids = [next(patches), next(patches)], workers and worker_pids()
     if replace == "assigned":
         queue.subject_weights = np.array([0, 0, 3, 1])
     elif replace == "in a list":
@@ -181,7 +181,7 @@ def test_weights_are_replaced_between_epochs_and_the_workers_stay(workers, repla
     assert len(queue) == 12 and served([*first, *patches]) == {0: 6, 1: 6}
     (fresh := make_queue(4, subject_weights=[0, 0, 3, 1])).set_epoch(1)
     assert stream(second := list(queue)) == stream(fresh) and served(second) == {2: 9, 3: 3}
-    assert pids == (workers and worker_pids(queue))
+    assert pids == (workers and worker_pids())
 
 
 def test_a_cursor_finishes_its_epoch_under_the_old_weights():

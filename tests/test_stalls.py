@@ -23,10 +23,10 @@ def test_a_batch_process_that_stops_is_replaced_after_the_timeout(caplog, points
     subjects = make_subjects(6)
     for subject in subjects:
         subject["points"] = torch.arange(points)
-    batches = iter(loader := SubjectsLoader(make_queue(subjects, num_workers=1, timeout=1), 2))
+    batches = iter(SubjectsLoader(make_queue(subjects, num_workers=1, timeout=1), 2))
     first = frozen(next(batches))
     time.sleep(0.5)
-    os.kill(stopped := worker_pids(loader.dataset)[0], signal.SIGSTOP)
+    os.kill(stopped := worker_pids()[0], signal.SIGSTOP)
     assert [first, *stream(batches)] == stream(SubjectsLoader(make_queue(subjects), 2))
     assert "took over the timeout of 1 s for one batch. Trying again" in caplog.text and not alive(stopped)
 
@@ -91,7 +91,7 @@ def test_close_in_a_signal_handler_ends_the_processes_at_once_and_the_pass_goes_
     queue, survivors = make_queue(2, transform=sleepy(1), num_workers=1), []
 
     def preempted():
-        pids = worker_pids(queue)
+        pids = worker_pids()
         queue.close()
         survivors.append((len(pids), list(filter(alive, pids))))
 

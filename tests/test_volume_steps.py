@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from patchq.adapter.augment.forms import WRITTEN_FOR
-from patchq.adapter.augment.run import Run
+from patchq.adapter.augment.step_runner import StepRunner
 from patchq.adapter.subjects import torchio_release
 
 pytestmark = pytest.mark.filterwarnings("ignore:The maximum displacement")
@@ -56,7 +56,7 @@ def outcome(run, subject, seed):
 
 def both(step, subject, seed=0):
     def fast(own):
-        (run := Run(own)).apply(step)
+        (run := StepRunner(own)).apply(step)
         return run.subject()
 
     (ours, *our_rest), (theirs, *their_rest) = outcome(fast, subject, seed), outcome(step, subject, seed)

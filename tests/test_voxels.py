@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchq.cache import container
-from patchq.pipeline.jobs import SlotVoxels
+from patchq.chain.background.jobs import SlotVoxels
 from patchq.voxels import ArrayVoxels, PaddedVoxels, bits_of, padding_for, tensor_of
 from patchq.workers.slots import SLOT_SIZE, SlotNumbers, Slots
 

@@ -67,7 +67,7 @@ def test_commands_end_with_their_worker(tmp_path, ending):
         if ending == "close":
             queue.close()
         elif "killed" in ending:
-            os.kill(worker_pids(queue)[0] if "batch" in ending else psutil.Process(pids[0]).ppid(), signal.SIGKILL)
+            os.kill(worker_pids()[0] if "batch" in ending else psutil.Process(pids[0]).ppid(), signal.SIGKILL)
         eventually(lambda: not any(map(alive, pids)), 10)
 
 

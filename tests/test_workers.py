@@ -27,7 +27,7 @@ from helpers import (
 )
 
 from patchq import ArgumentError, SubjectError, WorkerError, machine
-from patchq.pipeline import memory
+from patchq.config import budget
 from patchq.workers import pool
 
 pytestmark = pytest.mark.slow
@@ -82,7 +82,7 @@ def test_killed_workers_are_replaced_and_the_stream_is_unchanged():
         for patch in queue:
             got.append(frozen(patch))
             if len(got) % 17 == 1:
-                os.kill(worker_pids(queue)[-1 if len(got) % 2 else 0], signal.SIGKILL)
+                os.kill(worker_pids()[-1 if len(got) % 2 else 0], signal.SIGKILL)
     assert got == stream(make_queue(12, 3, 7, transform=tio.RandomNoise()), 2)
 
 
@@ -166,7 +166,7 @@ def test_workers_and_shared_memory_end_with_the_queue(ending):
     descriptors = psutil.Process().num_fds()
     queue = make_queue(20, 1, 1, num_workers=2, subject_sampler=[0, 1, 2], transform=fail_on_two)
     queue[0]
-    pids = worker_pids(queue)
+    pids = worker_pids()
     if ending == "close":
         queue.close()
     elif ending == "with":
@@ -187,7 +187,7 @@ queue = make_queue(num_workers=2, multiprocessing_context=sys.argv[1])
 while True:
     for patch in queue:
         if queue.epoch == 1:
-            print(*worker_pids(queue), flush=True)
+            print(*worker_pids(), flush=True)
             time.sleep(100)
 """
 
@@ -230,7 +230,7 @@ for cache_dir in (None, sys.argv[1] + "/cache"):
 
 def test_a_buffer_that_cannot_fit_is_refused_with_the_length_that_would(monkeypatch, workers):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    monkeypatch.setattr(memory, "memory_limit", lambda: 4 * 100 * 3000)
+    monkeypatch.setattr(budget, "memory_limit", lambda: 4 * 100 * 3000)
     with pytest.raises(MemoryError, match=r"4 rank.*max_length=(\d+) fits") as caught:
         next(iter(make_queue(6, 500, 100, num_workers=workers)))
     fitting = int(re.search(r"max_length=(\d+) fits", str(caught.value))[1])

@@ -37,7 +37,7 @@ def batch_of(patches: Sequence[Patch], stacked: Mapping[str, torch.Tensor]) -> d
     return batch
 
 
-def origin_of(patch: Patch) -> str:
+def file_of_patch(patch: Patch) -> str:
     """The file that a patch comes from, for messages."""
     paths = (image.items["path"] for image in patch.metadata.images.values())
     return str(next(paths, None) or "a subject in memory")

@@ -13,17 +13,9 @@ import torch
 import torchio as tio
 from torchio.data.io import read_image
 
+from patchq.adapter import subjects
 from patchq.adapter.history import with_shared_arrays
-from patchq.adapter.subjects import (
-    HISTORY,
-    STOCK_IMAGES,
-    assemble,
-    attributes_of,
-    deep_copy,
-    history_entry,
-    images_of,
-    voxels,
-)
+from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_entry, images_of, voxels
 from patchq.records import ImageMetadata, Metadata, Patch, Volume
 from patchq.voxels import Array, ArrayVoxels, Layout, Triple, Voxels, padding_for, tensor_of
 
@@ -63,7 +55,9 @@ def subject_of(metadata: Metadata, data: Mapping[str, Any], start: Triple | None
 
 def whole_subject(volume: Volume) -> tio.Subject:
     """A volume as a subject for users' code, which shares its voxels with the volume and nothing else."""
-    return deep_copy(subject_of(volume.metadata, {name: tensor_of(data) for name, data in volume.voxels.items()}))
+    return subjects.deep_copy(
+        subject_of(volume.metadata, {name: tensor_of(data) for name, data in volume.voxels.items()})
+    )
 
 
 def box_of(crops: Metadata, start: Triple) -> tuple[int, ...]:
@@ -99,7 +93,7 @@ def crops_of(volume: Metadata, size: Triple, fills: Mapping[str, tuple[float, ..
     """
     items, history = {**volume.items, tio.LOCATION: None}, volume.history
     for name, image in volume.images.items():
-        keeps_extras = _crop_habits()[0] or image.kind not in STOCK_IMAGES
+        keeps_extras = _crop_behaviour()[0] or image.kind not in subjects.STOCK_IMAGES
         kept = image.items if keeps_extras else {key: image.items[key] for key in ("path", "stem", "type")}
         own, attributes = {"data": None, "affine": image.affine, **kept}, {**image.attributes, "reader": read_image}
         shape = image.shape[1:]
@@ -187,11 +181,11 @@ def _crop_entry(crops: Metadata, start: Triple) -> tuple[str, dict[str, Any]]:
     assert crops.cut_from is not None
     box = box_of(crops, start)
     cropping = tuple(max(n, 0) for axis in range(3) for n in (box[axis], crops.cut_from[axis] - box[3 + axis]))
-    return "Crop", {**_crop_habits()[1], "cropping": cropping}
+    return "Crop", {**_crop_behaviour()[1], "cropping": cropping}
 
 
 @functools.cache
-def _crop_habits() -> tuple[bool, dict[str, Any]]:
+def _crop_behaviour() -> tuple[bool, dict[str, Any]]:
     """Whether this TorchIO's `Crop` keeps an image's extra items, and what it records."""
     image = tio.ScalarImage(tensor=np.zeros((1, 1, 1, 1), np.float32), extra=1)
     with torch.random.fork_rng(devices=[]):

@@ -10,7 +10,7 @@ REPLACEABLE = ("_transform", "transform", "_subjects")
 """The attributes whose replacement changes what a dataset gives."""
 
 
-class Origin(NamedTuple):
+class BaseDataset(NamedTuple):
     """The dataset that really holds a subject, under any `Subset` or `ConcatDataset`."""
 
     dataset: Any
@@ -20,7 +20,7 @@ class Origin(NamedTuple):
     preloads: bool
 
     @classmethod
-    def of(cls, dataset: Any) -> Origin:
+    def of(cls, dataset: Any) -> BaseDataset:
         getter = type(dataset).__getitem__
         if getter is tio.SubjectsDataset.__getitem__:
             return cls(dataset, stock=True, transform=dataset._transform, preloads=dataset.load_getitem)

@@ -10,7 +10,7 @@ import torch
 import torchio as tio
 
 from patchq.adapter.reader_hook import checked_reads
-from patchq.adapter.steps import Vouched, children_of, is_random, name_of
+from patchq.adapter.steps import MarkedDeterministic, children_of, is_random, name_of
 from patchq.adapter.subjects import added_to_files, images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
 from patchq.errors import SubjectError, error_like
 from patchq.files.headers import itk_header
@@ -52,7 +52,7 @@ def image_on(grid: Grid, data: torch.Tensor, *, is_label: bool) -> tio.Image:
 
 def faults_in_transform(transform: Any, image_name: str) -> Iterator[str]:
     """Each step that a prediction cannot go through, with the reason and the fix."""
-    if isinstance(transform, Vouched):
+    if isinstance(transform, MarkedDeterministic):
         yield from faults_in_transform(transform.transform, image_name)
     elif isinstance(transform, tio.Compose) and transform.probability == 1:
         for child in children_of(transform):

@@ -26,17 +26,17 @@ _keys: dict[int, str] = {}
 def with_shared_arrays(history: list[Any]) -> list[Any]:
     """An equal history, whose large arrays are this process's one copy of each."""
     arrays = list(_large_arrays(history))
-    if all(map(key_of, arrays)):
+    if all(map(digest_of, arrays)):
         return history
-    shared = {id(array): array if key_of(array) else _shared_copy(array) for array in arrays}
+    shared = {id(array): array if digest_of(array) else _shared_copy(array) for array in arrays}
     return copy.deepcopy(history, shared)
 
 
 def shared_arrays(history: list[Any]) -> list[Any]:
-    return [array for array in _large_arrays(history) if key_of(array)]
+    return [array for array in _large_arrays(history) if digest_of(array)]
 
 
-def key_of(array: Any) -> str | None:
+def digest_of(array: Any) -> str | None:
     """The digest of a shared array, by which other processes know it too. None for any other object."""
     return _keys.get(id(array))
 

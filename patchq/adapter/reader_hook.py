@@ -31,7 +31,7 @@ from patchq.files.nifti import read_nifti
 from patchq.files.streams import verify_checksums
 from patchq.stats import Metrics
 
-Reader = Callable[[tio.Image, Path], Any]
+ReadMethod = Callable[[tio.Image, Path], Any]
 
 
 @dataclass
@@ -59,7 +59,7 @@ class _CheckedReader:
 
     swapping = threading.Lock()
 
-    def __init__(self, original: Reader) -> None:
+    def __init__(self, original: ReadMethod) -> None:
         self.original = original
         self.users = 0
 
@@ -103,7 +103,7 @@ def checked_reads(metrics: Metrics, thorough: bool = False) -> Iterator[None]:
                 tio.Image.read_and_check = wrapper.original
 
 
-def _read(original: Reader, image: tio.Image, path: Path, metrics: Metrics, thorough: bool) -> Any:
+def _read(original: ReadMethod, image: tio.Image, path: Path, metrics: Metrics, thorough: bool) -> Any:
     watching.note(path)
     if own_reader(image) is not None:
         if path.is_file():  # To a user's reader, a folder need not be DICOM, nor a path a file.
@@ -137,7 +137,7 @@ def _read_stock(path: Path) -> Any:
     return io.read_image(path)
 
 
-def doubts_from_headers(image: tio.Image) -> list[str] | None:
+def warnings_from_headers(image: tio.Image) -> list[str] | None:
     """The warnings that reading an image would give. None if TorchIO's own reader may get it wrong."""
     if is_loaded(image) or own_reader(image) is not None:
         return []

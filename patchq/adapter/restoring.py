@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torchio as tio
 
-from patchq.isolation.reach import reachable
+from patchq.isolation.object_graph import reachable
 
 _SMALL = 64  # Elements. A larger array is a map or a template, which TorchIO only reads.
 

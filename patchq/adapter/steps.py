@@ -20,7 +20,7 @@ _FIXED = frozenset(
 )
 
 
-class Vouched:
+class MarkedDeterministic:
     """The base of what `cacheable` returns."""
 
     transform: Any
@@ -41,11 +41,11 @@ def children_of(transform: tio.Compose | tio.OneOf) -> list[Any]:
     return list(transform.transforms if isinstance(transform, tio.Compose) else transform.transforms_dict)
 
 
-def parts_of(transform: Any) -> list[Any]:
+def leaf_steps(transform: Any) -> list[Any]:
     """Every transform that a call may reach, through any `Compose` and `OneOf` that only calls its children."""
     if not is_container(transform):
         return [transform]
-    return [part for child in children_of(transform) for part in parts_of(child)]
+    return [part for child in children_of(transform) for part in leaf_steps(child)]
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -75,18 +75,18 @@ def random_monai_parts(step: Any) -> Iterator[Any]:
         return
     else:
         names = ("monai_transform", "function") if isinstance(step, tio.Transform) else ()
-        inner = [step.transform] if isinstance(step, Vouched) else [vars(step).get(name) for name in names]
+        inner = [step.transform] if isinstance(step, MarkedDeterministic) else [vars(step).get(name) for name in names]
     for part in inner:
         yield from random_monai_parts(part)
 
 
-def is_fixed(step: Any) -> bool:
+def is_deterministic(step: Any) -> bool:
     """Whether `step` is of a kind that is known, or vouched, to be deterministic."""
-    if isinstance(step, Vouched):
+    if isinstance(step, MarkedDeterministic):
         return True
     if is_random(step) or not type(step).__module__.startswith("torchio.") or is_patched_class(type(step)):
         return False
-    return all(map(is_fixed, step.transforms)) if type(step) is tio.Compose else type(step).__name__ in _FIXED
+    return all(map(is_deterministic, step.transforms)) if type(step) is tio.Compose else type(step).__name__ in _FIXED
 
 
 def is_optional(step: Any) -> bool:
@@ -97,7 +97,7 @@ def is_optional(step: Any) -> bool:
 
 
 def name_of(step: Any) -> str:
-    step = step.transform if isinstance(step, Vouched) else step
+    step = step.transform if isinstance(step, MarkedDeterministic) else step
     return str(getattr(step, "__qualname__", type(step).__name__))
 
 

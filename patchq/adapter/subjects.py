@@ -172,7 +172,7 @@ def stock_image(kind: Any, items: Mapping[str, Any], attributes: Mapping[str, An
     return assemble(kind, items, {**attributes, "reader": read_image})
 
 
-def classes_in(subject: tio.Subject) -> list[Any]:
+def python_classes_in(subject: tio.Subject) -> list[Any]:
     """TorchIO's own classes of subjects and images, and then those of `subject`."""
     return [tio.Subject, *STOCK_IMAGES, type(subject), *map(type, images_of(subject).values())]
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from patchq.cache.sources import content_of, stamps_of
+from patchq.isolation.object_graph import nested_code
 
 LIBRARIES = frozenset("builtins math operator _operator pathlib numpy scipy torch torchio nibabel SimpleITK".split())  # noqa: SIM905
 """What they do is settled by the versions in every key."""
@@ -44,7 +45,7 @@ def is_named_in_library(value: Any) -> bool:
 
 
 @functools.cache
-def maker_of(module: str) -> str:
+def kind_of_module(module: str) -> str:
     """Python and the `LIBRARIES` are "known", any other package is "installed", and the rest is "user" code."""
     if (root := root_of(module)) in (*LIBRARIES, *PLUMBING, *sys.builtin_module_names):
         return "known"
@@ -59,21 +60,21 @@ def maker_of(module: str) -> str:
 
 def release_of(module: str) -> dict[str, Any]:
     """What stands for the code of an installed module: its package's version, and its file's digest."""
-    if maker_of(module) != "installed":
+    if kind_of_module(module) != "installed":
         return {}
     package, own = (getattr(sys.modules.get(name), "__dict__", {}) for name in (root_of(module), module))
     content = own.get("__file__") and content_of(stamps_of(Path(own["__file__"])), None)
     return {module: f"{package.get('__version__')} {content}".encode()}
 
 
-def parts_of(kind: Any) -> dict[str, Any]:
+def class_members(kind: Any) -> dict[str, Any]:
     """The methods and values that a user has given a class and its bases, or else the release that it is from."""
     if isinstance(kind, types.ModuleType):
         return release_of(kind.__name__)
     parts: dict[str, Any] = {}
     for owner in kind.__mro__:
         parts |= release_of(module := str(owner.__module__))
-        for name, member in list(vars(owner).items()) if maker_of(module) == "user" else ():
+        for name, member in list(vars(owner).items()) if kind_of_module(module) == "user" else ():
             for inner in ("__func__", "fget", "func") if hasattr(type(member), "__get__") else ():
                 member = getattr(member, inner, member)
             is_special = name.startswith(("__", "_abc_")) and not isinstance(member, types.FunctionType)
@@ -98,28 +99,21 @@ def state_of(value: Any) -> dict[str, Any]:
 
 def words_in(function: types.FunctionType) -> set[str]:
     """The names and the strings in a function that is not Python's or a library's."""
-    if maker_of(str(function.__globals__.get("__name__"))) == "known":
+    if kind_of_module(str(function.__globals__.get("__name__"))) == "known":
         return set()
-    codes, words = [function.__code__], set()
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-        words |= {word for word in (*code.co_names, *code.co_consts) if isinstance(word, str)}
-    return words
+    words = (word for code in nested_code(function.__code__) for word in (*code.co_names, *code.co_consts))
+    return {word for word in words if isinstance(word, str)}
 
 
 def names_in(code: types.CodeType) -> Iterator[tuple[str, str]]:
     """Each instruction that has a name, with that name."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasname:
-            yield instruction.opname, instruction.argval
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from names_in(constant)
+    instructions = itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code)))
+    return ((one.opname, one.argval) for one in instructions if one.opcode in dis.hasname)
 
 
 def globals_of(function: types.FunctionType) -> tuple[dict[str, Any], list[str]]:
     """The globals that a user's function reads, also through the user's modules, and what it uses beyond them."""
-    if maker_of(str(function.__globals__.get("__name__"))) != "user":
+    if kind_of_module(str(function.__globals__.get("__name__"))) != "user":
         return {}, []
     used = list(names_in(function.__code__))
     changed = {
@@ -134,19 +128,21 @@ def globals_of(function: types.FunctionType) -> tuple[dict[str, Any], list[str]]
     for name, space in waiting:
         if name not in space or (space is function.__globals__ and name in changed):
             continue
-        if not isinstance(value := space[name], types.ModuleType) or maker_of(value.__name__) != "user":
-            if not _goes_without_saying(name, value):
+        if not isinstance(value := space[name], types.ModuleType) or kind_of_module(value.__name__) != "user":
+            if not _needs_no_digest(name, value):
                 read[f"{len(read)} {name}"] = value
         elif value.__name__ not in entered:
             entered.add(value.__name__)
             waiting += [(attribute, vars(value)) for _, attribute in used]
-    imported = {name for operation, name in used if operation == "IMPORT_NAME" and maker_of(name) == "user"}
+    imported = {name for operation, name in used if operation == "IMPORT_NAME" and kind_of_module(name) == "user"}
     unseen = [f"the global {name}, which it changes" for name in sorted(changed)]
     return read, unseen + [f"the module {name or '.'}, which it imports in a function" for name in sorted(imported)]
 
 
-def _goes_without_saying(name: str, value: Any) -> bool:
+def _needs_no_digest(name: str, value: Any) -> bool:
     if isinstance(value, types.ModuleType):
-        return maker_of(value.__name__) == "known"
-    is_itself = callable(value) and getattr(value, "__name__", None) == name and maker_of(full_name(value)) == "known"
+        return kind_of_module(value.__name__) == "known"
+    is_itself = (
+        callable(value) and getattr(value, "__name__", None) == name and kind_of_module(full_name(value)) == "known"
+    )
     return is_itself or root_of(type(value).__module__) in PLUMBING[:-1]

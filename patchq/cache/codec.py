@@ -11,9 +11,9 @@ import torch
 
 from patchq.adapter import Subject, subjects
 from patchq.adapter.convert import volume_of
-from patchq.cache.blocks import ROW, Packed, PackedVoxels, pack
+from patchq.cache.compression import ROW, Packed, PackedVoxels, pack
 from patchq.cache.container import Bytes
-from patchq.cache.fingerprint import Fingerprint, Uncertain
+from patchq.cache.fingerprint import Fingerprint, NotCacheable
 from patchq.records import Volume
 from patchq.voxels import bits_dtype
 
@@ -28,7 +28,7 @@ class Codec:
     """
 
     def __init__(self, source: Subject, objects: Callable[[], Mapping[str, Any]], blobs: list[Bytes]) -> None:
-        self._classes = {kind.__qualname__: kind for kind in subjects.classes_in(source)}
+        self._classes = {kind.__qualname__: kind for kind in subjects.python_classes_in(source)}
         self._objects = objects
         self.blobs = blobs
         self.checked_in_use: list[int] = []
@@ -76,12 +76,7 @@ class Codec:
             return ["tensor", self.encode(value.dtype), list(value.shape), self._keep(raw)]
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSU":
             raw = np.frombuffer(value.tobytes(), np.uint8)
-            return [
-                "array" if kind is np.ndarray else "scalar",
-                value.dtype.str,
-                value.shape,
-                self._keep(raw),
-            ]
+            return ["array" if kind is np.ndarray else "scalar", value.dtype.str, value.shape, self._keep(raw)]
         if in_history and (digest := Fingerprint(value, strict=False).digest()) in self._objects():
             return ["object", digest]
         if self._classes.get(kind.__qualname__) is kind and isinstance(value, Subject):
@@ -91,7 +86,7 @@ class Codec:
             subjects.is_loaded(value) or not (subjects.own_reader(value) or subjects.added_to_files(value))
         ):
             return ["image", kind.__qualname__, self.encode({**value}), self.encode(subjects.image_attributes(value))]
-        raise Uncertain(f"it holds a {kind.__qualname__}, which cannot be stored without pickle")
+        raise NotCacheable(f"it holds a {kind.__qualname__}, which cannot be stored without pickle")
 
     def decode(self, value: Any, mapped: bool = False) -> Any:
         """Images' voxels stay in the blobs. Everything else is copied out."""

@@ -19,13 +19,13 @@ import torch
 import xxhash
 
 from patchq.adapter import Image, Transform
-from patchq.adapter.steps import Vouched, is_fixed
-from patchq.adapter.subjects import facts_of, own_reader, paths_of
+from patchq.adapter.steps import MarkedDeterministic, is_deterministic
+from patchq.adapter.subjects import ImageFacts, facts_of, own_reader, paths_of
 from patchq.cache import code
 from patchq.cache.code import full_name, root_of
 from patchq.cache.sources import MOST_HASHED, content_of, stamps_of
 from patchq.errors import SubjectError, error_like
-from patchq.files.members import extension, stamps
+from patchq.files.members import extension
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
 _DEEPEST = 100
@@ -39,16 +39,16 @@ _READS_FILES = re.compile(
 )
 
 
-class Uncertain(Exception):
+class NotCacheable(Exception):
     """Something may change its behaviour without changing its digest."""
 
 
-class IsRandom(Uncertain):
+class IsRandom(NotCacheable):
     """A transform that its user has marked as deterministic makes random draws."""
 
 
 @dataclass
-class Seen:
+class Encountered:
     """What a fingerprint has met on its way."""
 
     objects: dict[int, Any] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Seen:
     """Each part that is not in the digest."""
     folders: list[Path] = field(default_factory=list)
     """The folders that it names. The digest has only the files directly inside them."""
-    vouched: bool = False
+    has_marked_step: bool = False
     blind: bool = False
     """Whether a `legacy` digest has left out something that today's would hold."""
     hashed: int = 0
@@ -68,14 +68,14 @@ class Seen:
 class Fingerprint:
     """Feeds values into one digest.
 
-    A `strict` one raises `Uncertain` at what it cannot see through. A lenient one is for code that its author vouches
-    for, and lists that as opaque. A `legacy` one is that of format version 1, and must never change.
+    A `strict` one raises `NotCacheable` at what it cannot see through. A lenient one is for code that its author
+    has marked as deterministic, and lists that as opaque.
     """
 
-    def __init__(self, *values: Any, strict: bool = True, legacy: bool = False, notes: Path | None = None) -> None:
+    def __init__(self, *values: Any, strict: bool = True, notes: Path | None = None) -> None:
         """`notes` is the folder that remembers files' contents."""
-        self.seen = Seen()
-        self._strict, self._legacy, self._notes, self._in_reader = strict, legacy, notes, False
+        self.seen = Encountered()
+        self._strict, self._notes, self._in_reader = strict, notes, False
         self._hash = hashlib.sha256()
         self._open: list[int] = []
         self._visited: dict[int, tuple[int, Any]] = {}
@@ -101,7 +101,7 @@ class Fingerprint:
 
     def add_image(self, image: Image, *, is_source: bool = False) -> None:
         facts, reader = facts_of(image), own_reader(image)
-        self._note(full_name(type(image)), facts.keys, *([facts.path] if self._legacy else []), *facts.settings)
+        self._note(full_name(type(image)), facts.keys, *self._settings_of(facts))
         if facts.contents is not None:
             self.add(facts.contents)
         else:
@@ -111,7 +111,7 @@ class Fingerprint:
                 if reader is None and self._strict:
                     message = f"{error.filename} does not exist. Restore it, or drop the subject."
                     raise error_like(SubjectError, FileNotFoundError, message) from error
-                self._doubt("its reader is given a path that is not a file")
+                self._refuse_if_strict("its reader is given a path that is not a file")
             if reader is not None:
                 self.seen.folders += [] if is_source else filter(Path.is_dir, paths_of(image))
                 self._in_reader = True
@@ -123,15 +123,11 @@ class Fingerprint:
     def _note(self, *facts: Any) -> None:
         self._hash.update(repr(facts).encode(errors="backslashreplace"))
 
-    def _doubt(self, reason: str) -> None:
+    def _refuse_if_strict(self, reason: str) -> None:
         if self._strict:
-            raise Uncertain(reason)
+            raise NotCacheable(reason)
 
-    def _add_new(self, parts: dict[str, Any]) -> None:
-        """Add what format version 1 did not look for."""
-        if self._legacy:
-            self.seen.blind |= any(id(part) not in self.seen.objects for part in parts.values())
-            return
+    def _add_parts(self, parts: dict[str, Any]) -> None:
         for name, part in parts.items():
             self._note(name)
             self.add(part)
@@ -158,11 +154,9 @@ class Fingerprint:
             if writes or not os.access(path, os.R_OK):
                 self.seen.opaque.append(f"the file {path}, which it may write")
             else:
-                self._add_new({"file": ascii(self._file(path)).encode()})
+                self._add_parts({"file": ascii(self._file(path)).encode()})
 
     def _file(self, path: Path, is_source: bool = False) -> Any:
-        if self._legacy:
-            return stamps(path)
         found = stamps_of(path)
         self.seen.hashed += 0 if is_source else sum(size for _, _, size, *_ in found)
         if not is_source and self.seen.hashed > MOST_HASHED:
@@ -170,7 +164,7 @@ class Fingerprint:
         return [extension(name) for name, *_ in found[:1]], content_of(found, self._notes)
 
     def _add_bytes(self, raw: Any) -> None:
-        self._hash.update(raw if self._legacy else xxhash.xxh3_128_digest(raw))
+        self._hash.update(xxhash.xxh3_128_digest(raw))
 
     def _add_compound(self, value: Any) -> None:
         if callable(value) or isinstance(value, Image):
@@ -187,12 +181,12 @@ class Fingerprint:
             self._note(type(value).__name__, len(value))
             for item in value.items() if isinstance(value, dict) else value:
                 self.add(item)
-            if not self._strict and code.maker_of(str(type(value).__module__)) == "user":
-                self._add_new(code.parts_of(type(value)) | getattr(value, "__dict__", {}))
+            if not self._strict and code.kind_of_module(str(type(value).__module__)) == "user":
+                self._add_parts(code.class_members(type(value)) | getattr(value, "__dict__", {}))
         elif isinstance(value, set | frozenset):
             self._note("set", sorted(map(self._apart, value)))
-        elif isinstance(value, Vouched):
-            self._add_vouched(value)
+        elif isinstance(value, MarkedDeterministic):
+            self._add_marked(value)
         elif isinstance(value, functools.partial):
             self.add([value.func, value.args, value.keywords])
         elif isinstance(value, types.MethodType):
@@ -216,15 +210,15 @@ class Fingerprint:
         other.add(value)
         return other.digest()
 
-    def _add_vouched(self, value: Any) -> None:
+    def _add_marked(self, value: Any) -> None:
         if self._strict and (part := value.random_part()):
             raise IsRandom(f"{part} is random, and the cache would repeat one draw in every epoch")
         parameters, seen = value.parameters(), self.seen
-        self._note("vouched", value.version, parameters.legacy_digest if self._legacy else parameters.digest)
-        seen.vouched, seen.blind = True, seen.blind or parameters.legacy_digest is None
+        self._note("vouched", value.version, self._digest_in(parameters))
+        seen.has_marked_step = True
         seen.words |= parameters.words
         seen.opaque += parameters.opaque
-        seen.objects |= Fingerprint(value.transform, strict=False, legacy=self._legacy).seen.objects
+        seen.objects |= type(self)(value.transform, strict=False).seen.objects
 
     def _is_first_visit(self, value: Any) -> bool:
         """An object may reach the whole program, through a trainer. So each part is taken once."""
@@ -233,24 +227,23 @@ class Fingerprint:
             return False
         if is_first := id(value) not in self._visited:
             self._visited[id(value)] = len(self._visited), value
-        elif not self._legacy:
-            self._note("again", self._visited[id(value)][0])
+        else:
+            self._note_repeat(self._visited[id(value)][0])
         return is_first
 
     def _add_object(self, value: Any) -> None:
         kind = value if isinstance(value, type | types.ModuleType) else type(value)
-        name = full_name(kind)
-        self._note(name if self._legacy else name.replace("__mp_main__", "__main__"))
-        if isinstance(value, Transform) and is_fixed(value):
+        self._note_class(name := full_name(kind))
+        if isinstance(value, Transform) and is_deterministic(value):
             self.add(vars(value))
             return
-        self._doubt(f"it depends on {name}, whose behaviour cannot be told from its values")
+        self._refuse_if_strict(f"it depends on {name}, whose behaviour cannot be told from its values")
         if root_of(name) in code.PLUMBING or not self._is_first_visit(value):
             return
         if kind is value:
-            if isinstance(value, types.ModuleType) and code.maker_of(name) == "user":
+            if isinstance(value, types.ModuleType) and code.kind_of_module(name) == "user":
                 self.seen.opaque.append(f"the module {name}")
-            self._add_new(code.parts_of(kind))
+            self._add_parts(code.class_members(kind))
             return
         attributes = getattr(value, "__dict__", None)
         try:
@@ -259,16 +252,10 @@ class Fingerprint:
             holders = [type(self._visited[key][1]).__name__ for key in self._open if key in self._visited]
             self.seen.opaque.append(f"the state of its {' > '.join(holders[-3:])}")
             state = {}
-        if self._legacy:
-            self.add([getattr(kind, method) for method in ("__call__", "apply_transform") if method in dir(kind)])
-            self.add(attributes)
-            self._add_new({key: part for key, part in code.parts_of(kind).items() if key not in (attributes or ())})
-            self.seen.blind |= any(key not in (attributes or ()) for key in state)
-        else:
-            self._add_new({"its class": kind, **(state or attributes or {})})
+        self._add_state(kind, state, attributes)
 
     def _add_function(self, function: types.FunctionType) -> None:
-        if not (self._strict or self._legacy or self._is_first_visit(function)):
+        if not self._enters(function):
             return
         captured = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
         self.add([function.__code__, function.__defaults__, function.__kwdefaults__, captured, vars(function)])
@@ -276,16 +263,36 @@ class Fingerprint:
         if not self._strict:
             read, unseen = code.globals_of(function)
             self.seen.opaque += unseen
-            self._add_new(read | code.release_of(str(function.__globals__.get("__name__"))))
+            self._add_parts(read | code.release_of(str(function.__globals__.get("__name__"))))
             return
         for operation, name in code.names_in(function.__code__):
             self._check_names([name])
             if operation == "STORE_GLOBAL" or (operation == "IMPORT_NAME" and root_of(name) not in code.LIBRARIES):
-                self._doubt(f"{function.__qualname__} imports or changes {name}")
+                self._refuse_if_strict(f"{function.__qualname__} imports or changes {name}")
             if operation == "LOAD_GLOBAL":
                 self.add(function.__globals__.get(name, getattr(builtins, name, None)))
 
     def _check_names(self, names: list[str]) -> None:
         for name in names:
             if _UNPREDICTABLE.fullmatch(name) or (_READS_FILES.fullmatch(name) and not self._in_reader):
-                self._doubt(f"it uses {name}, whose result may differ from call to call")
+                self._refuse_if_strict(f"it uses {name}, whose result may differ from call to call")
+
+    # Format version 1 differs in the methods below, and in `_add_parts`, `_file` and `_add_bytes`.
+
+    def _settings_of(self, facts: ImageFacts) -> tuple[Any, ...]:
+        return facts.settings
+
+    def _digest_in(self, parameters: Any) -> Any:
+        return parameters.digest
+
+    def _note_repeat(self, number: int) -> None:
+        self._note("again", number)
+
+    def _note_class(self, name: str) -> None:
+        self._note(name.replace("__mp_main__", "__main__"))
+
+    def _add_state(self, kind: Any, state: dict[str, Any], attributes: dict[str, Any] | None) -> None:
+        self._add_parts({"its class": kind, **(state or attributes or {})})
+
+    def _enters(self, function: types.FunctionType) -> bool:
+        return self._strict or self._is_first_visit(function)

@@ -66,10 +66,10 @@ class Cache:
         """A `private` entry has its own copy-on-write mapping, for code that may change voxels in place."""
         known = None if private else self._mapped.pop(key, None)
         if known and container.identity_of(known.path) == known.file.identity not in self.damaged:
-            return self._mapped.setdefault(key, _in_use(known))
+            return self._mapped.setdefault(key, _note_use(known))
         if (file := container.read(path := self.path(key))) is None or file.identity in self.damaged:
             return None
-        entry = _in_use(CacheEntry(key, path, file, decode(file), used=file.identity[2] / 1e9))
+        entry = _note_use(CacheEntry(key, path, file, decode(file), used=file.identity[2] / 1e9))
         if not private:
             self._mapped[key] = entry
             if len(self._mapped) > _KEPT_MAPPED:
@@ -80,7 +80,7 @@ class Cache:
     def locked(self, key: str, metrics: Metrics) -> Iterator[None]:
         """Keep other processes from building the same entry meanwhile, as far as that is possible."""
         if self.writable:
-            with self._forgiving(metrics):
+            with self._warning_if_it_fails(metrics):
                 self.folder.mkdir(parents=True, exist_ok=True)
         with locks.holding(self.path(key), locks.PATIENCE if self.writable else 0) as is_free:
             if self.writable and not is_free:
@@ -103,7 +103,7 @@ class Cache:
         if not self.writable:
             return
         # The file is not found if the cache is cleared at this moment, which is no reason to stop writing.
-        with self._forgiving(metrics), contextlib.suppress(FileNotFoundError):
+        with self._warning_if_it_fails(metrics), contextlib.suppress(FileNotFoundError):
             try:
                 container.write(self.path(name), value, blobs, checked_in_use, unusable)
             except OSError as error:
@@ -112,7 +112,7 @@ class Cache:
                 self.damaged.add(unusable)
 
     @contextlib.contextmanager
-    def _forgiving(self, metrics: Metrics) -> Iterator[None]:
+    def _warning_if_it_fails(self, metrics: Metrics) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -124,7 +124,7 @@ class Cache:
             )
 
 
-def _in_use(entry: CacheEntry) -> CacheEntry:
+def _note_use(entry: CacheEntry) -> CacheEntry:
     """Note the time in a file of its own. The entry's own time tells whether it was edited, and access times lie."""
     if (now := time.time()) - entry.used > _USE_NOTED_EVERY:
         entry.used, mark = now, Path(f"{entry.path}.used")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from patchq import system
-from patchq.cache.blocks import PackedVoxels
+from patchq.cache.compression import PackedVoxels
 from patchq.cache.folder import CacheEntry
 from patchq.voxels import ArrayVoxels, Triple
 

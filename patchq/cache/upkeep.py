@@ -18,7 +18,7 @@ _OWN_FILE = re.compile(r"([0-9a-f]{40})(\.[0-9a-f]{16})?\.patchq((\.[0-9a-f]{8})
 _BROKEN: dict[str, Any] = {"transform": "Unfinished or broken", "sources": ["?"]}
 
 
-class Entry(NamedTuple):
+class EntryFiles(NamedTuple):
     """One subject's files."""
 
     key: str
@@ -28,15 +28,15 @@ class Entry(NamedTuple):
     source: str
 
 
-def survey(folder: Path) -> dict[str, list[Entry]]:
+def survey(folder: Path) -> dict[str, list[EntryFiles]]:
     """The entries of each transform, with the most recently used transform last."""
-    groups: dict[str, list[Entry]] = defaultdict(list)
+    groups: dict[str, list[EntryFiles]] = defaultdict(list)
     for key, paths in _own_files(folder).items():
         stats = _stats([path for path in paths if path.suffix != ".source"])
         if size := sum(stat.st_size for stat in stats.values()):
             file = container.read(Cache(folder).path(key), verify=False)
             value = _BROKEN if file is None else file.value
-            entry = Entry(key, size, _last_use(stats), ", ".join(value["sources"]) or "(a subject in memory)")
+            entry = EntryFiles(key, size, _last_use(stats), ", ".join(value["sources"]) or "(a subject in memory)")
             groups[value.get("transform", "Format version 1, which does not name its transform")].append(entry)
     by_use = sorted(groups, key=lambda name: max(entry.used for entry in groups[name]))
     return {name: sorted(groups[name], key=lambda entry: entry.source) for name in by_use}

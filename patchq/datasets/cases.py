@@ -58,7 +58,7 @@ class Cases:
     def fault(self, place: int, cause: str) -> ArgumentError:
         return ArgumentError(f"{self.source}, {self.places[place]}: {cause}")
 
-    def announce(self, place: int, guess: str) -> None:
+    def warn(self, place: int, guess: str) -> None:
         warnings.warn(f"{self.source}, {self.places[place]}: {guess}", stacklevel=2)
 
 

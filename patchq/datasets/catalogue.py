@@ -15,7 +15,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from patchq.adapter import Image, Subject
-from patchq.adapter.datasets import REPLACEABLE, Origin, listed_subjects
+from patchq.adapter.datasets import REPLACEABLE, BaseDataset, listed_subjects
 from patchq.adapter.subjects import images_of, paths_of, voxels
 from patchq.errors import ArgumentError, error_like, whole_number
 from patchq.plan.shuffle import Ints
@@ -33,7 +33,7 @@ class Catalogue:
         self.subjects = _unloaded(dataset)
         if not self.subjects:
             raise ArgumentError("The subjects dataset is empty. Give the queue at least one subject.")
-        self.origins = {id(leaf): Origin.of(leaf) for leaf in _nodes(dataset) if not _passes_through(leaf)}
+        self.bases = {id(leaf): BaseDataset.of(leaf) for leaf in _nodes(dataset) if not _passes_through(leaf)}
         self.has_counts = any(subject is not None and NUM_SAMPLES in subject for subject in self.subjects)
         """Whether any subject has `num_samples` among its items, so that batches need it from all."""
         counts = list(map(_own_count, self.subjects))
@@ -54,17 +54,17 @@ class Catalogue:
             raise ArgumentError("Every subject asks for 0 patches. Raise samples_per_volume or num_samples.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "origins": list(self.origins.values())}
+        return {**vars(self), "bases": list(self.bases.values())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, origins={id(origin.dataset): origin for origin in state["origins"]})
+        vars(self).update(state, bases={id(base.dataset): base for base in state["bases"]})
 
-    def distinct_origins(self) -> list[Origin]:
+    def distinct_bases(self) -> list[BaseDataset]:
         """One for each way in which subjects are transformed, since many datasets may share a transform."""
-        ways = {id(one.transform if one.stock else type(one.dataset)): one for one in self.origins.values()}
+        ways = {id(one.transform if one.stock else type(one.dataset)): one for one in self.bases.values()}
         return list(ways.values())
 
-    def locate(self, index: int) -> tuple[Origin, int]:
+    def locate(self, index: int) -> tuple[BaseDataset, int]:
         dataset = self.dataset
         while _passes_through(dataset):
             if isinstance(dataset, Subset):
@@ -73,7 +73,7 @@ class Catalogue:
                 part = bisect.bisect_right(dataset.cumulative_sizes, index := index % len(dataset))
                 index -= dataset.cumulative_sizes[part - 1] if part else 0
                 dataset = dataset.datasets[part]
-        return self.origins[id(dataset)], index
+        return self.bases[id(dataset)], index
 
     def files(self, index: int) -> list[str]:
         subject = self.subjects[index]
@@ -113,7 +113,7 @@ def ignored_in(subject: Metadata, name: str) -> int | None:
     return value if name == "label" and isinstance(value, int) else None
 
 
-def parts_of(dataset: Any) -> list[Any]:
+def replaceable_parts(dataset: Any) -> list[Any]:
     """The objects whose replacement changes what `dataset` gives. Their number does not grow with it."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise error_like(
@@ -159,7 +159,7 @@ def _unloaded(dataset: Any) -> list[Any]:
         subjects = listed_subjects(dataset)
     if len(subjects) == len(dataset):
         return subjects
-    if Origin.of(dataset).stock and len(subjects) > len(dataset):
+    if BaseDataset.of(dataset).stock and len(subjects) > len(dataset):
         return subjects[: len(dataset)]
     if any(_own_count(subject) is not None for subject in subjects):
         raise ArgumentError(

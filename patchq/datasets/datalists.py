@@ -79,7 +79,7 @@ def _add_column(cases: Cases, key: str, values: list[Any], files: list[list[Path
             raise cases.fault(place, f"{key} is {reprlib.repr(values[place])}, which is not an image's path.")
         cases.add_images(key, cells)
     elif is_reserved(key):
-        cases.announce(0, f"{key!r} is left out, since TorchIO's subjects use that name. Rename it.")
+        cases.warn(0, f"{key!r} is left out, since TorchIO's subjects use that name. Rename it.")
     elif None not in files and any(IMAGE_FILE.search(path.name) for cell in cells for path in cell):
         _add_further_images(cases, key, cells, choices)
     else:
@@ -96,7 +96,7 @@ def _add_further_images(cases: Cases, key: str, cells: list[list[Path]], choices
             fault = "is on another grid than image. Make an image of it yourself, and add tio.Resample('image')"
         else:
             continue
-        cases.announce(place, f"{key} {fault}. Until then it is a path, as text, in every subject.")
+        cases.warn(place, f"{key} {fault}. Until then it is a path, as text, in every subject.")
         cases.columns[key] = [os.pathsep.join(map(str, cell)) for cell in cells]
         return
     cases.add_images(key, cells)
@@ -114,7 +114,7 @@ def _of_one_kind(cases: Cases, key: str, values: list[Any]) -> list[Any]:
     if count == len(values):
         return values
     odd = next(place for place, form in enumerate(forms) if form != usual)
-    cases.announce(odd, f"{key} is {reprlib.repr(values[odd])}, so it is JSON text in every case. Make them alike.")
+    cases.warn(odd, f"{key} is {reprlib.repr(values[odd])}, so it is JSON text in every case. Make them alike.")
     return [value if isinstance(value, str) else json.dumps(value) for value in values]
 
 

@@ -61,11 +61,8 @@ class Description:
         """How it disagrees with itself, and with the number of cases that were found."""
         faults, key = [], "numTraining" if split == "train" else "numTest"
         held_out = self.content.get("validation") if split == "train" else None
-        if _whole(self.content.get(key)) not in (
-            None,
-            found,
-            found + len(held_out) if isinstance(held_out, list) else None,
-        ):
+        with_held_out = found + len(held_out) if isinstance(held_out, list) else None
+        if _whole(self.content.get(key)) not in (None, found, with_held_out):
             faults.append(
                 f"{key} is {self.content[key]} in {self.file}, and {found} cases were found. "
                 "Copy the dataset again if it is incomplete, or else correct the number."

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from patchq.adapter import Subject
 from patchq.datasets import folders
@@ -95,7 +95,7 @@ def listing_of(path: Path, choices: Choices) -> Listing:
     return Listing(subjects_of(cases, choices), description, faults)
 
 
-def listings_behind(subjects: Iterable[Sequence[str]]) -> list[Listing]:
+def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:
     """Those of the described folders that any of these subjects, given by their files, would be loaded from."""
     files, listings = {tuple(own) for own in subjects if own}, []
     for folder in sorted({Path(own[0]).parent for own in files}):
@@ -132,13 +132,8 @@ def _nothing_found(description: Description, split: str) -> str:
 
 
 def _names(argument: str, names: Iterable[str] | None) -> tuple[str, ...]:
-    found = (
-        ()
-        if names is None
-        else tuple(names)
-        if isinstance(names, Iterable) and not isinstance(names, str)
-        else (names,)
-    )
+    is_several = isinstance(names, Iterable) and not isinstance(names, str)
+    found: tuple[Any, ...] = () if names is None else tuple(names) if is_several else (names,)
     if not all(isinstance(name, str) for name in found) or (argument == "channels" and isinstance(names, set)):
         raise error_like(ArgumentError, TypeError, f"{argument} must be a list of column names, not {names!r}.")
     return found

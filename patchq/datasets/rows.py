@@ -18,7 +18,7 @@ MAX_CELLS = 50_000_000
 _DELIMITERS = ",;\t|"
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     """One row's cells, and its line in the file for messages."""
 
     line: int
@@ -29,11 +29,11 @@ class Row(NamedTuple):
         return any(map(IMAGE_FILE.search, self.cells))
 
 
-class Table(NamedTuple):
+class ParsedTable(NamedTuple):
     """The names of the columns, and rows that have a cell for each."""
 
     names: list[str]
-    rows: list[Row]
+    rows: list[TableRow]
     delimiter: str
 
 
@@ -41,8 +41,8 @@ class _Reading(NamedTuple):
     """A text as one delimiter parts it."""
 
     delimiter: str
-    rows: list[Row]
-    comments: list[Row]
+    rows: list[TableRow]
+    comments: list[TableRow]
     runaway: int | None
     """The line of a quote that is never closed."""
 
@@ -51,7 +51,7 @@ def column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
-def table_of(file: Path, text: str, known: Collection[str]) -> Table:
+def table_of(file: Path, text: str, known: Collection[str]) -> ParsedTable:
     """`known` are the names that mark the header, beside `image`."""
     if sum(map(text.count, "\n\r" + _DELIMITERS)) > 2 * MAX_CELLS:
         raise _too_large(file)
@@ -67,12 +67,12 @@ def table_of(file: Path, text: str, known: Collection[str]) -> Table:
         raise _too_large(file)
     rows = [row for row in rows if list(map(column_name, row.cells)) != names]  # Joined tables repeat it.
     skipped = [row for row in (*reading.rows[:start], *reading.comments) if row.has_a_file]
-    _announce(file, skipped, "it names a file, and is left out as a title or a comment. Remove it, or make it a row.")
-    rows = _without_litter(file, names, rows)
+    _warn(file, skipped, "it names a file, and is left out as a title or a comment. Remove it, or make it a row.")
+    rows = _without_macos_files(file, names, rows)
     if not rows:
         raise _fault(file, header.line, "no subjects follow the header. Add a row for each.")
     _even_out(file, names, rows, reading.delimiter)
-    return Table(names, rows, reading.delimiter)
+    return ParsedTable(names, rows, reading.delimiter)
 
 
 def _with_header(file: Path, text: str, known: Collection[str]) -> tuple[_Reading, int]:
@@ -89,18 +89,18 @@ def _with_header(file: Path, text: str, known: Collection[str]) -> tuple[_Readin
     )
 
 
-def _first_with(rows: list[Row], names: set[str]) -> int | None:
+def _first_with(rows: list[TableRow], names: set[str]) -> int | None:
     return next((place for place, row in enumerate(rows) if names.intersection(map(column_name, row.cells))), None)
 
 
-def _above_the_files(rows: list[Row]) -> int | None:
+def _above_the_files(rows: list[TableRow]) -> int | None:
     first = next((place for place, row in enumerate(rows) if row.has_a_file), 0)
     while first > 1 and _looks_like_data(rows[first - 1], rows[first - 2]):
         first -= 1
     return first - 1 if first else None
 
 
-def _looks_like_data(row: Row, above: Row) -> bool:
+def _looks_like_data(row: TableRow, above: TableRow) -> bool:
     """A row whose images are all missing is still narrower than its header, and a title is not."""
     return sum(map(bool, row.cells)) < sum(map(bool, above.cells))
 
@@ -117,27 +117,27 @@ def _read(text: str, delimiter: str) -> _Reading:
                 return reading._replace(runaway=line)
             if any(cells):
                 is_comment = cells[0].startswith("#") and not any(cells[1:])
-                (reading.comments if is_comment else reading.rows).append(Row(line, cells))
+                (reading.comments if is_comment else reading.rows).append(TableRow(line, cells))
             line = reader.line_num + 1
     except csv.Error:
         return reading._replace(runaway=line)
     return reading
 
 
-def _without_litter(file: Path, names: list[str], rows: list[Row]) -> list[Row]:
+def _without_macos_files(file: Path, names: list[str], rows: list[TableRow]) -> list[TableRow]:
     column = slice(names.index("image"), names.index("image") + 1) if "image" in names else slice(None)
     litter = {row.line: row for row in rows if any(Path(cell).name.startswith("._") for cell in row.cells[column])}
-    _announce(file, list(litter.values()), "it is left out, since macOS's ._ files are not images. Remove it.")
+    _warn(file, list(litter.values()), "it is left out, since macOS's ._ files are not images. Remove it.")
     return [row for row in rows if row.line not in litter]
 
 
-def _even_out(file: Path, names: list[str], rows: list[Row], delimiter: str) -> None:
+def _even_out(file: Path, names: list[str], rows: list[TableRow], delimiter: str) -> None:
     """Give each row as many cells as there are names, and announce the rows that do not look like the rest."""
     if len(marked := [row for row in rows if row.cells[0].startswith("#")]) < len(rows):
-        _announce(file, marked, "it starts with #, and is read as a subject all the same. Remove the row, or the #.")
+        _warn(file, marked, "it starts with #, and is read as a subject all the same. Remove the row, or the #.")
     named = max(place for place, name in enumerate(names, 1) if name)
     short = [row for row in rows if len(row.cells) < named]
-    _announce(file, short, "it has fewer cells than the header, and the last are taken to be empty. Fill it up.")
+    _warn(file, short, "it has fewer cells than the header, and the last are taken to be empty. Fill it up.")
     for row in rows:
         if extra := next((cell for cell in row.cells[len(names) :] if cell), None):
             raise _fault(file, row.line, f"{extra!r} lies past the last column. Quote cells that hold {delimiter!r}.")
@@ -145,10 +145,10 @@ def _even_out(file: Path, names: list[str], rows: list[Row], delimiter: str) -> 
     # The first may be the index that pandas and R write.
     unnamed = [place for place, name in enumerate(names) if not name and (place or not rows[0].cells[0].isdigit())]
     nameless = [row for row in rows if any(row.cells[place] for place in unnamed)]
-    _announce(file, nameless, "a cell is left out, since its column has no name. Name the column.")
+    _warn(file, nameless, "a cell is left out, since its column has no name. Name the column.")
 
 
-def _announce(file: Path, rows: Sequence[Row], guess: str) -> None:
+def _warn(file: Path, rows: Sequence[TableRow], guess: str) -> None:
     if rows:
         more = f" (and {len(rows) - 1} more)" if len(rows) > 1 else ""
         warnings.warn(f"{file}, row {rows[0].line}{more}: {guess}", stacklevel=2)

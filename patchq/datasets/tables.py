@@ -84,12 +84,12 @@ def _values(cases: Cases, name: str, cells: list[str], *, decimal_comma: bool) -
         # Leading zeros mark a column of codes.
         if 2 * len(odd) <= len(filled) and not all(cells[place].isdigit() for place in odd):
             cause = f"{name} is {cells[odd[0]]!r}, so the numbers in that column are read as text."
-            cases.announce(odd[0], f"{cause} If they are numbers, mend the cell or leave it empty.")
+            cases.warn(odd[0], f"{cause} If they are numbers, mend the cell or leave it empty.")
         return cells
     commas = [place for place, cell in filled.items() if "," in cell]
     if unsure := [place for place in commas if _MAY_BE_THOUSANDS.fullmatch(cells[place])]:
         doubt = f"the comma in {name} {cells[unsure[0]]!r} may mark decimals or thousands."
         if len(unsure) == len(commas):
             raise cases.fault(unsure[0], f"{doubt} Use a point.")
-        cases.announce(unsure[0], f"{doubt} It is taken for decimals, as in other rows. Use a point.")
+        cases.warn(unsure[0], f"{doubt} It is taken for decimals, as in other rows. Use a point.")
     return [float(points.get(place, "nan")) for place in range(len(cells))]

@@ -19,7 +19,7 @@ from patchq.files.tiff import tiff_layout
 from patchq.voxels import Array
 
 
-class Promise(NamedTuple):
+class ExpectedSizes(NamedTuple):
     """The sizes that a header implies."""
 
     voxel_bytes: int
@@ -27,7 +27,7 @@ class Promise(NamedTuple):
     """The least that the data files can hold, after undoing a gzip of the whole file."""
 
 
-def promise(path: Path) -> Promise | None:
+def expected_sizes(path: Path) -> ExpectedSizes | None:
     """Read the header in `path`. None means that it is not of a format known here."""
     kind = extension(path)
     if kind in (".nii", ".hdr"):
@@ -39,22 +39,22 @@ def promise(path: Path) -> Promise | None:
     if (size := _voxel_bytes(path)) is None:
         return None
     if kind == ".gipl":
-        return Promise(size, 256 + size)
+        return ExpectedSizes(size, 256 + size)
     if kind == ".mrc":
         extra = first_bytes(path, 96)[92:]  # The extended header's length, in either byte order.
-        return Promise(size, 1024 + min(int.from_bytes(extra, "little"), int.from_bytes(extra, "big")) + size)
+        return ExpectedSizes(size, 1024 + min(int.from_bytes(extra, "little"), int.from_bytes(extra, "big")) + size)
     if kind == ".vtk":
         last = rb"\nBINARY\b.*?\n(?:LOOKUP_TABLE|COLOR_SCALARS|VECTORS)[^\n]*\n"
         end = re.search(last, first_bytes(path, 2048), re.DOTALL)
-        return Promise(size, end.end() + size if end else 0)
+        return ExpectedSizes(size, end.end() + size if end else 0)
     if kind in (".tif", ".tiff"):
         with open(path, "rb") as file:
-            return Promise(size, tiff_layout(file).end)
+            return ExpectedSizes(size, tiff_layout(file).end)
     header = text_header(path).lower()
     if re.search(rb"encoding: *(te?xt|ascii|bz)|binarydata *= *false", header):
-        return Promise(size, 0)
+        return ExpectedSizes(size, 0)
     packed = re.search(rb"encoding: *gz|compresseddata *= *true", header)
-    return Promise(size, size // DEFLATE_AT_BEST if packed or b".gz" in header else size)
+    return ExpectedSizes(size, size // DEFLATE_AT_BEST if packed or b".gz" in header else size)
 
 
 def nifti_header(path: Path) -> nibabel.Nifti1Header | None:
@@ -73,22 +73,22 @@ def itk_dtype(facts: sitk.ImageFileReader) -> np.dtype[Any]:
     return np.asarray(sitk.GetArrayFromImage(sitk.Image([1, 1], facts.GetPixelID()))).dtype
 
 
-def _nifti(path: Path, attached: bool) -> Promise | None:
+def _nifti(path: Path, attached: bool) -> ExpectedSizes | None:
     if (header := nifti_header(path)) is None:
         return None
     rank, *shape = header["dim"].tolist()
     size = math.prod(max(1, n) for n in shape[:rank]) * header.get_data_dtype().itemsize
     start = int(offset) if math.isfinite(offset := header["vox_offset"].item()) else 0
-    return Promise(size, max(start, 348 if attached else 0) + size)
+    return ExpectedSizes(size, max(start, 348 if attached else 0) + size)
 
 
-def _mgh(path: Path) -> Promise | None:
+def _mgh(path: Path) -> ExpectedSizes | None:
     try:
         header = MGHHeader(first_bytes(path, 90), check=False)
         size = math.prod(header["dims"].tolist()) * header.get_data_bytespervox()
     except (KeyError, WrapStructError):
         return None
-    return Promise(size, header.get_data_offset() + size) if header["version"] == 1 else None
+    return ExpectedSizes(size, header.get_data_offset() + size) if header["version"] == 1 else None
 
 
 def channels_in(path: Path) -> int:
@@ -107,13 +107,14 @@ def _axes(header: sitk.ImageFileReader) -> Array:
     return np.asarray(np.reshape(header.GetDirection(), (header.GetDimension(), -1)) * header.GetSpacing())[:3, :3]
 
 
-def itk_header(path: Path) -> sitk.ImageFileReader | None:
+def itk_header(path: Path, image_io: str = "") -> sitk.ImageFileReader | None:
     """None if ITK cannot read it."""
     reader = sitk.ImageFileReader()
+    reader.SetImageIO(image_io)
     reader.SetFileName(str(path))
     try:
         reader.ReadImageInformation()
-    except RuntimeError:
+    except (RuntimeError, TypeError):  # The second is for a name that is not UTF-8.
         return None
     return reader
 

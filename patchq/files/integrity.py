@@ -8,7 +8,7 @@ from pathlib import Path
 from patchq.errors import SubjectError, error_like
 from patchq.files import dicom
 from patchq.files.gzipped import COPY_AGAIN, DEFLATE_AT_BEST, is_gzip
-from patchq.files.headers import promise
+from patchq.files.headers import expected_sizes
 from patchq.files.members import extension, members, stamps
 from patchq.files.streams import unpacked_size
 from patchq.machine import memory_limit, pretty_size
@@ -21,20 +21,20 @@ def verify(path: Path) -> list[str]:
     if extension(path) == ".dcm":
         return list(dicom.frame_warnings(path, stamps(path)))
     files = members(path)
-    if (promised := promise(files[0])) is None:
+    if (expected := expected_sizes(files[0])) is None:
         return []
     data = files[1:] or files
-    held = sum(_size(file, promised.file_bytes) for file in data)
-    if held < promised.file_bytes:
+    held = sum(_size(file, expected.file_bytes) for file in data)
+    if held < expected.file_bytes:
         raise SubjectError(
-            f"{data[0]} is truncated, or its header is wrong: the header promises {promised.file_bytes:,} bytes "
+            f"{data[0]} is truncated, or its header is wrong: the header promises {expected.file_bytes:,} bytes "
             f"and the file holds {held:,}. {COPY_AGAIN}"
         )
-    if promised.voxel_bytes > memory_limit():
+    if expected.voxel_bytes > memory_limit():
         raise error_like(
             SubjectError,
             MemoryError,
-            f"{path} holds {pretty_size(promised.voxel_bytes)} of voxels, more than the "
+            f"{path} holds {pretty_size(expected.voxel_bytes)} of voxels, more than the "
             f"{pretty_size(memory_limit())} of memory here. Split or downsample the file.",
         )
     return []

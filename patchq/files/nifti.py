@@ -10,7 +10,7 @@ import numpy as np
 import SimpleITK as sitk
 
 from patchq.files.gzipped import is_gzip, unpacked
-from patchq.files.headers import itk_dtype, nifti_header
+from patchq.files.headers import itk_dtype, itk_header, nifti_header
 from patchq.files.members import extension
 from patchq.voxels import Array
 
@@ -27,7 +27,9 @@ def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
         return None
     if header["magic"] != b"n+1" or not _HEADER <= (offset := float(header["vox_offset"])) < math.inf:
         return None
-    if header["intent_code"] >= _FIRST_VECTOR_INTENT or (facts := _read_by_itk(path)) is None:
+    if header["intent_code"] >= _FIRST_VECTOR_INTENT or (facts := itk_header(path, "NiftiImageIO")) is None:
+        return None
+    if not (facts.GetNumberOfComponents() == 1 and 2 <= facts.GetDimension() <= 4 and min(facts.GetSpacing()) > 0):
         return None
     size, stored = facts.GetSize(), header.get_data_dtype()
     slope, intercept = _scaling(header)
@@ -45,19 +47,6 @@ def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
     if is_scaled:
         flat = _scaled(flat, slope, intercept)
     return np.moveaxis(flat.reshape((*size, 1, 1)[:4], order="F"), 3, 0), facts
-
-
-def _read_by_itk(path: Path) -> sitk.ImageFileReader | None:
-    """The header, if it is that of a scalar image whose geometry ITK takes as it stands."""
-    facts = sitk.ImageFileReader()
-    facts.SetImageIO("NiftiImageIO")
-    facts.SetFileName(str(path))
-    try:
-        facts.ReadImageInformation()
-    except (RuntimeError, TypeError):  # The second is for a name that is not UTF-8.
-        return None
-    is_scalar = facts.GetNumberOfComponents() == 1 and 2 <= facts.GetDimension() <= 4
-    return facts if is_scalar and min(facts.GetSpacing()) > 0 else None
 
 
 def _scaling(header: nibabel.Nifti1Header) -> tuple[float, float]:

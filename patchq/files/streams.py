@@ -8,7 +8,7 @@ from pathlib import Path
 
 from patchq.errors import SubjectError
 from patchq.files.gzipped import COPY_AGAIN, MAGIC, is_gzip, unpacked, unpacked_zlib
-from patchq.files.headers import promise
+from patchq.files.headers import expected_sizes
 from patchq.files.members import Stamp, extension, members, stamps, text_header
 from patchq.files.tiff import tiff_layout
 
@@ -32,9 +32,9 @@ def _verify(path: Path, _version: tuple[Stamp, ...]) -> None:
     kind, files = extension(path), members(path)
     if kind in (".nrrd", ".nhdr", ".mha", ".mhd") and _PACKED.search(header := text_header(path)):
         sizes = [_size_after(header, file, attached=file == path) for file in files[1:] or files]
-        if (promised := promise(path)) is not None and sum(sizes) < promised.voxel_bytes:
+        if (expected := expected_sizes(path)) is not None and sum(sizes) < expected.voxel_bytes:
             raise SubjectError(
-                f"{files[-1]} is truncated, or its header is wrong: the header promises {promised.voxel_bytes:,} "
+                f"{files[-1]} is truncated, or its header is wrong: the header promises {expected.voxel_bytes:,} "
                 f"bytes and the file unpacks to {sum(sizes):,}. {COPY_AGAIN}"
             )
     elif any(map(is_gzip, files)):

@@ -34,7 +34,7 @@ _began = 0
 def watching(reads: Reads) -> Iterator[None]:
     """Gather what Python opens for reading in this block, and what is passed to `note`. It is for workers alone."""
     global _reads, _began
-    _hear_opens()
+    _watch_opens()
     _reads, _began = reads, time.time_ns() - _CLOCK_TICK
     try:
         yield
@@ -76,7 +76,7 @@ def _is_new(name: str) -> bool:
 
 
 @functools.cache
-def _hear_opens() -> None:
+def _watch_opens() -> None:
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or _reads is None or isinstance(arguments[0], int) or arguments[2] & _FOR_WRITING:
             return

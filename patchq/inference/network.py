@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from patchq.adapter import Image, Subject
 from patchq.errors import ArgumentError
 from patchq.inference.windows import Window, Windows
-from patchq.isolation.reach import reachable
+from patchq.isolation.object_graph import reachable
 from patchq.voxels import PaddedVoxels, Voxels, bits_of, dimensions, empty
 
 

@@ -11,7 +11,7 @@ from patchq.errors import ArgumentError
 _RULED_OUT = -100.0  # A logit whose softmax beside 0, and whose sigmoid, is 0 for any purpose.
 
 
-class Output(Protocol):
+class OutputKind(Protocol):
     """One kind of result, for a network with so many classes."""
 
     background: torch.Tensor

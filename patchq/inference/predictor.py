@@ -11,16 +11,16 @@ import torch
 
 from patchq.errors import SubjectError, error_like
 from patchq.inference.network import Network
-from patchq.inference.outputs import Labels, Logits, Output
+from patchq.inference.outputs import Labels, Logits, OutputKind
 from patchq.inference.regrid import regridded
 from patchq.inference.scans import Scan
 from patchq.inference.slab import Slab, blended, slab_shape
 from patchq.inference.windows import Window, Windows
+from patchq.launchers import ranks_on_node
 from patchq.machine import memory_limit, pretty_size
-from patchq.plan.world import ranks_on_node
 from patchq.voxels import Triple, dimensions
 
-Progress = Callable[[float], None]
+ProgressCallback = Callable[[float], None]
 """Is told the share of a scan's windows that are done."""
 
 
@@ -33,7 +33,7 @@ class Predictor:
     overlap: float
     gives_labels: bool
 
-    def predict(self, scan: Scan, progress: Progress) -> torch.Tensor:
+    def predict(self, scan: Scan, progress: ProgressCallback) -> torch.Tensor:
         """The result on the scan's original grid. The slab is on the network's device if both fit there."""
         with self.network.evaluating():
             if self.network.device.type != "cpu":
@@ -45,7 +45,7 @@ class Predictor:
                     )
             return self._predict(scan, torch.device("cpu"), progress)
 
-    def _predict(self, scan: Scan, device: torch.device, progress: Progress) -> torch.Tensor:
+    def _predict(self, scan: Scan, device: torch.device, progress: ProgressCallback) -> torch.Tensor:
         windows = Windows(scan.grid.shape, self.size, self.overlap)
         batch = min(self.network.batch_size, len(windows)) * scan.voxels.shape[0] * math.prod(self.size)
         _require_room(scan, batch, Labels(1))
@@ -64,16 +64,13 @@ class Predictor:
         return regridded(planes, scan.grid, scan.original, output)
 
 
-def _require_room(scan: Scan, floats: int, output: Output) -> None:
+def _require_room(scan: Scan, floats: int, output: OutputKind) -> None:
     """Refuse a scan whose input, result and `floats` for blending exceed this rank's share of the node's memory."""
     blending, result = 4 * floats, output.background.nbytes * math.prod(scan.original.shape)
     needed = blending + result + math.prod(scan.voxels.shape) * scan.voxels.dtype.itemsize
     if needed > (room := memory_limit() // ranks_on_node()):
-        fix = (
-            "Use a smaller patch_size or batch_size, or a coarser Resample."
-            if blending > result
-            else 'Use output="labels".'
-        )
+        smaller = "Use a smaller patch_size or batch_size, or a coarser Resample."
+        fix = smaller if blending > result else 'Use output="labels".'
         raise error_like(
             SubjectError,
             MemoryError,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from patchq.errors import SubjectError
-from patchq.inference.outputs import Output
+from patchq.inference.outputs import OutputKind
 from patchq.inference.slab import Planes
 from patchq.records import Grid
 from patchq.voxels import Array
@@ -19,12 +19,12 @@ _ROUNDING = 1e-3  # Of a voxel. Files keep their affines in float32.
 _AT_ONCE = 1 << 20  # Logits, which then stay in the processor's cache. An accelerator takes `_AT_ONCE << 5`.
 
 
-def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: Output) -> torch.Tensor:
+def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: OutputKind) -> torch.Tensor:
     """The result on the `scan`'s grid, from the `planes` of a volume on `grid`."""
     result = output.background.view(-1, 1, 1, 1).expand(-1, *scan.shape).clone(memory_format=torch.contiguous_format)
-    way = _Way(grid, scan)
-    carry = _carry_oblique if way.scan_axes is None else _carry_aligned
-    if not sum(carry(finished, way, output, result) for finished in planes):
+    grid_map = _GridMap(grid, scan)
+    carry = _carry_oblique if grid_map.scan_axes is None else _carry_aligned
+    if not sum(carry(finished, grid_map, output, result) for finished in planes):
         raise SubjectError(
             "By their affines, the transformed image and the scan have no voxel in common. "
             "Make each step that moves the image set its affine to match."
@@ -32,7 +32,7 @@ def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: Output) 
     return result
 
 
-class _Way:
+class _GridMap:
     """Where each voxel of the scan lies in the volume that the network saw."""
 
     def __init__(self, grid: Grid, scan: Grid) -> None:
@@ -56,14 +56,14 @@ class _Way:
         return np.asarray(np.where(abs(places - nearest) < _ROUNDING, nearest, places).clip(0, self.shape[axis] - 1))
 
 
-class _Taps(NamedTuple):
+class _AxisSamples(NamedTuple):
     """Neighbouring voxels of the scan along one axis, and their rising places in the volume."""
 
     indices: Array
     places: Array
 
-    def part(self, which: slice | Array) -> _Taps:
-        return _Taps(self.indices[which], self.places[which])
+    def part(self, which: slice | Array) -> _AxisSamples:
+        return _AxisSamples(self.indices[which], self.places[which])
 
     @property
     def in_scan(self) -> slice:
@@ -86,21 +86,21 @@ def _select(logits: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tens
     return logits.gather(dim, indices.expand(*logits.shape[:-1], -1))
 
 
-def _carry_aligned(planes: Planes, way: _Way, output: Output, result: torch.Tensor) -> int:
+def _carry_aligned(planes: Planes, grid_map: _GridMap, output: OutputKind, result: torch.Tensor) -> int:
     """Interpolate along one axis after another. Returns the voxels written."""
-    assert way.scan_axes is not None
+    assert grid_map.scan_axes is not None
     taps = []
-    for axis, scan_axis in enumerate(way.scan_axes):
-        step = way.steps[axis, scan_axis]
-        indices = np.arange(way.scan_shape[scan_axis])[:: 1 if step > 0 else -1]
-        places = way.origin[axis] + step * indices
-        taps.append(_Taps(indices, way.clamped(axis, places)).part(way.is_inside(axis, places)))
+    for axis, scan_axis in enumerate(grid_map.scan_axes):
+        step = grid_map.steps[axis, scan_axis]
+        indices = np.arange(grid_map.scan_shape[scan_axis])[:: 1 if step > 0 else -1]
+        places = grid_map.origin[axis] + step * indices
+        taps.append(_AxisSamples(indices, grid_map.clamped(axis, places)).part(grid_map.is_inside(axis, places)))
     ready = taps[planes.axis].part(_is_ready(taps[planes.axis].places, planes))
     taps[planes.axis] = ready._replace(places=ready.places - planes.first)
     if not (voxels := math.prod(len(one.places) for one in taps)):
         return 0
-    turned = result.permute(0, *(1 + axis for axis in way.scan_axes))
-    backwards = [1 + axis for axis, scan_axis in enumerate(way.scan_axes) if way.steps[axis, scan_axis] < 0]
+    turned = result.permute(0, *(1 + axis for axis in grid_map.scan_axes))
+    backwards = [1 + axis for axis, scan_axis in enumerate(grid_map.scan_axes) if grid_map.steps[axis, scan_axis] < 0]
     rows = max(1, _at_once(planes) * len(taps[0].places) // voxels)
     for row in range(0, len(taps[0].places), rows):
         parts, logits = [taps[0].part(slice(row, row + rows)), *taps[1:]], planes.logits
@@ -110,14 +110,14 @@ def _carry_aligned(planes: Planes, way: _Way, output: Output, result: torch.Tens
     return voxels
 
 
-def _carry_oblique(planes: Planes, way: _Way, output: Output, result: torch.Tensor) -> int:
+def _carry_oblique(planes: Planes, grid_map: _GridMap, output: OutputKind, result: torch.Tensor) -> int:
     """Interpolate each voxel of the scan that lies between these planes. Returns the voxels written."""
     written, logits = 0, planes.logits[None]
     last = np.maximum(np.subtract(logits.shape[2:], 1), 1)
-    for indices in _near(planes, way):
-        places = [sum(map(np.multiply, way.steps[axis], indices), way.origin[axis]) for axis in range(3)]
-        is_due = np.all([way.is_inside(axis, places[axis]) for axis in range(3)], axis=0)
-        places = [way.clamped(axis, places[axis]) for axis in range(3)]
+    for indices in _near(planes, grid_map):
+        places = [sum(map(np.multiply, grid_map.steps[axis], indices), grid_map.origin[axis]) for axis in range(3)]
+        is_due = np.all([grid_map.is_inside(axis, places[axis]) for axis in range(3)], axis=0)
+        places = [grid_map.clamped(axis, places[axis]) for axis in range(3)]
         if not (is_due := is_due & _is_ready(places[planes.axis], planes)).any():
             continue
         places[planes.axis] = places[planes.axis] - planes.first
@@ -130,16 +130,16 @@ def _carry_oblique(planes: Planes, way: _Way, output: Output, result: torch.Tens
     return written
 
 
-def _near(planes: Planes, way: _Way) -> Iterator[Array]:
+def _near(planes: Planes, grid_map: _GridMap) -> Iterator[Array]:
     """(3, n) indices of the scan's voxels in a band around these planes, a few columns across the band at a time."""
-    steps = way.steps[planes.axis]
+    steps = grid_map.steps[planes.axis]
     across = int(np.abs(steps).argmax())
     others = [axis for axis in range(3) if axis != across]
-    columns = np.indices([way.scan_shape[axis] for axis in others]).reshape(2, -1)
-    band = np.array([planes.first - way.margin[planes.axis], planes.new.stop - 1 + way.margin[planes.axis]])
-    ends = (band[:, None] - way.origin[planes.axis] - steps[others] @ columns) / steps[across]
-    firsts = np.floor(ends.min(axis=0)).clip(0, way.scan_shape[across]).astype(np.int64)
-    counts = (np.ceil(ends.max(axis=0)) + 1).clip(0, way.scan_shape[across]).astype(np.int64) - firsts
+    columns = np.indices([grid_map.scan_shape[axis] for axis in others]).reshape(2, -1)
+    band = np.array([planes.first - grid_map.margin[planes.axis], planes.new.stop - 1 + grid_map.margin[planes.axis]])
+    ends = (band[:, None] - grid_map.origin[planes.axis] - steps[others] @ columns) / steps[across]
+    firsts = np.floor(ends.min(axis=0)).clip(0, grid_map.scan_shape[across]).astype(np.int64)
+    counts = (np.ceil(ends.max(axis=0)) + 1).clip(0, grid_map.scan_shape[across]).astype(np.int64) - firsts
     at_once = max(1, _at_once(planes) // max(1, int(counts.max())))
     for start in range(0, len(counts), at_once):
         own = counts[start : start + at_once]

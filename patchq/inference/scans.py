@@ -7,18 +7,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from patchq.adapter import grids
 from patchq.adapter.steps import name_of, steps_of
-from patchq.errors import SubjectError, blaming
-from patchq.pipeline.pickling import with_traceback
+from patchq.chain.background.pickling import with_traceback
+from patchq.errors import SubjectError, naming_subject
 from patchq.plan.visits import Visit
 from patchq.records import Grid, Metadata
 from patchq.stats import Metrics
 from patchq.visits.source import VolumeSource
-from patchq.voxels import ORIGIN, ArrayVoxels, Layout, Voxels, bits_of, copy_box, empty
-from patchq.workers.pool import Options, Pool
+from patchq.voxels import ORIGIN, ArrayVoxels, Voxels, copy_box, empty
+from patchq.workers.pool import Pool, WorkerOptions
 from patchq.workers.slots import Slots
 
 _SLOT_STRIDE = 1 << 40  # A volume may be larger than a patch's slot.
@@ -42,7 +40,7 @@ class ScanReader:
 
     def read(self, index: int) -> Scan:
         metrics, name = Metrics(), self._image_name
-        with blaming(lambda: self.name((index, 0))):
+        with naming_subject(lambda: self.name((index, 0))):
             volume = self._source.load(Visit(index, (), quota=0, seed=0, key=(index,)), metrics).volume
             if (image := volume.metadata.images.get(name)) is None:
                 raise grids.missing_image(name, volume.metadata.images)
@@ -59,7 +57,7 @@ class ScanReader:
             return with_traceback(error, SubjectError)
         voxels = copy_box(scan.voxels, ORIGIN, scan.voxels.shape)
         try:
-            slots.write(slot * _SLOT_STRIDE, voxels.array.reshape(-1).view(np.uint8).data)
+            slots.write(slot * _SLOT_STRIDE, voxels.array)
         except OSError:  # A limit on the size of files covers shared memory too, and not the pipe.
             return voxels, scan[1:]
         return (voxels.shape, voxels.dtype), scan[1:]
@@ -68,8 +66,8 @@ class ScanReader:
         return f"{self._source.catalogue.name(request[0])} on rank {self._rank}"
 
     def user_objects(self) -> list[tuple[str, Any]]:
-        origins = self._source.catalogue.origins.values()
-        return [(name_of(step), step) for origin in origins for step in steps_of(origin.transform)]
+        bases = self._source.catalogue.bases.values()
+        return [(name_of(step), step) for base in bases for step in steps_of(base.transform)]
 
     def _original(self, index: int, transformed: Metadata) -> Grid | None:
         """The image's grid before the transform. None if the dataset shows only a subject that it has not changed."""
@@ -87,8 +85,8 @@ class ScanReader:
         return grid
 
 
-def read_ahead(
-    reader: ScanReader, indices: Sequence[int], workers: int, options: Options
+def scans_in_order(
+    reader: ScanReader, indices: Sequence[int], workers: int, options: WorkerOptions
 ) -> Generator[Scan, None, None]:
     """The scans in order. Each worker has one ready, and all end as soon as the last has been taken."""
     if not (workers := min(workers, len(indices))):
@@ -104,17 +102,13 @@ def read_ahead(
             if isinstance(failure := ticket.error or ticket.answer, SubjectError):
                 raise failure
             voxels, rest = ticket.answer
-            scan = Scan(voxels if isinstance(voxels, ArrayVoxels) else _from_slot(pool.slots, worker, voxels), *rest)
+            if not isinstance(voxels, ArrayVoxels):
+                voxels = ArrayVoxels.of(empty(*voxels))
+                pool.slots.read_into(worker * _SLOT_STRIDE, voxels.array)
             if turn + workers < len(indices):
                 tickets.append(pool.submit(worker, (indices[turn + workers], worker)))
             elif not tickets:
                 pool.close()
-            return scan
+            return Scan(voxels, *rest)
 
         yield from map(take, range(len(indices)))
-
-
-def _from_slot(slots: Slots, slot: int, layout: Layout) -> ArrayVoxels:
-    data = empty(*layout)
-    slots.read_into(slot * _SLOT_STRIDE, bits_of(data).reshape(-1).view(np.uint8).data)
-    return ArrayVoxels.of(data)

@@ -15,7 +15,7 @@ from patchq.voxels import Triple, padding_for
 _DEVIATIONS = 8  # Of the Gaussian, across a window.
 
 
-class Span(NamedTuple):
+class WindowSpan(NamedTuple):
     """A window along one axis."""
 
     start: int
@@ -28,7 +28,7 @@ class Span(NamedTuple):
     """Of the voxels in the volume. Those of all spans add up to 1 at each voxel, so no sum needs dividing."""
 
 
-Window = tuple[Span, ...]
+Window = tuple[WindowSpan, ...]
 
 
 class Windows:
@@ -48,12 +48,12 @@ class Windows:
             yield from itertools.product(*([span] if a == self.axis else self._spans[a] for a in range(3)))
 
 
-def _spans(length: int, width: int, overlap: float) -> list[Span]:
+def _spans(length: int, width: int, overlap: float) -> list[WindowSpan]:
     """The fewest that overlap by at least this share, spread evenly from end to end."""
     if length <= width:
         ((before, _),) = padding_for([length], [width])
         whole, ones = slice(0, length), torch.ones(length, dtype=torch.float32)
-        return [Span(-before, whole, slice(before, before + length), whole, ones)]
+        return [WindowSpan(-before, whole, slice(before, before + length), whole, ones)]
     step = max(1, math.floor(round(width * (1 - overlap), 6)))
     starts = np.linspace(0, length - width, -(-(length - width) // step) + 1).round().astype(int).tolist()
     bell = np.exp(-0.5 * ((np.arange(width) - (width - 1) / 2) * _DEVIATIONS / width) ** 2)
@@ -62,6 +62,6 @@ def _spans(length: int, width: int, overlap: float) -> list[Span]:
         total[start : start + width] += bell
     places = [slice(start, start + width) for start in starts]
     return [
-        Span(at.start, at, slice(0, width), slice(seen, at.stop), torch.from_numpy(bell / total[at]).float())
+        WindowSpan(at.start, at, slice(0, width), slice(seen, at.stop), torch.from_numpy(bell / total[at]).float())
         for at, seen in zip(places, [0, *(at.stop for at in places)], strict=False)
     ]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from patchq.isolation.reach import reachable
+from patchq.isolation.object_graph import reachable
 
 _KINDS = (np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
 _GLOBAL = (np.random.mtrand._rand, random.seed.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -40,7 +40,7 @@ class OwnGenerator(NamedTuple):
 def generators_in(name: str, root: Any, opaque: tuple[type, ...] = ()) -> dict[str, Any]:
     """The generators that `root` can draw from, but for the global ones, each by the way that leads to it."""
     found = reachable(name, root, _KINDS, opaque)
-    return {way: generator for way, generator in found if not any(generator is other for other in _GLOBAL)}
+    return {path: generator for path, generator in found if not any(generator is other for other in _GLOBAL)}
 
 
 class GeneratorFinder:
@@ -57,12 +57,12 @@ class GeneratorFinder:
             self._first_found = set(found)
         own, unseeded = [], []
         keys: dict[bytes, int] = {}
-        for way, generator in found.items():
-            if (controls := _controls_of(generator)) is None or way not in self._first_found:
-                unseeded.append(way)
+        for path, generator in found.items():
+            if (controls := _controls_of(generator)) is None or path not in self._first_found:
+                unseeded.append(path)
             if controls is not None:
                 # Two that are in one state stay so: that is how an image's draws are tied to its label's.
-                key = int.from_bytes(hashlib.sha256(way.encode(errors="replace")).digest()[:4], "little")
+                key = int.from_bytes(hashlib.sha256(path.encode(errors="replace")).digest()[:4], "little")
                 own.append(OwnGenerator(controls, keys.setdefault(_frozen(controls.get_state()), key)))
         if unseeded:
             warnings.append(
@@ -88,11 +88,11 @@ def seeded(generators: Sequence[OwnGenerator], seeds: np.random.SeedSequence) ->
 @contextlib.contextmanager
 def noting_draws(name: str, root: Any, opaque: tuple[type, ...] = ()) -> Iterator[list[str]]:
     """Give a list that, after the block, has the way to each of `root`'s generators that was drawn from in it."""
-    found = ((way, _controls_of(generator)) for way, generator in generators_in(name, root, opaque).items())
-    before = [(way, controls, _frozen(controls.get_state())) for way, controls in found if controls is not None]
+    found = ((path, _controls_of(generator)) for path, generator in generators_in(name, root, opaque).items())
+    before = [(path, controls, _frozen(controls.get_state())) for path, controls in found if controls is not None]
     drawn: list[str] = []
     yield drawn
-    drawn += [way for way, controls, state in before if _frozen(controls.get_state()) != state]
+    drawn += [path for path, controls, state in before if _frozen(controls.get_state()) != state]
 
 
 def _controls_of(generator: Any) -> Controls | None:

@@ -16,7 +16,7 @@ from threadpoolctl import ThreadpoolController
 from patchq import system
 from patchq.isolation.generators import OwnGenerator, seeded
 
-_turn = threading.RLock()
+_seeding_lock = threading.RLock()
 """Seeding is process-wide, so threads take turns."""
 _thread = threading.local()
 
@@ -24,7 +24,7 @@ _thread = threading.local()
 @contextlib.contextmanager
 def isolated(seeds: np.random.SeedSequence, own: Sequence[OwnGenerator] = ()) -> Iterator[None]:
     """Run users' code as a new worker would, with the global generators and its `own` seeded. Then put all back."""
-    with steady(), _seeding_only_the_cpu(), seeded(own, seeds):
+    with reproducible_arithmetic(), _seeding_only_the_cpu(), seeded(own, seeds):
         states = torch.get_rng_state(), np.random.get_state(), random.getstate()
         try:
             reseed(seeds)
@@ -36,9 +36,9 @@ def isolated(seeds: np.random.SeedSequence, own: Sequence[OwnGenerator] = ()) ->
 
 
 @contextlib.contextmanager
-def steady() -> Iterator[None]:
+def reproducible_arithmetic() -> Iterator[None]:
     """Make arithmetic round as it does in a new worker. It is all that code which draws nothing needs."""
-    with _turn, _one_thread(), _plain_arithmetic():
+    with _seeding_lock, _one_thread(), _plain_arithmetic():
         yield
 
 
@@ -114,4 +114,4 @@ def _seeding_only_the_cpu() -> Iterator[None]:
 
 
 # Another thread may have the turn at the moment of a fork.
-system.at_fork(after_in_child=lambda: globals().update(_turn=threading.RLock()))
+system.at_fork(after_in_child=lambda: globals().update(_seeding_lock=threading.RLock()))

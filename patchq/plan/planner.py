@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from patchq.errors import ArgumentError
-from patchq.plan.line import Cycles, Line
-from patchq.plan.order import SubjectOrder
+from patchq.plan.patch_sequence import Cycles, PatchSequence
 from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule
 from patchq.plan.shards import even_part
 from patchq.plan.shuffle import Ints, key_of, permutation
-from patchq.plan.visits import EpochKeys, Span, Visit, Visits, cut_again
+from patchq.plan.subject_order import SubjectOrder
+from patchq.plan.visits import EpochKeys, LazyVisits, Visit, Visits, cut_again
 from patchq.plan.weights import Weights, weighted
 from patchq.plan.world import World
 
@@ -49,6 +49,10 @@ class Planner:
         return self.patches_per_epoch is not None or self.weights is not None
 
     @property
+    def listed_weights(self) -> list[float] | None:
+        return None if self.weights is None else list(self.weights.tolist())
+
+    @property
     def eligible(self) -> Ints:
         """The subjects that an epoch may visit."""
         return np.flatnonzero((self.counts > 0) & (self.weights is None or self.weights > 0))
@@ -66,7 +70,7 @@ class Planner:
     @property
     def ranks_need_one_epoch(self) -> bool:
         """Whether the ranks' shares fit together only while all are in one epoch."""
-        may_split = self.order is not None and not (self.order.constant or self.order.draws_alone)
+        may_split = self.order is not None and not (self.order.constant or self.order.is_stock_random)
         return self.world.size > 1 and (self.shard or may_split) and not self.evaluation
 
     @property
@@ -82,7 +86,7 @@ class Planner:
         epoch, rank = position.keyed_epoch, self.world.rank
         keys = EpochKeys(self.seed, epoch, self.evaluation)
         if self.is_resampled:
-            visits = Visits.of([Span(self._line(epoch, self.seed, rank), range(self.length), keys, rank, 0)])
+            visits = Visits.of([LazyVisits(self._sequence(epoch, self.seed, rank), range(self.length), keys, rank, 0)])
         else:
             turns = enumerate(self._own_turns(epoch))
             visits = Visits(tuple(keys.visit(i, numbers, int(self.counts[i]), rank, n) for n, (i, numbers) in turns))
@@ -95,7 +99,7 @@ class Planner:
             return schedule.length
         return len(even_part(self.length, self.world)) if self.evaluation else -(-self.length // self.world.size)
 
-    def has_shares_of(self, other: Planner) -> bool:
+    def has_same_shares(self, other: Planner) -> bool:
         """Whether both give the subjects the same shares of an epoch of the same length."""
         if self.weights is None or other.weights is None:
             return self.weights is other.weights and self.length == other.length
@@ -138,7 +142,7 @@ class Planner:
             )
         return fewest if self.uneven == "drop" else most
 
-    def _line(self, epoch: int, seed: int, *rank: int) -> Line:
+    def _sequence(self, epoch: int, seed: int, *rank: int) -> PatchSequence:
         """The epoch's line: the whole job's, or else that of one `rank`."""
         if self.weights is not None:
             key = key_of("weights", seed, *rank)
@@ -171,11 +175,13 @@ class Planner:
 
     def _sharded(self, position: Position) -> Schedule:
         epoch = position.keyed_epoch
-        line = self._line(epoch, self.order_seed)
+        sequence = self._sequence(epoch, self.order_seed)
         left: list[Visits] | None = None
 
         def part(world: World, changes: int) -> Schedule:
-            visits = self._cut(line, epoch, world) if left is None else cut_again(left, world, pad=not self.evaluation)
+            visits = (
+                self._cut(sequence, epoch, world) if left is None else cut_again(left, world, pad=not self.evaluation)
+            )
             key = key_of("mixing", self.order_seed, epoch, world.rank, changes)
             return Schedule(world, visits, self.window, key)
 
@@ -184,14 +190,14 @@ class Planner:
             left = [schedule.after(delivered).visits for schedule in parts]
         return part(self.world, len(position.earlier))
 
-    def _cut(self, line: Line, epoch: int, world: World) -> Visits:
+    def _cut(self, sequence: PatchSequence, epoch: int, world: World) -> Visits:
         """One rank's part of the job's line. A visit is keyed on where it starts there."""
         keys, places = EpochKeys(self.seed, epoch, self.evaluation), even_part(self.length, world)
-        visits = Visits.of([Span(line, places, keys, None, places.start)])
+        visits = Visits.of([LazyVisits(sequence, places, keys, None, places.start)])
         if self.evaluation:
             return visits
         if not places:
-            last = line.run_at(self.length - 1).subject
+            last = sequence.part_at(self.length - 1).subject
             visits = Visits.of([keys.visit(last, range(0), int(self.counts[last]), world.rank, 0)])
         return visits.padded(self.length, world)
 

@@ -62,14 +62,14 @@ class Schedule:
         visits = [(visit.subject, len(visit.numbers)) for visit in self.visits]
         return Plan([subject for subject, _ in visits], [count for _, count in visits])
 
-    def has_order_of(self, other: Schedule) -> bool:
+    def has_same_order(self, other: Schedule) -> bool:
         """Whether a count of delivered patches means the same patches of the same subjects in both."""
 
         def mixing(one: Schedule) -> tuple[int, int, int]:
             window = min(one.window, one.length)
             return one.length, window, window > 1 and one.mixing_key
 
-        return mixing(self) == mixing(other) and self.visits.has_order_of(other.visits)
+        return mixing(self) == mixing(other) and self.visits.has_same_order(other.visits)
 
     def after(self, delivered: int, *, whole_visits: bool = False) -> Remainder:
         """Leave out the first `delivered` patches. With `whole_visits`, a visit that has any left keeps all."""

@@ -21,7 +21,7 @@ class Use(enum.IntEnum):
     SUBJECTS = 4
 
 
-def sequence(visit: Visit, use: Use, number: int = 0) -> np.random.SeedSequence:
+def seeds_for(visit: Visit, use: Use, number: int = 0) -> np.random.SeedSequence:
     """The key of one use in one visit. `number` is the patch's, or the transform step's."""
     return np.random.SeedSequence(visit.seed, spawn_key=(int(use), number, *visit.key))
 
@@ -29,6 +29,6 @@ def sequence(visit: Visit, use: Use, number: int = 0) -> np.random.SeedSequence:
 def uniforms(visit: Visit, numbers: Sequence[int]) -> list[list[float]]:
     """Four draws from [0, 1) for each patch: the visit's key, hashed with the patch's number."""
     counters = 4 * np.array(numbers, np.uint64)[:, None] + np.arange(4, dtype=np.uint64)
-    words = hashed(counters.astype(np.uint64), int(sequence(visit, Use.PLACE).generate_state(1, np.uint64)[0]))
+    words = hashed(counters.astype(np.uint64), int(seeds_for(visit, Use.PLACE).generate_state(1, np.uint64)[0]))
     draws: list[list[float]] = ((words >> np.uint64(11)) * 2.0**-53).tolist()
     return draws

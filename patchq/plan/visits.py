@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from patchq.plan.line import Line
+from patchq.plan.patch_sequence import PatchSequence
 from patchq.plan.shards import even_part
 from patchq.plan.world import World
 
@@ -44,10 +44,10 @@ class EpochKeys(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Span:
+class LazyVisits:
     """The visits at a range of a line's places."""
 
-    line: Line
+    sequence: PatchSequence
     places: range
     keys: EpochKeys
     rank: int | None
@@ -56,36 +56,37 @@ class Span:
     """Where the rank's part of the line began before any cut, so that a cut leaves the keys as they were."""
 
     def __iter__(self) -> Iterator[Visit]:
-        first_turn = self.line.run_at(self.origin).turn if self.places else 0
-        for subject, numbers, place, turn in self.line.runs(self.places):
+        first_turn = self.sequence.part_at(self.origin).turn if self.places else 0
+        for subject, numbers, place, turn in self.sequence.parts(self.places):
             position = max(self.origin, place - numbers.start) if self.rank is None else turn - first_turn
-            yield self.keys.visit(subject, numbers, int(self.line.counts[subject]), self.rank, position)
+            yield self.keys.visit(subject, numbers, int(self.sequence.counts[subject]), self.rank, position)
 
     def __len__(self) -> int:
-        return self.line.run_at(self.places[-1]).turn + 1 - self.line.run_at(self.places[0]).turn if self.places else 0
+        part_at, places = self.sequence.part_at, self.places
+        return part_at(places[-1]).turn + 1 - part_at(places[0]).turn if places else 0
 
     def start_of_visit(self, offset: int) -> int:
         """Return the offset at which the visit with the patch at `offset` begins."""
-        return max(0, offset - self.line.run_at(self.places[offset]).numbers.start)
+        return max(0, offset - self.sequence.part_at(self.places[offset]).numbers.start)
 
 
 @dataclass(frozen=True)
 class Visits:
     """Visits laid end to end. A patch's *place* is the number of patches before it."""
 
-    pieces: tuple[Visit | Span, ...]
+    pieces: tuple[Visit | LazyVisits, ...]
 
     @classmethod
-    def of(cls, pieces: Iterable[Visit | Span]) -> Visits:
+    def of(cls, pieces: Iterable[Visit | LazyVisits]) -> Visits:
         """Join these pieces. A short span is listed, which is faster to go through and to send."""
-        lists = (one if isinstance(one, Span) and len(one) <= _MOST_LISTED else [one] for one in pieces)
+        lists = (one if isinstance(one, LazyVisits) and len(one) <= _MOST_LISTED else [one] for one in pieces)
         return cls(tuple(itertools.chain.from_iterable(lists)))
 
     def __iter__(self) -> Iterator[Visit]:
-        return itertools.chain.from_iterable(one if isinstance(one, Span) else [one] for one in self.pieces)
+        return itertools.chain.from_iterable(one if isinstance(one, LazyVisits) else [one] for one in self.pieces)
 
     def __len__(self) -> int:
-        return sum(len(one) if isinstance(one, Span) else 1 for one in self.pieces)
+        return sum(len(one) if isinstance(one, LazyVisits) else 1 for one in self.pieces)
 
     @functools.cached_property
     def patches(self) -> int:
@@ -94,29 +95,32 @@ class Visits:
     @property
     def longest(self) -> int:
         """A bound on the patches of one visit."""
-        lengths = (int(one.line.counts.max()) if isinstance(one, Span) else len(one.numbers) for one in self.pieces)
+        lengths = (
+            int(one.sequence.counts.max()) if isinstance(one, LazyVisits) else len(one.numbers) for one in self.pieces
+        )
         return max(lengths, default=0)
 
     def subjects(self) -> list[int]:
         """Return the subjects that give any patch, in rising order."""
         found = {one.subject for one in self.pieces if isinstance(one, Visit) and one.numbers}
-        return sorted(found.union(*(one.line.subjects_at(one.places) for one in self.pieces if isinstance(one, Span))))
+        lazy = (one.sequence.subjects_at(one.places) for one in self.pieces if isinstance(one, LazyVisits))
+        return sorted(found.union(*lazy))
 
-    def has_order_of(self, other: Visits) -> bool:
+    def has_same_order(self, other: Visits) -> bool:
         """Tell whether both have the same patches of the same subjects in the same order, whatever their seeds."""
 
-        def order(piece: Visit | Span | None) -> object:
-            return (piece.line, piece.places) if isinstance(piece, Span) else piece and piece[:2]
+        def order(piece: Visit | LazyVisits | None) -> object:
+            return (piece.sequence, piece.places) if isinstance(piece, LazyVisits) else piece and piece[:2]
 
         ways = ((self.pieces, other.pieces), (self, other))  # The first is enough for equal spans, however long.
         return any(all(order(a) == order(b) for a, b in itertools.zip_longest(*both)) for both in ways)
 
     def cut(self, start: int, stop: int) -> Visits:
         """Return the patches at the places from `start` to before `stop`. Their visits keep their keys."""
-        kept: list[Visit | Span] = []
+        kept: list[Visit | LazyVisits] = []
         for piece, first in self._with_places():
             part = slice(max(0, start - first), max(0, stop - first))
-            if isinstance(piece, Span):
+            if isinstance(piece, LazyVisits):
                 kept.append(replace(piece, places=piece.places[part]))
             elif numbers := piece.numbers[part]:
                 kept.append(piece._replace(numbers=numbers))
@@ -125,30 +129,26 @@ class Visits:
     def start_of_visit(self, place: int) -> int:
         """Return the place at which the visit with the patch at `place` begins."""
         piece, first = next((one, first) for one, first in self._with_places() if place < first + _patches_in(one))
-        return first + (piece.start_of_visit(place - first) if isinstance(piece, Span) else 0)
+        return first + (piece.start_of_visit(place - first) if isinstance(piece, LazyVisits) else 0)
 
     def padded(self, total: int, world: World) -> Visits:
         """If this rank's part of `total` patches is short, cut one more from a volume that it opens anyway."""
         if len(even_part(total, world)) * world.size >= total:
             return self
         *others, last = self.pieces
-        if isinstance(last, Span):
+        if isinstance(last, LazyVisits):
             start = last.start_of_visit(len(last.places) - 1)
             others.append(replace(last, places=last.places[:start]))
             (last,) = replace(last, places=last.places[start:])
         return Visits.of([*others, last._replace(numbers=[*last.numbers, last.quota])])
 
-    def _with_places(self) -> Iterator[tuple[Visit | Span, int]]:
+    def _with_places(self) -> Iterator[tuple[Visit | LazyVisits, int]]:
         return zip(self.pieces, itertools.accumulate(map(_patches_in, self.pieces), initial=0), strict=False)
 
 
 def cut_again(left: Sequence[Visits], world: World, *, pad: bool) -> Visits:
     """Return this rank's part of what the ranks of another world have `left`, without their padding."""
-    real = Visits.of(
-        piece if isinstance(piece, Span) else piece._replace(numbers=[n for n in piece.numbers if n < piece.quota])
-        for visits in left
-        for piece in visits.pieces
-    )
+    real = Visits.of(_without_padding(piece) for visits in left for piece in visits.pieces)
     part = even_part(real.patches, world)
     visits = real.cut(part.start, part.stop)
     if not (pad and real.patches):
@@ -159,5 +159,9 @@ def cut_again(left: Sequence[Visits], world: World, *, pad: bool) -> Visits:
     return visits.padded(real.patches, world)
 
 
-def _patches_in(piece: Visit | Span) -> int:
-    return len(piece.places if isinstance(piece, Span) else piece.numbers)
+def _without_padding(one: Visit | LazyVisits) -> Visit | LazyVisits:
+    return one if isinstance(one, LazyVisits) else one._replace(numbers=[n for n in one.numbers if n < one.quota])
+
+
+def _patches_in(piece: Visit | LazyVisits) -> int:
+    return len(piece.places if isinstance(piece, LazyVisits) else piece.numbers)

@@ -12,7 +12,7 @@ import bisect
 import numpy as np
 from numpy.typing import NDArray
 
-from patchq.plan.line import Line, Section
+from patchq.plan.patch_sequence import PatchSequence, Section
 from patchq.plan.shuffle import Ints, hashed, key_of
 
 Weights = NDArray[np.float64]
@@ -22,7 +22,7 @@ _MOST_HALVINGS = 20  # A block's length must be exact in a float.
 _SECTION = 1 << 16  # Visits that are put in order at a time, at the least.
 
 
-def weighted(counts: Ints, weights: Weights, length: int, epoch: int, key: int, *, shuffle: bool) -> Line:
+def weighted(counts: Ints, weights: Weights, length: int, epoch: int, key: int, *, shuffle: bool) -> PatchSequence:
     """One epoch's line of `length` patches. A whole visit to a subject has its count of them."""
     subjects = np.flatnonzero((weights > 0) & (counts > 0))
     sizes = np.minimum(counts[subjects], length)
@@ -55,7 +55,7 @@ def _first_half(patches: Ints, sizes: Ints, key: int) -> Ints:
     return first
 
 
-class _Spread(Line):
+class _Spread(PatchSequence):
     """Gives each visit a time from 0 to 1, so that a subject with n visits has one in each nth of the epoch.
 
     The line has the visits in the order of their times. Its sections are equal spans of time.

@@ -42,7 +42,7 @@ class Uniform:
         """What fills the images of a volume that is smaller than the patch. None if such a volume is refused."""
         return None
 
-    def remarks(self, metadata: Metadata) -> list[str]:
+    def warnings_for(self, metadata: Metadata) -> list[str]:
         """What the user should be told about how it treats such a volume."""
         return []
 

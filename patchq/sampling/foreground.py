@@ -53,19 +53,19 @@ class Foreground(Weighted):
     def pad_value(self) -> float | str:
         return self.fill
 
-    def remarks(self, metadata: Metadata) -> list[str]:
-        remarks, followed = [], self.image_name(metadata)
+    def warnings_for(self, metadata: Metadata) -> list[str]:
+        found, followed = [], self.image_name(metadata)
         if self.name is None and sum(image.is_label for image in metadata.images.values()) > 1:
-            remarks.append(
+            found.append(
                 f"A subject has several label maps, and ForegroundSampler follows the first, {followed!r}. "
                 "Pass label_name to choose."
             )
         if self.weights.get(0) and metadata.images[followed].shape[0] == 1:
-            remarks.append(
+            found.append(
                 "class_weights has a weight for 0, which is the background and is never drawn as a class. "
                 "Lower foreground for more patches away from the classes."
             )
-        return remarks
+        return found
 
     def narrowed(self, index: Index, metadata: Metadata) -> Index:
         given = self.weights
@@ -145,7 +145,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         [26, 26, 26, 34, 34, 34]
     """
 
-    # These also serve the pickles of the first release.
+    # A subclass or a pickle may lack these attributes.
     class_weights: Mapping[int, float] | None = None
     ignore: int | Iterable[int] | None = None
     pad_value: float | Literal["minimum"] = 0
@@ -180,7 +180,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         rule, volume = rule_of(self), volume_of(subject)
         if isinstance(rule, Foreground):
             label = volume.voxels[rule.image_name(volume.metadata)]
-            for remark in set(rule.remarks(volume.metadata)) - self._said:
+            for remark in set(rule.warnings_for(volume.metadata)) - self._said:
                 self._said |= {remark}
                 warnings.warn(remark, stacklevel=2)
             place = functools.partial(rule.place, label, rule.narrowed(rule.index(tensor_of(label)), volume.metadata))

@@ -16,7 +16,7 @@ from patchq.records import ImageMetadata, Volume
 from patchq.voxels import Array, Voxels, dimensions, tensor_of
 
 
-class _Side(NamedTuple):
+class _ComparedImage(NamedTuple):
     """One of the two images."""
 
     name: str
@@ -45,20 +45,20 @@ class _Side(NamedTuple):
         return forms if any(agree(self.shape, form, self.affine) for form in forms) else []
 
 
-def explained(volume: Volume, first: str, second: str) -> str:
-    sides = (_Side(name, volume.metadata.images[name], volume.voxels[name]) for name in (first, second))
+def explain_mismatch(volume: Volume, first: str, second: str) -> str:
+    sides = (_ComparedImage(name, volume.metadata.images[name], volume.voxels[name]) for name in (first, second))
     scan, other = sorted(sides, key=lambda side: side.image.is_label)
     if scan.shape == other.shape:
         gap = np.abs(scan.affine - other.affine)
-        origins, axes = np.linalg.norm(gap[:3, 3]), gap[:3, :3].max()
+        bases, axes = np.linalg.norm(gap[:3, 3]), gap[:3, :3].max()
         of_axes = f", and their axes differ by {axes:.3g} mm a voxel" if axes else ""
-        facts = f"The origins of {first!r} and {second!r} are {origins:.2g} mm apart{of_axes}."
+        facts = f"The origins of {first!r} and {second!r} are {bases:.2g} mm apart{of_axes}."
         return f"{facts} {_wrong_header(scan, other) or _other_grid(scan, other)}"
     facts = f"{scan.name!r} is {dimensions(scan.shape)} and {other.name!r} is {dimensions(other.shape)}."
     return f"{facts} {_lost_geometry(scan, other) or _other_grid(scan, other)}"
 
 
-def _wrong_header(scan: _Side, other: _Side) -> str | None:
+def _wrong_header(scan: _ComparedImage, other: _ComparedImage) -> str | None:
     """For two images of one shape, the reason to think that their voxels match."""
     if agree(scan.shape, scan.affine, other.affine):
         return f"That is only rounding. {_add('CopyAffine', scan)}"
@@ -69,7 +69,7 @@ def _wrong_header(scan: _Side, other: _Side) -> str | None:
                 f"TorchIO does not read, so the voxels match. {_add('CopyAffine', scan)}"
             )
     blank, placed = sorted((other, scan), key=lambda side: -side.blankness)
-    if blank.blankness == 0 or _fill_one_box(scan, other):
+    if blank.blankness == 0 or _cover_same_box(scan, other):
         return None
     if blank.blankness == placed.blankness:
         return "Neither has a position of its own. If the one was made on the other's voxels, as is likely: " + _add(
@@ -78,11 +78,11 @@ def _wrong_header(scan: _Side, other: _Side) -> str | None:
     return f"{blank.name!r} has no geometry, as if it was saved from a bare array. {_add('CopyAffine', placed)}"
 
 
-def _lost_geometry(scan: _Side, other: _Side) -> str | None:
+def _lost_geometry(scan: _ComparedImage, other: _ComparedImage) -> str | None:
     """For two images of different shapes, the reason why nothing can be done."""
     blank, placed = sorted((other, scan), key=lambda side: -side.blankness)
     is_transposed = sorted(scan.shape) == sorted(other.shape)
-    if not blank.blankness or _fill_one_box(scan, other) or (placed.blankness and not is_transposed):
+    if not blank.blankness or _cover_same_box(scan, other) or (placed.blankness and not is_transposed):
         return None
     order = " Its axes seem to be in another order, as between SimpleITK's arrays and nibabel's." * is_transposed
     return (
@@ -91,7 +91,7 @@ def _lost_geometry(scan: _Side, other: _Side) -> str | None:
     )
 
 
-def _other_grid(scan: _Side, other: _Side) -> str:
+def _other_grid(scan: _ComparedImage, other: _ComparedImage) -> str:
     for side in (scan, other):
         if side.conflicting_forms():
             return (
@@ -112,18 +112,18 @@ def _other_grid(scan: _Side, other: _Side) -> str:
     return f"They are on different grids. If they match in a viewer: {_add('Resample', scan)}"
 
 
-def _add(transform: str, target: _Side) -> str:
+def _add(transform: str, target: _ComparedImage) -> str:
     return f"Add tio.{transform}({target.name!r}) to the transform."
 
 
-def _fill_one_box(one: _Side, other: _Side) -> bool:
+def _cover_same_box(one: _ComparedImage, other: _ComparedImage) -> bool:
     """Whether both cover the same part of the world, to within a voxel, which no accident would bring about."""
     ours, theirs = (corners(side.shape, side.affine) for side in (one, other))
     gap = np.abs([ours.min(0) - theirs.min(0), ours.max(0) - theirs.max(0)]).max()
     return bool(gap <= 0.51 * max(np.linalg.norm(side.affine[:3, :3], axis=0).max() for side in (one, other)))
 
 
-def _share_inside(one: _Side, other: _Side) -> float:
+def _share_inside(one: _ComparedImage, other: _ComparedImage) -> float:
     """Of a label's foreground, or of any other image's voxels."""
     to_other, inside, total = np.linalg.pinv(other.affine) @ one.affine, 0, 0
     data = tensor_of(one.voxels) if one.image.is_label else None

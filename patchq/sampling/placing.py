@@ -23,6 +23,9 @@ from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
 from patchq.voxels import Triple, Voxels, tensor_of
 
+Stored = tuple[CacheEntry, Cache]
+"""The cache entry that a volume comes from, and its cache."""
+
 
 def rule_for(sampler: Any) -> Uniform | None:
     """The rule that `sampler` places patches by. None for an unknown class, a subclass included."""
@@ -50,25 +53,15 @@ def followed_by(sampler: Any) -> str | None:
 class Placer:
     """Draws the starts of one visit's patches."""
 
-    def __init__(
-        self,
-        rule: Uniform,
-        visit: Visit,
-        volume: Volume,
-        cache: Cache | None,
-        entry: CacheEntry | None,
-        metrics: Metrics,
-    ) -> None:
+    def __init__(self, rule: Uniform, visit: Visit, volume: Volume, stored: Stored | None, metrics: Metrics) -> None:
         self._rule, self._visit = rule, visit
         self._shape = common_shape(volume)
         require_fit(rule, self._shape)
         if isinstance(rule, Weighted):
             self._image = volume.voxels[rule.image_name(volume.metadata)]
-            if cache is None or entry is None:
-                self._index = rule.narrowed(rule.index(tensor_of(self._image)), volume.metadata)
-            else:
-                self._index = rule.narrowed(_stored_index(rule, self._image, entry, cache, metrics), volume.metadata)
-            metrics.warnings += rule.remarks(volume.metadata)
+            index = _stored_index(rule, self._image, *stored, metrics) if stored else rule.index(tensor_of(self._image))
+            self._index = rule.narrowed(index, volume.metadata)
+            metrics.warnings += rule.warnings_for(volume.metadata)
 
     def starts(self, numbers: Sequence[int]) -> list[Triple]:
         rule, patches = self._rule, uniforms(self._visit, numbers)

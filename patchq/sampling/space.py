@@ -11,7 +11,7 @@ from patchq.adapter.convert import in_same_space
 from patchq.errors import ArgumentError, SubjectError
 from patchq.records import Volume
 from patchq.sampling.centres import Uniform
-from patchq.sampling.mismatch import explained
+from patchq.sampling.mismatch import explain_mismatch
 from patchq.voxels import Triple, dimensions
 
 
@@ -34,7 +34,7 @@ def common_shape(volume: Volume) -> tuple[int, ...]:
     for name, image in others:
         is_same = image.affine.tobytes() == first.affine.tobytes()
         if image.shape[1:] != shape or not (is_same or in_same_space(first, image)):
-            raise SubjectError(explained(volume, first_name, name))
+            raise SubjectError(explain_mismatch(volume, first_name, name))
     return shape
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchq.datasets.cases import IMAGE_FILE
-from patchq.tools.sense import Finding
+from patchq.tools.plausibility import Finding
 
 MISSING = "missing"
 

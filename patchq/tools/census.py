@@ -39,7 +39,7 @@ class _Histogram(NamedTuple):
     counts: Array
 
 
-class _Grid(NamedTuple):
+class _Geometry(NamedTuple):
     """What is counted of one image's geometry."""
 
     spacing: list[float]
@@ -50,7 +50,7 @@ class _Grid(NamedTuple):
 class Sample(NamedTuple):
     """What one image of one subject adds."""
 
-    grid: _Grid
+    grid: _Geometry
     channels: dict[int, tuple[_Intensities, _Histogram]]
     classes: dict[int, int]
     width: int
@@ -94,7 +94,7 @@ class _ImageCensus:
     """The samples of one name."""
 
     def __init__(self) -> None:
-        self._grids: list[_Grid] = []
+        self._grids: list[_Geometry] = []
         self._width = 0
         self._channels: dict[int, _ChannelCensus] = defaultdict(_ChannelCensus)
         self._voxels: Counter[int] = Counter()
@@ -154,10 +154,10 @@ def _is_marked(zeros: Sequence[bool], channel: int, image: ImageMetadata) -> boo
     return zeros[channel] if len(zeros) == image.shape[0] else bool(zeros) and all(zeros)
 
 
-def _grid(image: ImageMetadata) -> _Grid:
+def _grid(image: ImageMetadata) -> _Geometry:
     codes = nibabel.aff2axcodes(image.affine) if np.isfinite(image.affine).all() else [None] * 3
     spacing = np.nan_to_num(np.linalg.norm(image.affine[:3, :3], axis=0))
-    return _Grid(spacing.tolist(), list(image.shape[1:]), "".join(code or "?" for code in codes))
+    return _Geometry(spacing.tolist(), list(image.shape[1:]), "".join(code or "?" for code in codes))
 
 
 def _foreground(label: Array, ignored: int | None) -> Array:

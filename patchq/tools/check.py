@@ -12,10 +12,10 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from patchq.adapter.steps import faults_on_patches
+from patchq.config.setup import Setup
 from patchq.datasets.catalogue import Catalogue, files_in
-from patchq.datasets.listing import Listing, listings_behind
+from patchq.datasets.listing import Listing, listings_of_files
 from patchq.machine import pretty_size
-from patchq.pipeline.setup import Setup
 from patchq.plan.position import Position
 from patchq.plan.schedule import Plan
 from patchq.plan.visits import Visit
@@ -24,10 +24,10 @@ from patchq.tools.causes import Grouped, grouped
 from patchq.tools.census import Census
 from patchq.tools.examine import Examiner, Findings
 from patchq.tools.figures import ImageFigures, figures_tables
+from patchq.tools.plausibility import UNDECLARED_CHANNELS, Declared, Finding
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
-from patchq.tools.sense import UNDECLARED_CHANNELS, Declared, Finding
 from patchq.voxels import dimensions
-from patchq.workers.chores import run_all, spare_cores
+from patchq.workers.parallel_map import map_in_workers, spare_cores
 
 _SHOWN = 12
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
@@ -43,10 +43,6 @@ class Problem:
     message: str
     subjects: list[int] = field(default_factory=list)
     """All that have it. `subject` and `files` are those of the first."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's pickles have no `subjects`."""
-        vars(self).update({"subjects": [] if state["subject"] is None else [state["subject"]], **state})
 
     def __str__(self) -> str:
         who = "" if self.subject is None else f"Subject {self.subject}"
@@ -89,10 +85,6 @@ class Report:
     memory_bytes: int
     cache_bytes: int
     images: dict[str, ImageFigures] = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release's pickles have no `images`."""
-        vars(self).update({"images": {}, **state})
 
     @property
     def ok(self) -> bool:
@@ -137,7 +129,7 @@ def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = N
     catalogue, planner = setup.catalogue, setup.planner
     counts = zip(planner.eligible.tolist(), catalogue.counts[planner.eligible].tolist(), strict=True)
     visits = [Visit(index, (), count, planner.seed, (epoch, index)) for index, count in counts]
-    listings = [listing] if listing else listings_behind(map(catalogue.files, range(len(catalogue.subjects))))
+    listings = [listing] if listing else listings_of_files(map(catalogue.files, range(len(catalogue.subjects))))
     examiner = Examiner(setup.maker, bool(setup.arguments.cache_compression), _declared(catalogue, listings))
     found, census = _examined(setup, examiner, visits)
     _note_odd_channels(found)
@@ -171,7 +163,7 @@ def _declared(catalogue: Catalogue, listings: list[Listing]) -> dict[int, Declar
 
 def _examined(setup: Setup, examiner: Examiner, visits: list[Visit]) -> tuple[dict[int, Findings], Census]:
     found, census = {}, Census()
-    tickets = run_all(examiner, visits, setup.workers or spare_cores(), setup.options)
+    tickets = map_in_workers(examiner, visits, setup.workers or spare_cores(), setup.options)
     for ticket in tqdm(tickets, "Checking", len(visits), unit="subject"):
         one = found[ticket.request.subject] = ticket.answer or Findings([Finding("crash", str(ticket.error))])
         census.add(one.samples)
@@ -212,7 +204,5 @@ def _note_odd_channels(found: dict[int, Findings]) -> None:
             if layout != dict(usual):
                 message = f"Its images have the channels {layout}, and most subjects' have {dict(usual)}."
                 odd = Finding("mixed channels", f"{message} They cannot share a batch: make them alike.")
-                found[index].problems = [
-                    *(one for one in found[index].problems if one.kind != UNDECLARED_CHANNELS),
-                    odd,
-                ]
+                others = [one for one in found[index].problems if one.kind != UNDECLARED_CHANNELS]
+                found[index].problems = [*others, odd]

@@ -11,10 +11,10 @@ from patchq.adapter.convert import files_of, volume_of
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.steps import steps_of
 from patchq.adapter.subjects import added_to_files, images_of, is_loaded, load, paths_of, read_file, shallow_copy
-from patchq.cache.blocks import pack
-from patchq.cache.head import Head
+from patchq.cache.compression import pack
+from patchq.cache.prefix import CachedPrefix
+from patchq.config.budget import Footprint, widest_footprint
 from patchq.errors import SubjectError, described
-from patchq.pipeline.memory import Footprint, widest_footprint
 from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.sampling.centres import ByClass, Labelled, Weighted
@@ -23,9 +23,10 @@ from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
 from patchq.tools.causes import missing_file
 from patchq.tools.census import Sample, samples_of
-from patchq.tools.sense import Declared, Finding, oddities
+from patchq.tools.plausibility import Declared, Finding, implausible_findings
 from patchq.tools.values import bad_values, hidden_nans
-from patchq.visits.maker import OpenVisit, PatchMaker, VisitHandler
+from patchq.visits.maker import PatchMaker, VisitHandler
+from patchq.visits.modes import mode_for
 from patchq.voxels import contiguous, tensor_of
 from patchq.workers.slots import Slots
 
@@ -81,12 +82,12 @@ class Examiner(VisitHandler):
         found.volume_bytes = self._packed_size(request, volume) if self._compression else volume.metadata.nbytes
         zeros = self._zeros(request)
         found.samples = samples_of(volume, self._label_of(volume), zeros)
-        found.problems += self._oddities(request, volume)
+        found.problems += self._implausible_findings(request, volume)
         if self._can_be_sampled(volume, found, zeros):
             with found.catching("sampling"):
                 tries = 1 if self.maker.patch_transform is None else min(request.quota, _PATCHES_TRIED)
                 numbers = range(tries if self.maker.rule is not None else request.quota)
-                for patch in OpenVisit(self.maker, request, loaded, metrics).patches(numbers, metrics):
+                for patch in mode_for(self.maker, request, loaded, metrics).patches(numbers, metrics):
                     found.footprint = widest_footprint(self.maker, patch)
                     found.patch_shapes.append({name: image.shape for name, image in patch.metadata.images.items()})
                     found.reshaped.update(patch.reshaped)
@@ -108,27 +109,26 @@ class Examiner(VisitHandler):
         named = self.maker.rule.name if isinstance(self.maker.rule, Weighted) else None
         return next((name for name in (named, "label", *labels) if name in labels), None)
 
-    def _oddities(self, visit: Visit, volume: Volume) -> list[Finding]:
+    def _implausible_findings(self, visit: Visit, volume: Volume) -> list[Finding]:
         """Those that the files have, and that the transform does not mend."""
         catalogue, declared = self.maker.source.catalogue, self._declared.get(visit.subject)
         probability_map = followed_by(self.maker.sampler)
-        found, (origin, _) = oddities(volume, declared, probability_map), catalogue.locate(visit.subject)
-        if not found or (origin.stock and not steps_of(origin.transform)):
+        found, (base, _) = implausible_findings(volume, declared, probability_map), catalogue.locate(visit.subject)
+        if not found or (base.stock and not steps_of(base.transform)):
             return list(found.values())
         if (source := catalogue.subjects[visit.subject]) is not None:
             with contextlib.suppress(Exception), checked_reads(Metrics()):  # Its dataset may load it in another way.
                 load(source := shallow_copy(source))
-                return [
-                    one for key, one in oddities(volume_of(source), declared, probability_map).items() if key in found
-                ]
+                in_files = implausible_findings(volume_of(source), declared, probability_map)
+                return [one for key, one in in_files.items() if key in found]
         return []
 
     def _packed_size(self, visit: Visit, volume: Volume) -> int:
         """That of the volume after the head, since a random step such as noise changes it several times over."""
-        loader = self.maker.source.loader
-        steps = steps_of(loader.catalogue.locate(visit.subject)[0].transform)
-        if loader.stock_subject(visit) is not None and len((head := Head.of(steps)).steps) < len(steps):
-            volume = volume_of(loader.after_head(visit, head, Metrics(), thorough=False)[0])
+        reader = self.maker.source.reader
+        steps = steps_of(reader.catalogue.locate(visit.subject)[0].transform)
+        if reader.stock_subject(visit) is not None and len((prefix := CachedPrefix.of(steps)).steps) < len(steps):
+            volume = volume_of(reader.run_prefix(visit, prefix, Metrics(), thorough=False)[0])
         return sum(pack(contiguous(tensor_of(voxels))).nbytes for voxels in volume.voxels.values())
 
     def _read_each_file(self, visit: Visit, found: Findings) -> None:

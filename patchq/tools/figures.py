@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rich.table import Table
-
-from patchq.stats import rendered
+from patchq.stats import text_table
 
 _CLASSES_SHOWN = 20
 
@@ -69,18 +67,11 @@ def figures_tables(figures: Mapping[str, ImageFigures]) -> Iterator[str]:
         classes += [[name, str(c.value), f"{c.voxels:,}", str(c.subjects)] for c in image.classes[:_CLASSES_SHOWN]]
         if (more := len(image.classes) - _CLASSES_SHOWN) > 0:
             classes.append([name, f"and {more} more", "", ""])
-    yield _table(["image", "spacing: median (range)", "shape: median (range)", "orientations"], grids)
-    yield _table(["foreground of", "channel", "mean", "deviation", "0.5%", "99.5%"], channels)
-    yield _table(["label", "class", "voxels", "subjects"], classes)
+    yield text_table(["image", "spacing: median (range)", "shape: median (range)", "orientations"], grids)
+    yield text_table(["foreground of", "channel", "mean", "deviation", "0.5%", "99.5%"], channels)
+    yield text_table(["label", "class", "voxels", "subjects"], classes)
 
 
 def _shown(spread: Spread) -> str:
     low, median, high = ("×".join(f"{n:.4g}" for n in sizes) for sizes in (spread.min, spread.median, spread.max))
     return median if low == high else f"{median} ({low} to {high})"
-
-
-def _table(headings: list[str], rows: list[list[str]]) -> str:
-    table = Table(*headings, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    return rendered(table) if rows else ""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from patchq.adapter import Subject
+from patchq.config.budget import widest_footprint
+from patchq.config.setup import Setup
 from patchq.datasets.catalogue import Catalogue
-from patchq.pipeline.memory import widest_footprint
-from patchq.pipeline.setup import Setup
 from patchq.plan.schedule import Schedule
 from patchq.plan.visits import Visit
 from patchq.stats import Metrics
 from patchq.visits.maker import PatchMaker
+from patchq.visits.modes import open_visit
 from patchq.visits.source import VolumeSource
 
 
@@ -24,5 +25,5 @@ def max_memory(setup: Setup, schedule: Schedule, batch_size: int, subject: Subje
         index, source = 0, VolumeSource(Catalogue([subject], 1), None)
         maker = PatchMaker(source, maker.sampler, maker.patch_transform, maker.rank)
     metrics = Metrics()
-    (patch,) = maker.open(Visit(index, [0], quota=1, seed=0, key=(0,)), metrics).patches([0], metrics)
+    (patch,) = open_visit(maker, Visit(index, [0], quota=1, seed=0, key=(0,)), metrics).patches([0], metrics)
     return setup.budget().bound(schedule, batch_size, widest_footprint(setup.maker, patch))

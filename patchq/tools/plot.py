@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from patchq.adapter.convert import location_of, stem_of
+from patchq.config.setup import Setup
 from patchq.errors import ArgumentError, PatchqError, error_like
-from patchq.pipeline.setup import Setup
 from patchq.plan.schedule import Schedule
 from patchq.records import Metadata, Patch, Volume
 from patchq.sampling.placing import followed_by
 from patchq.stats import Metrics
+from patchq.visits.modes import open_visit
 from patchq.voxels import Array, tensor_of, values_of
 
 try:
@@ -51,7 +52,7 @@ def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
     for place, turn in sorted(zip(places, itertools.count())):  # So that each volume is opened once.
         visit = visits[which := bisect.bisect_right(ends, place)]
         if opened is None or opened.visit is not visit:
-            opened = setup.maker.open(visit, metrics)
+            opened = open_visit(setup.maker, visit, metrics)
         (patch,) = opened.patches([visit.numbers[place - ends[which]]], metrics)
         row, column = divmod(turn, columns)
         _draw(grid[2 * row, column], grid[2 * row + 1, column], patch, opened.volume, overlay)

@@ -7,13 +7,14 @@ from collections.abc import Callable
 import numpy as np
 from tqdm.auto import tqdm
 
+from patchq.config.setup import Setup
 from patchq.errors import ArgumentError, SubjectError
 from patchq.machine import pretty_size
-from patchq.pipeline.setup import Setup
 from patchq.plan.visits import Visit
 from patchq.stats import Metrics
-from patchq.visits.maker import OpenVisit, VisitHandler
-from patchq.workers.chores import run_all, spare_cores
+from patchq.visits.maker import VisitHandler
+from patchq.visits.modes import mode_for
+from patchq.workers.parallel_map import map_in_workers, spare_cores
 from patchq.workers.slots import Slots
 
 
@@ -25,12 +26,12 @@ class _Filler(VisitHandler):
         entries, metrics = self.maker.source.entries, Metrics()
         assert entries is not None
         try:
-            with self.maker.blaming(request):
+            with self.maker.naming_subject(request):
                 loaded = entries.get(request, metrics)
                 if loaded is None or loaded.entry is None:
                     return 0, metrics.warnings, None
-                if self.maker.rule is not None and not entries.head(request).ending:
-                    OpenVisit(self.maker, request, loaded, metrics)  # This stores the sampler's index.
+                if self.maker.rule is not None and not entries.prefix(request).ending:
+                    mode_for(self.maker, request, loaded, metrics)  # This stores the sampler's index.
         except SubjectError as error:
             return 0, metrics.warnings, str(error)
         return loaded.entry.file.identity[1], metrics.warnings, None
@@ -45,7 +46,7 @@ def prepare(setup: Setup, warn: Callable[[str], None]) -> None:
     visits = [Visit(index, (), quota=0, seed=0, key=(0,)) for index in indices.tolist()]
     errors, total = [], 0
     with tqdm(total=len(visits), desc="Caching", unit="subject", disable=world.rank > 0) as bar:
-        tickets = run_all(_Filler(setup.maker), visits, setup.workers or spare_cores(), setup.options)
+        tickets = map_in_workers(_Filler(setup.maker), visits, setup.workers or spare_cores(), setup.options)
         for done, ticket in enumerate(tickets, 1):
             size, warnings, error = ticket.answer or (0, [], str(ticket.error))
             errors += [error] if error else []

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rich.table import Table
-
 from patchq.plan.schedule import Plan
-from patchq.stats import rendered
+from patchq.stats import text_table
 
 _SHOWN = 12
 
@@ -31,10 +29,6 @@ def rank_epoch(rank: int, plan: Plan, batch_size: int, drop_last: bool = False) 
 
 
 def ranks_table(ranks: Sequence[RankEpoch]) -> str:
-    table = Table("rank", "subjects", "patches", "steps", "indices", box=None, pad_edge=False)
-    for column in table.columns[:-1]:
-        column.justify = "right"
-    for one in ranks:
-        indices = " ".join(map(str, one.subjects[:_SHOWN])) + (" ..." if len(one.subjects) > _SHOWN else "")
-        table.add_row(*map(str, (one.rank, len(one.subjects), one.patches, one.steps)), indices)
-    return rendered(table)
+    indices = (" ".join(map(str, one.subjects[:_SHOWN])) + " ..." * (len(one.subjects) > _SHOWN) for one in ranks)
+    rows = [(one.rank, len(one.subjects), one.patches, one.steps, next(indices)) for one in ranks]
+    return text_table(["rank", "subjects", "patches", "steps", "indices"], rows, right=range(4))

@@ -13,7 +13,7 @@ import torch
 
 from patchq.files.headers import nifti_header
 from patchq.files.members import extension
-from patchq.tools.sense import Finding
+from patchq.tools.plausibility import Finding
 from patchq.voxels import Array, values_of
 
 _NEARLY_WHOLE = 0.25  # Stored in 8 bits, each of 128 classes is within this of its number.

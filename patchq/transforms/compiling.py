@@ -27,10 +27,8 @@ def compiled(function: F) -> F:
 def _prefetch(_: Any, array_type: Any, index_type: Any) -> tuple[Any, Any]:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         first = context.make_array(array_type)(context, builder, arguments[0]).data
-        address, number = (
-            builder.bitcast(builder.gep(first, [arguments[1]]), ir.IntType(8).as_pointer()),
-            ir.IntType(32),
-        )
+        address = builder.bitcast(builder.gep(first, [arguments[1]]), ir.IntType(8).as_pointer())
+        number = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
         to_read, into_every_cache, as_data = number(0), number(3), number(1)
         hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
@@ -52,18 +50,18 @@ class _SharedCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            self._turn_to(signature, context.codegen())
+            self._switch_to(signature, context.codegen())
             return super().load_overload(signature, context)
         except Exception:
             return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
         with contextlib.suppress(Exception):
-            self._turn_to(signature, result.codegen)
+            self._switch_to(signature, result.codegen)
             self._cache_file.flush()  # Saving reads the index first, and it may be the damaged file.
             super().save_overload(signature, result)
 
-    def _turn_to(self, signature: Any, codegen: Any) -> None:
+    def _switch_to(self, signature: Any, codegen: Any) -> None:
         stamp = self._impl.locator.get_source_stamp()
         digest = hashlib.sha256(repr((self._index_key(signature, codegen), stamp, numba.__version__)).encode())
         name = f"{self._impl.filename_base}.{digest.hexdigest()[:24]}"

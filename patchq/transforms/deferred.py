@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from patchq.transforms.mapping import Mapping
+from patchq.transforms.mapping import SpatialMapping
 from patchq.voxels import ORIGIN, Array, Box, Triple, bits_of, contiguous, flipped
 
 Timer = Callable[[str], AbstractContextManager[object]]
@@ -33,7 +33,7 @@ class Warp(NamedTuple):
     """A resampling of one image."""
 
     step: str
-    mapping: Mapping
+    mapping: SpatialMapping
     interpolation: str
     pads: Sequence[float]
     """Each channel's value outside the volume."""
@@ -80,7 +80,7 @@ class Deferred:
         out[...] = bits_of(data)
 
 
-class Demand(NamedTuple):
+class PatchDemand(NamedTuple):
     """The patches that a visit will cut from its volume."""
 
     size: Triple

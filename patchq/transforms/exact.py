@@ -72,7 +72,7 @@ def equalised(data: torch.Tensor, mask: torch.Tensor | None, landmarks: Array) -
     return torch.from_numpy(floats)
 
 
-def classes_in(data: torch.Tensor, classes: int) -> int | None:
+def one_hot_channels(data: torch.Tensor, classes: int) -> int | None:
     """How many channels `one_hot` gives this label. With -1 classes, as many as it needs."""
     least, most = (float(bound) for bound in torch.aminmax(data))
     if len(data) > 1 or not 0 <= least <= most < (math.inf if classes == -1 else classes):

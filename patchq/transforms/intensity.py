@@ -79,9 +79,9 @@ def bias_field(
     data: torch.Tensor, box: Box, shape: Sequence[int], order: int, coefficients: Sequence[float]
 ) -> torch.Tensor:
     """Multiply a box by the exponential of a polynomial in coordinates that run from -1 to 1 over `shape`."""
-    terms = [powers for powers in itertools.product(range(order + 1), repeat=3) if sum(powers) <= order]
+    exponents = [powers for powers in itertools.product(range(order + 1), repeat=3) if sum(powers) <= order]
     polynomial = np.zeros((order + 1,) * 3)
-    polynomial[tuple(np.transpose(terms))] = coefficients
+    polynomial[tuple(np.transpose(exponents))] = coefficients
     x, y, z = (
         np.vander(np.linspace(-1, 1, n)[span] * (n > 1), order + 1, increasing=True)
         for n, span in zip(shape, box.slices[1:], strict=True)

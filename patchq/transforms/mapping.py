@@ -10,20 +10,20 @@ import numpy as np
 from patchq.voxels import Array, Box, Triple
 
 
-class Bend(NamedTuple):
+class Deformation(NamedTuple):
     """A cubic B-spline's displacement: the matrix from voxels to its grid, and its control points."""
 
     to_grid: Array
     control: Array
 
 
-class Mapping:
+class SpatialMapping:
     """Matrices with a bend between each two, applied from first to last. It starts as the identity."""
 
     def __init__(self, size: Triple) -> None:
         self.size = size
         self.matrices: list[Array] = [np.eye(4)]
-        self.bends: list[Bend] = []
+        self.deformations: list[Deformation] = []
 
     def add_matrix(self, matrix: Array) -> None:
         self.matrices[-1] = matrix @ self.matrices[-1]
@@ -31,8 +31,8 @@ class Mapping:
     def add_flip(self, axes: Sequence[int]) -> None:
         self.add_matrix(self._flip(axes))
 
-    def add_bend(self, bend: Bend) -> None:
-        self.bends.append(bend)
+    def add_deformation(self, deformation: Deformation) -> None:
+        self.deformations.append(deformation)
         self.matrices.append(np.eye(4))
 
     def add_shift(self, start: Sequence[int]) -> None:
@@ -42,15 +42,15 @@ class Mapping:
     def only_flips(self) -> list[int] | None:
         """The axes that it flips, if that is all that it does."""
         axes = [axis for axis in range(3) if self.matrices[0][axis, axis] < 0]
-        plain = not self.bends and np.abs(self.matrices[0] - self._flip(axes)).max() < 1e-9
+        plain = not self.deformations and np.abs(self.matrices[0] - self._flip(axes)).max() < 1e-9
         return axes if plain else None
 
-    def reach(self, shape: Sequence[int], margin: int) -> Box:
+    def source_box(self, shape: Sequence[int], margin: int) -> Box:
         """A box of a source of `shape` that holds every voxel within `margin` of those that the result is read at."""
         centre = radius = (np.array(self.size) - 1) / 2
-        for matrix, bend in zip(self.matrices, [None, *self.bends], strict=True):
-            if bend is not None:  # A B-spline stays within its control points.
-                radius = radius + np.abs(bend.control).max(axis=(0, 1, 2))
+        for matrix, deformation in zip(self.matrices, [None, *self.deformations], strict=True):
+            if deformation is not None:  # A B-spline stays within its control points.
+                radius = radius + np.abs(deformation.control).max(axis=(0, 1, 2))
             centre, radius = matrix[:3, :3] @ centre + matrix[:3, 3], np.abs(matrix[:3, :3]) @ radius
         last = np.subtract(shape, 1)
         low = np.nan_to_num(centre - radius, nan=0).clip(0, last).astype(int) - margin

@@ -11,7 +11,7 @@ import SimpleITK as sitk
 import torch
 
 from patchq.transforms import kernel
-from patchq.transforms.mapping import Mapping
+from patchq.transforms.mapping import SpatialMapping
 from patchq.voxels import ORIGIN, Array, Box, Triple, empty
 
 KERNELS = {"nearest": kernel.nearest, "linear": kernel.linear}
@@ -20,7 +20,7 @@ _BLOCK = 18432  # Voxels. Fewer make the calls cost more than the loops.
 _MARGIN = 16  # A B-spline's prefilter fades by 0.27 a voxel, so nothing is left of a crop's edge by then.
 
 
-class Part(NamedTuple):
+class SourceRegion(NamedTuple):
     """Says that the sources are only a part of their volume, which holds all that the mapping reaches."""
 
     start: Triple
@@ -34,12 +34,12 @@ def margin_of(kinds: Sequence[str]) -> int:
 
 
 def resample(
-    mapping: Mapping,
+    mapping: SpatialMapping,
     sources: Sequence[Array],
     kinds: Sequence[str],
     box: Box,
     flips: Sequence[int] = (),
-    part: Part | None = None,
+    part: SourceRegion | None = None,
 ) -> tuple[list[torch.Tensor], Array]:
     """A float32 `box` for each source, and the flat indices of the voxels that fell outside the sources.
 
@@ -71,11 +71,11 @@ def resample(
     return outs, np.flatnonzero(np.logical_not(inside, out=inside))
 
 
-def _trace(mapping: Mapping, box: Box, first_row: int, x: Array, y: Array, z: Array) -> None:
+def _trace(mapping: SpatialMapping, box: Box, first_row: int, x: Array, y: Array, z: Array) -> None:
     """Fill in the source coordinates of whole rows of a box."""
     kernel.lay_out(mapping.matrices[0], box.start, box.size, first_row, x, y, z)
-    for bend, matrix in zip(mapping.bends, mapping.matrices[1:], strict=True):
-        kernel.deform(*bend, x, y, z)
+    for deformation, matrix in zip(mapping.deformations, mapping.matrices[1:], strict=True):
+        kernel.deform(*deformation, x, y, z)
         kernel.move(matrix, x, y, z)
 
 
@@ -89,7 +89,7 @@ def _strides(shape: Sequence[int], flips: Sequence[int]) -> Array:
 
 
 def resample_with_itk(
-    mapping: Mapping, source: Array, spacing: Sequence[float], interpolator: int, out: Array, part: Part
+    mapping: SpatialMapping, source: Array, spacing: Sequence[float], interpolator: int, out: Array, part: SourceRegion
 ) -> None:
     """Fill `out` with an ITK interpolator, at the same coordinates, from a crop that holds them all."""
     coordinates = np.empty((3, math.prod(mapping.size)))

@@ -18,9 +18,9 @@ from patchq.cache.folder import Cache
 from patchq.datasets.catalogue import Catalogue
 from patchq.plan.visits import Visit
 from patchq.stats import Metrics
-from patchq.transforms.deferred import Demand
-from patchq.visits.caching import Entries, Loaded
-from patchq.visits.loading import Loader, read, run
+from patchq.transforms.deferred import PatchDemand
+from patchq.visits.caching import EntryStore, LoadedVolume
+from patchq.visits.loading import SubjectReader, read_subject, run_steps
 from patchq.voxels import copied
 
 _RETRY_AFTER = (0.1, 0.4, 1.5)
@@ -40,9 +40,9 @@ class VolumeSource:
                 "cache_dir is empty, so the cache goes into the working folder. Pass a folder, or None for no cache."
             )
             warnings.warn(message, stacklevel=2)
-        self.catalogue, self.loader = catalogue, Loader(catalogue)
+        self.catalogue, self.reader = catalogue, SubjectReader(catalogue)
         self.cache = None if cache_dir is None else Cache(Path(cache_dir).expanduser().absolute(), compression)
-        self.entries = None if self.cache is None else Entries(self.loader, self.cache)
+        self.entries = None if self.cache is None else EntryStore(self.reader, self.cache)
 
     def load(
         self,
@@ -51,8 +51,8 @@ class VolumeSource:
         *,
         private: bool = False,
         thorough: bool = False,
-        demand: Demand | None = None,
-    ) -> Loaded:
+        demand: PatchDemand | None = None,
+    ) -> LoadedVolume:
         """The visit's volume. A `thorough` load bypasses the cache and verifies every byte of the files.
 
         With a `demand`, its images may be `Deferred`.
@@ -66,29 +66,31 @@ class VolumeSource:
             time.sleep(pause)
         return self._load(visit, metrics, private, thorough, demand)
 
-    def _load(self, visit: Visit, metrics: Metrics, private: bool, thorough: bool, demand: Demand | None) -> Loaded:
-        origin, index = self.catalogue.locate(visit.subject)
-        steps = steps_of(origin.transform)
+    def _load(
+        self, visit: Visit, metrics: Metrics, private: bool, thorough: bool, demand: PatchDemand | None
+    ) -> LoadedVolume:
+        base, index = self.catalogue.locate(visit.subject)
+        steps = steps_of(base.transform)
         if self.entries is not None and not thorough:
-            writable = private or len(self.entries.head(visit).steps) < len(steps)
+            writable = private or len(self.entries.prefix(visit).steps) < len(steps)
             if (loaded := self.entries.get(visit, metrics, private=writable)) is not None:
                 if loaded.steps == len(steps):  # A miss fingerprints the head again, and may shorten it.
                     return loaded
                 subject = whole_subject(loaded.volume)
                 subject = subject if writable else subjects.deep_copy(subject, copied)
-                with self.loader.loading(visit, metrics, thorough=False):
-                    return Loaded(run(subject, steps, visit, metrics, demand, first=loaded.steps).volume())
+                with self.reader.loading(visit, metrics, thorough=False):
+                    return LoadedVolume(run_steps(subject, steps, visit, metrics, demand, first=loaded.steps).volume())
         metrics.visits["uncached"] += 1
-        with self.loader.loading(visit, metrics, thorough):
-            if (source := self.loader.stock_subject(visit)) is not None:
-                subject = read(source, origin, metrics, private=private or bool(steps))
-                return Loaded(run(subject, steps, visit, metrics, demand).volume())
-            with metrics.timing("transform", origin.getter_name):
-                subject = subjects.require_subject(origin.dataset[index], "The dataset")
+        with self.reader.loading(visit, metrics, thorough):
+            if (source := self.reader.stock_subject(visit)) is not None:
+                subject = read_subject(source, base, metrics, private=private or bool(steps))
+                return LoadedVolume(run_steps(subject, steps, visit, metrics, demand).volume())
+            with metrics.timing("transform", base.getter_name):
+                subject = subjects.require_subject(base.dataset[index], "The dataset")
                 # The dataset may hand out a subject that it keeps.
                 subject = subjects.deep_copy(subject, torch.clone if private else None)
                 subjects.load(subject)
-            return Loaded(volume_of(subject))
+            return LoadedVolume(volume_of(subject))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -10,7 +10,7 @@ import signal
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import SimpleITK as sitk
 import torch
@@ -19,7 +19,16 @@ from threadpoolctl import threadpool_limits
 from patchq import system
 
 
-def leave_the_parent(tied: bool) -> None:
+class Parent(NamedTuple):
+    """What a child process knows about the process that started it."""
+
+    connection: Connection
+    pid: int
+    is_main_thread: bool
+    """Whether the main thread started the child. Linux can end a child with that thread, and only that one lasts."""
+
+
+def detach_from_parent(parent: Parent) -> None:
     """In a new child, drop what a fork inherits and must not use, and keep out of the trainer's way."""
     gc.freeze()  # Collecting the parent's objects would run their finalisers, and copy their pages.
     signal.set_wakeup_fd(-1)
@@ -34,23 +43,23 @@ def leave_the_parent(tied: bool) -> None:
     threadpool_limits(1)
     sitk.ProcessObject.SetGlobalDefaultThreader("PLATFORM")
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
-    if tied:
+    if parent.is_main_thread:
         system.end_with_parent()
     system.run_in_background()
 
 
-def listen(connection: Connection, owner: int, hear: Callable[[Any], None]) -> None:
+def listen(parent: Parent, hear: Callable[[Any], None]) -> None:
     """Pass on each message from a thread, so that the `owner` never blocks on the pipe, and exit when it has gone."""
 
     def drain() -> None:
         try:
-            while os.getppid() == parent:
-                os.kill(owner, 0)  # Other forks may hold its end of the pipe open.
+            while os.getppid() == forked_by:
+                os.kill(parent.pid, 0)  # Other forks may hold its end of the pipe open.
                 while pipe.poll(500):
-                    hear(pickle.loads(connection.recv_bytes()))
+                    hear(pickle.loads(parent.connection.recv_bytes()))
         finally:
             os._exit(0)
 
-    parent, pipe = os.getppid(), select.poll()
-    pipe.register(connection, select.POLLIN)
+    forked_by, pipe = os.getppid(), select.poll()
+    pipe.register(parent.connection, select.POLLIN)
     threading.Thread(target=drain, daemon=True).start()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import multiprocessing
+import math
 import os
 import pickle
 import signal
@@ -13,30 +13,16 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
+from dataclasses import dataclass
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
 
 from patchq.errors import SubjectError, error_like
-from patchq.workers.process import Duties, Handler, Message, work
+from patchq.workers import starting
+from patchq.workers.process import Handler, Message, WorkerSetup, work
 from patchq.workers.slots import Slots
-from patchq.workers.starting import (
-    IMPORT_TIME,
-    LONG_WAIT,
-    MOST_DEATHS,
-    MOST_TIMEOUTS,
-    can_tie,
-    context_of,
-    describe_exit,
-    died_starting,
-    failed_start,
-    pickled_for,
-    send_first,
-    slow_start,
-    time_to_start,
-)
 
 logger = logging.getLogger("patchq")
 
@@ -44,7 +30,7 @@ _GRACE = 5.0  # For work that is no longer wanted to end by itself.
 
 
 @dataclass(frozen=True)
-class Options:
+class WorkerOptions:
     """How workers start, how long that or a request may take, and what each worker calls first."""
 
     context: Any = None
@@ -70,19 +56,16 @@ class Ticket:
     timeouts: int = 0
 
 
-@dataclass(eq=False)
-class _Worker:
-    """One process, and the tickets that it has not answered."""
+class _Worker(starting.Child):
+    """One worker process, and the tickets that it has not answered."""
 
-    process: Any
-    connection: Connection
-    has_imported: bool
-    tickets: deque[Ticket] = field(default_factory=deque)
-    ready: bool = False
-    false_starts: int = 0
-    since: float = field(default_factory=time.monotonic)
-    """When it began to start, or on its first ticket."""
-    waits_logged: int = 0
+    def __init__(self, context: Any, number: int, setup: WorkerSetup, slots: Slots) -> None:
+        self.has_imported = is_forked = context.get_start_method() == "fork"
+        super().__init__(context, f"patchq-{number}", work, number, setup if is_forked else None, slots)
+        self.tickets: deque[Ticket] = deque()
+        self.ready, self.false_starts, self.waits_logged = False, 0, 0
+        self.since = time.monotonic()
+        """When the worker began to start, or began the work on its first ticket."""
 
     def send(self, message: bytes) -> None:
         with contextlib.suppress(OSError):  # If it has died, the next poll finds out.
@@ -94,24 +77,19 @@ class _Worker:
                 os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
         self.process.join()
-        self.connection.close()
-        code: int = self.process.exitcode or 0
-        with contextlib.suppress(ValueError):
-            self.process.close()
-        return code
+        return self.close()
 
 
 class Pool:
     """Runs a handler in worker processes. The caller chooses the worker for each request."""
 
     def __init__(
-        self, handler: Handler, size: int, options: Options, heartbeat: Callable[[float], None] = lambda _: None
+        self, handler: Handler, size: int, options: WorkerOptions, heartbeat: Callable[[float], None] = lambda _: None
     ) -> None:
         """The pool calls `heartbeat` before each wait, with any further seconds that it may spend on a start."""
         self._handler, self._timeout, self._heartbeat = handler, options.timeout, heartbeat
-        self._context = context_of(options.context)
-        self._forks = self._context.get_start_method() == "fork"
-        self._duties = Duties(handler, options.init, size, options.seed, options.dataset, torch.get_default_dtype())
+        self._context = starting.context_of(options.context)
+        self._setup = WorkerSetup(handler, options.init, size, options.seed, options.dataset, torch.get_default_dtype())
         self._numbers = itertools.count()
         pickled = self._pickled()
         self.slots = Slots()
@@ -159,27 +137,27 @@ class Pool:
         for number, worker in enumerate(self._workers):
             try:
                 while worker.connection in spoken:
-                    self._hear(number, pickle.loads(worker.connection.recv_bytes()))
+                    self._handle_message(number, pickle.loads(worker.connection.recv_bytes()))
                     if not (worker.tickets and worker.connection.poll()):
                         break
             except (EOFError, OSError):
-                self._bury(number)
+                self._handle_death(number)
                 continue
             if block and worker.connection not in spoken and not worker.connection.poll():
                 self._watch(number)
 
-    def _hear(self, number: int, message: Message) -> None:
+    def _handle_message(self, number: int, message: Message) -> None:
         worker = self._workers[number]
         if message.kind == "failed":
-            raise failed_start(message.body)
+            raise starting.failed_start(message.body)
         if message.kind == "answer":
-            self._settle(number).answer = message.body
+            self._pop_ticket(number).answer = message.body
         if message.kind != "loaded":
             worker.ready, worker.false_starts = True, 0
         worker.has_imported, worker.waits_logged = True, 0
         worker.since = max(worker.since, message.sent_at)
 
-    def _settle(self, number: int) -> Ticket:
+    def _pop_ticket(self, number: int) -> Ticket:
         ticket = self._workers[number].tickets.popleft()
         ticket.done = True
         self.loads[number] -= ticket.weight
@@ -188,18 +166,16 @@ class Pool:
     def _watch(self, number: int) -> None:
         worker = self._workers[number]
         if not worker.process.is_alive():  # A child of its own can hold its pipe open.
-            return self._bury(number)
+            return self._handle_death(number)
         if not worker.tickets:
             return None
         ticket, now = worker.tickets[0], time.monotonic()
         if worker.ready and ticket.cancelled_at is not None and now - max(ticket.cancelled_at, worker.since) > _GRACE:
             worker.end()
             self._replace(number)
-        elif self._timeout is not None and now - worker.since > self._timeout + (
-            0 if worker.has_imported else IMPORT_TIME
-        ):
+        elif now - worker.since > (self._timeout or math.inf) + (0 if worker.has_imported else starting.IMPORT_TIME):
             self._time_out(number)
-        elif now - worker.since > LONG_WAIT * (worker.waits_logged + 1):
+        elif now - worker.since > starting.LONG_WAIT * (worker.waits_logged + 1):
             worker.waits_logged += 1
             logger.warning(
                 "Waiting for worker %d (pid %d), which has spent %.0f s on %s. Set timeout to limit this.",
@@ -213,39 +189,33 @@ class Pool:
         worker.end()
         if not worker.ready:
             worker.false_starts += 1
-            if worker.false_starts >= MOST_TIMEOUTS:
-                raise slow_start(self._timeout)
+            if worker.false_starts >= starting.MOST_TIMEOUTS:
+                raise starting.slow_start(self._timeout)
             logger.warning("Worker %d did not start within the timeout. Trying again in a new one.", number)
             return self._replace(number)
         worker.tickets[0].timeouts += 1
         cause, fix = f"It took over the timeout of {self._timeout:g} s", "Check its storage, or raise timeout."
-        self._retry(number, worker.tickets[0].timeouts, MOST_TIMEOUTS, TimeoutError, cause, fix)
+        self._retry(number, worker.tickets[0].timeouts, starting.MOST_TIMEOUTS, TimeoutError, cause, fix)
 
-    def _bury(self, number: int) -> None:
+    def _handle_death(self, number: int) -> None:
         worker = self._workers[number]
         worker.process.join(1)
         code = worker.end()
         if not worker.ready:
             worker.false_starts += 1
-            if worker.false_starts >= MOST_DEATHS:
-                raise died_starting(code)
+            if worker.false_starts >= starting.MOST_DEATHS:
+                raise starting.died_starting(code)
         if not (worker.ready and worker.tickets):
             return self._replace(number)
         worker.tickets[0].deaths += 1
         fix = "The system may be out of memory." if code == -signal.SIGKILL else "Convert or remove its files."
-        self._retry(
-            number,
-            worker.tickets[0].deaths,
-            MOST_DEATHS,
-            RuntimeError,
-            f"Its worker ended with {describe_exit(code)}",
-            fix,
-        )
+        cause = f"Its worker ended with {starting.describe_exit(code)}"
+        self._retry(number, worker.tickets[0].deaths, starting.MOST_DEATHS, RuntimeError, cause, fix)
 
     def _retry(self, number: int, tries: int, limit: int, kind: type[Exception], cause: str, fix: str) -> None:
         name = self._handler.name(self._workers[number].tickets[0].request)
         if tries >= limit:
-            self._settle(number).error = error_like(SubjectError, kind, f"{name}: {cause}, {tries} times. {fix}")
+            self._pop_ticket(number).error = error_like(SubjectError, kind, f"{name}: {cause}, {tries} times. {fix}")
         else:
             logger.warning("%s: %s. Trying again in a new worker.", name, cause)
         self._replace(number)
@@ -263,20 +233,15 @@ class Pool:
             new.send(pickle.dumps((ticket.number, ticket.request)))
 
     def _start(self, number: int) -> _Worker:
-        self._heartbeat(time_to_start(self._timeout))
-        ours, theirs = multiprocessing.Pipe()
-        arguments = (number, theirs, self._duties if self._forks else None, self.slots, os.getpid(), can_tie())
-        process = self._context.Process(target=work, args=arguments, name=f"patchq-{number}", daemon=True)
-        with theirs:
-            process.start()
-        return _Worker(process, ours, has_imported=self._forks)
+        self._heartbeat(starting.time_to_start(self._timeout))
+        return _Worker(self._context, number, self._setup, self.slots)
 
     def _send_first(self, worker: _Worker, pickled: bytes) -> None:
-        self._heartbeat(time_to_start(self._timeout))
-        send_first(worker.connection, pickled, self._timeout)
+        self._heartbeat(starting.time_to_start(self._timeout))
+        worker.send_first(pickled, self._timeout)
 
     def _pickled(self) -> bytes:
-        return pickled_for(self._context, self._duties, self._handler.user_objects)
+        return starting.pickled_for(self._context, self._setup, self._handler.user_objects)
 
 
 def _shut_down(owner: int, workers: list[_Worker], slots: Slots) -> None:

@@ -9,19 +9,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import multiprocessing
 import os
 import pickle
 import select
 import weakref
-from multiprocessing.connection import Connection
 from typing import Any
 
 from patchq.errors import WorkerError
-from patchq.workers.blocks import BlockBorrower
+from patchq.workers import starting
 from patchq.workers.producing import ALIVE, BLOCK, FAILED, FOLLOW, ITEM, LOG, START, TAKEN, Producer, produce
+from patchq.workers.shared_blocks import BlockBorrower
 from patchq.workers.sockets import limit_waits, receive_descriptor
-from patchq.workers.starting import LONG_WAIT, can_tie, context_of, pickled_for, send_first, slow_start, time_to_start
 
 logger = logging.getLogger("patchq")
 
@@ -49,27 +47,24 @@ class Prefetcher:
     """The caller's end: it gives a producer's process its tasks, and receives their items in order."""
 
     def __init__(self, producer: Producer, ahead: int, start_method: Any, timeout: float | None) -> None:
-        context = context_of(start_method)
-        pickled = pickled_for(context, producer, producer.user_objects)
+        context = starting.context_of(start_method)
+        pickled = starting.pickled_for(context, producer, producer.user_objects)
         self._producer, self._blocks = producer, BlockBorrower()
         self._starts = 0
         self._has_spoken = False
         self._timeout = timeout
-        self._patience = time_to_start(timeout)
+        self._patience = starting.time_to_start(timeout)
         """The seconds that the next message may take."""
         self._ended_as: type[ProducerLost] | None = None
         """What to raise for the end of the process, if this side has ended it."""
         self._owner = os.getpid()
-        self._connection, theirs = multiprocessing.Pipe()
-        arguments = (theirs, None if pickled else producer, ahead, self._owner, can_tie())
-        self._process = context.Process(target=produce, args=arguments, name="patchq-batches", daemon=True)
-        with theirs:
-            self._process.start()
-        self.close = weakref.finalize(self, _shut_down, self._owner, self._process, self._connection)
+        self._child = starting.Child(context, "patchq-batches", produce, None if pickled else producer, ahead)
+        self._connection, self._process = self._child.connection, self._child.process
+        self.close = weakref.finalize(self, _shut_down, self._owner, self._child)
         self._pipe = select.poll()
         self._pipe.register(self._connection, select.POLLIN)
         try:
-            send_first(self._connection, pickled, timeout)
+            self._child.send_first(pickled, timeout)
             # The process may stall in the middle of a message.
             limit_waits(self._connection, to_send=self._patience, to_receive=(timeout or math.inf) + _SLACK)
         except BaseException:
@@ -98,8 +93,8 @@ class Prefetcher:
             self._has_spoken = True
             self._patience = (self._timeout or math.inf) + _SLACK + (body[0] if kind == ALIVE else 0)
             if kind == ITEM:
-                starts, pickled, label = body
-                item = self._producer.loads(pickled, self._blocks.buffers(label))
+                starts, pickled, placement = body
+                item = self._producer.loads(pickled, self._blocks.buffers(placement))
                 self._send(pickle.dumps((TAKEN, self._blocks.settle())))
                 if starts == self._starts:
                     return item
@@ -133,8 +128,8 @@ class Prefetcher:
             if not self._process.is_alive() and not self._pipe.poll(0):  # A child of its own can hold the pipe open.
                 raise EOFError
             if waited > self._patience:
-                raise BlockingIOError if self._has_spoken else slow_start(self._timeout)
-            if waited > LONG_WAIT * (lines_logged + 1):
+                raise BlockingIOError if self._has_spoken else starting.slow_start(self._timeout)
+            if waited > starting.LONG_WAIT * (lines_logged + 1):
                 lines_logged += 1
                 logger.warning(
                     "Waiting for the process that makes the batches (pid %d), which has spent %.0f s on %s. "
@@ -161,10 +156,7 @@ def _end(process: Any) -> None:
     process.join(_TIME_TO_END)  # Even SIGKILL waits for some kinds of stalled storage.
 
 
-def _shut_down(owner: int, process: Any, connection: Connection) -> None:
-    if os.getpid() != owner:
-        return
-    _end(process)
-    connection.close()
-    with contextlib.suppress(ValueError):
-        process.close()
+def _shut_down(owner: int, child: starting.Child) -> None:
+    if os.getpid() == owner:
+        _end(child.process)
+        child.close()

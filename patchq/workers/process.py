@@ -9,14 +9,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from patchq import system
-from patchq.workers.child import leave_the_parent, listen
+from patchq.workers.child import Parent, detach_from_parent, listen
 from patchq.workers.slots import Slots
 
 
@@ -33,7 +32,7 @@ class Handler(Protocol):
         """The user's objects that it holds, each with its name, to tell which cannot be pickled."""
 
 
-class Duties(NamedTuple):
+class WorkerSetup(NamedTuple):
     """What a worker is given: its handler, what to call with its number first, and what it says of itself."""
 
     handler: Handler
@@ -61,9 +60,9 @@ class Message(NamedTuple):
     sent_at: float
 
 
-def work(number: int, connection: Connection, duties: Duties | None, slots: Slots, owner: int, tied: bool) -> None:
+def work(parent: Parent, number: int, setup: WorkerSetup | None, slots: Slots) -> None:
     """Answer requests in order until the pool's owner goes. Unless forked, it is sent its duties first."""
-    leave_the_parent(tied)
+    detach_from_parent(parent)
     system.lead_a_group()
     system.reuse_freed_memory(up_to=32 << 20)  # Or every page of every patch would be faulted in anew.
     requests: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
@@ -78,19 +77,19 @@ def work(number: int, connection: Connection, duties: Duties | None, slots: Slot
 
     def say(kind: str, body: Any = None) -> None:
         try:
-            connection.send_bytes(pickle.dumps(Message(kind, body, time.monotonic())))
+            parent.connection.send_bytes(pickle.dumps(Message(kind, body, time.monotonic())))
         except OSError:
             os._exit(0)
 
     try:
-        duties = duties or pickle.loads(connection.recv_bytes())
+        setup = setup or pickle.loads(parent.connection.recv_bytes())
         say("loaded")
-        listen(connection, owner, hear)
-        _take_up(duties, number)
+        listen(parent, hear)
+        _act_as_loader_worker(setup, number)
     except Exception:
         return say("failed", traceback.format_exc())
     say("ready")
-    handler = duties.handler
+    handler = setup.handler
     while True:
         ticket, request = requests.get()
         answer = None if ticket in cancelled else handler.run(request, slots, lambda t=ticket: t in cancelled)  # type: ignore[misc]
@@ -100,12 +99,12 @@ def work(number: int, connection: Connection, duties: Duties | None, slots: Slot
         say("answer", answer)
 
 
-def _take_up(duties: Duties, number: int) -> None:
+def _act_as_loader_worker(setup: WorkerSetup, number: int) -> None:
     """Become what users' code expects of a `DataLoader`'s worker."""
     global _own_info
-    torch.set_default_dtype(duties.default_dtype)  # Only a fork inherits it.
+    torch.set_default_dtype(setup.default_dtype)  # Only a fork inherits it.
     _own_info = torch_worker._worker_info = torch_worker.WorkerInfo(
-        id=number, num_workers=duties.workers, seed=duties.seed + number, dataset=duties.dataset
+        id=number, num_workers=setup.workers, seed=setup.seed + number, dataset=setup.dataset
     )
-    if duties.init is not None:
-        duties.init(number)
+    if setup.init is not None:
+        setup.init(number)

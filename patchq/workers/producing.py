@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 from patchq import system
 from patchq.errors import WorkerError, error_like
-from patchq.workers.blocks import BlockLender, Bytes
-from patchq.workers.child import leave_the_parent, listen
+from patchq.workers.child import Parent, detach_from_parent, listen
+from patchq.workers.shared_blocks import BlockLender, Bytes
 from patchq.workers.sockets import send_descriptor, socket_of
 from patchq.workers.starting import failed_start
 
@@ -31,7 +31,7 @@ ALIVE, BLOCK, ITEM, LOG, FAILED = "alive", "block", "item", "log", "failed"
 HEARTBEAT = 0.5
 """The most seconds between two messages while the process is making progress."""
 
-_TEND_EVERY = 0.02
+_KEEP_BUSY_EVERY = 0.02
 
 
 class Abandoned(BaseException):
@@ -60,7 +60,7 @@ class Producer(Protocol):
     def expect(self, task: Any) -> None:
         """Learn of the task that follows the present one."""
 
-    def tend(self) -> bool:
+    def keep_busy(self) -> bool:
         """Do what can be done without waiting, while no item is wanted. Returns whether more may come up."""
 
     def close(self) -> None: ...
@@ -74,14 +74,14 @@ class Producer(Protocol):
         """The user's objects that it holds, each with its name, to tell which cannot be pickled."""
 
 
-def produce(connection: Connection, producer: Producer | None, ahead: int, caller: int, tied: bool) -> NoReturn:
+def produce(parent: Parent, producer: Producer | None, ahead: int) -> NoReturn:
     """Make items until the caller goes. Unless it is forked, the process is sent its producer first."""
-    leave_the_parent(tied)
+    detach_from_parent(parent)
     system.reuse_freed_memory(up_to=1 << 20)  # Large messages would leave holes between the small objects that stay.
     multiprocessing.current_process().daemon = False  # Or it could have no children.
-    outbox = _Outbox(connection)
+    outbox = _Outbox(parent.connection)
     try:
-        producer = producer or pickle.loads(connection.recv_bytes())
+        producer = producer or pickle.loads(parent.connection.recv_bytes())
     except Exception:
         outbox.send(FAILED, failed_start(traceback.format_exc()))
         os._exit(0)
@@ -96,7 +96,7 @@ def produce(connection: Connection, producer: Producer | None, ahead: int, calle
     logger = logging.getLogger("patchq")
     logger.handlers, logger.propagate = [outbox], False
     try:
-        _Production(producer, ahead, outbox).run(connection, caller)
+        _Production(producer, ahead, outbox).run(parent)
     except WorkerError as error:
         outbox.send(FAILED, error)
     except Exception as error:
@@ -147,10 +147,10 @@ class _Production:
         self._starts = 0
         """Sent with each item, so that the caller can tell those that were made before its latest start."""
 
-    def run(self, connection: Connection, caller: int) -> NoReturn:
+    def run(self, parent: Parent) -> NoReturn:
         self._outbox.heartbeat(0)
-        listen(connection, caller, self._commands.put)
-        self._producer.open(Services(self._blocks.allocate, self._obey, self._outbox.heartbeat))
+        listen(parent, self._commands.put)
+        self._producer.open(Services(self._blocks.allocate, self._handle_commands, self._outbox.heartbeat))
         while True:
             try:
                 while not self._tasks:
@@ -162,7 +162,7 @@ class _Production:
     def _work_through(self, task: Any) -> None:
         items, told = self._producer.items(task), False
         while True:
-            self._obey()
+            self._handle_commands()
             if self._tasks and not told:
                 self._producer.expect(self._tasks[0])
                 told = True
@@ -177,16 +177,16 @@ class _Production:
 
     def _idle(self) -> None:
         try:
-            command = self._commands.get(timeout=_TEND_EVERY if self._producer.tend() else None)
+            command = self._commands.get(timeout=_KEEP_BUSY_EVERY if self._producer.keep_busy() else None)
         except queue.Empty:
             return
-        self._carry_out(*command)
+        self._handle_command(*command)
 
-    def _obey(self) -> None:
+    def _handle_commands(self) -> None:
         while not self._commands.empty():
-            self._carry_out(*self._commands.get())
+            self._handle_command(*self._commands.get())
 
-    def _carry_out(self, command: str, argument: Any) -> None:
+    def _handle_command(self, command: str, argument: Any) -> None:
         if command == TAKEN:
             self._room += 1
             self._blocks.settle(*argument)

@@ -11,6 +11,8 @@ import os
 from multiprocessing import reduction
 from typing import Any
 
+from numpy.typing import NDArray
+
 from patchq import system
 
 SLOT_SIZE = 1 << 32
@@ -27,12 +29,15 @@ class Slots:
     def __reduce__(self) -> tuple[Any, ...]:
         return Slots, (reduction.DupFd(self._descriptor),)
 
-    def write(self, offset: int, data: memoryview) -> None:
+    def write(self, offset: int, array: NDArray[Any]) -> None:
+        data = array.reshape(-1).view("u1").data
         while data.nbytes:
             written = os.pwrite(self._descriptor, data, offset)
             data, offset = data[written:], offset + written
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def read_into(self, offset: int, array: NDArray[Any]) -> None:
+        """Fill a contiguous array from the bytes at `offset`."""
+        out = array.reshape(-1).view("u1").data
         while out.nbytes:
             if not (count := os.preadv(self._descriptor, [out], offset)):
                 raise EOFError("A slot was read after it had been freed.")

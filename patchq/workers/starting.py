@@ -6,15 +6,16 @@ import contextlib
 import io
 import math
 import multiprocessing
+import os
 import pickle
 import signal
 import threading
 import types
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
 
 from patchq.errors import WorkerError, error_like
+from patchq.workers.child import Parent
 from patchq.workers.sockets import limit_waits
 
 MOST_DEATHS = 3
@@ -29,17 +30,49 @@ IMPORT_TIME = 30.0
 """Seconds beyond the timeout for a child that is not forked to import the script and its libraries."""
 
 
+class Child:
+    """A child process, and the pipe to it. A worker is one, and so is the batch process."""
+
+    def __init__(self, context: Any, name: str, target: Callable[..., None], *arguments: Any) -> None:
+        """Start `target`, with a `Parent` and then the `arguments`."""
+        self.connection, theirs = multiprocessing.Pipe()
+        parent = Parent(theirs, os.getpid(), threading.current_thread() is threading.main_thread())
+        self.process = context.Process(target=target, args=(parent, *arguments), name=name, daemon=True)
+        with theirs:
+            self.process.start()
+
+    def send_first(self, pickled: bytes, timeout: float | None) -> None:
+        """Send the result of `pickled_for`. The wait is limited, since a child may hang in its imports."""
+        if not pickled:
+            return
+        limit_waits(self.connection, to_send=time_to_start(timeout))
+        with contextlib.suppress(ConnectionError):  # If it has died, the next poll finds out.
+            try:
+                self.connection.send_bytes(pickled)
+            except BlockingIOError:
+                raise slow_start(timeout) from None
+        limit_waits(self.connection)
+
+    def close(self) -> int:
+        """Free the pipe and the handle of a child that has ended, and return its exit code."""
+        self.connection.close()
+        code: int = self.process.exitcode or 0
+        with contextlib.suppress(ValueError):
+            self.process.close()
+        return code
+
+
 def context_of(method: Any) -> Any:
     """The multiprocessing context for a start method's name, for None, or for a context."""
     return multiprocessing.get_context(method) if isinstance(method, str | None) else method
 
 
-def pickled_for(context: Any, duties: Any, user_objects: Callable[[], list[tuple[str, Any]]]) -> bytes:
+def pickled_for(context: Any, value: Any, user_objects: Callable[[], list[tuple[str, Any]]]) -> bytes:
     """What a child that is not forked must be sent. multiprocessing's own pickle opens a file for each tensor."""
     if (method := context.get_start_method()) == "fork":
         return b""
     try:
-        return _dumps(duties)
+        return _dumps(value)
     except Exception as error:
         culprit = next((name for name, thing in user_objects() if not _pickles(thing)), "The dataset or worker_init_fn")
         raise error_like(
@@ -50,27 +83,9 @@ def pickled_for(context: Any, duties: Any, user_objects: Callable[[], list[tuple
         ) from error
 
 
-def send_first(connection: Connection, pickled: bytes, timeout: float | None) -> None:
-    """Send a child what `pickled_for` made. One that hangs in its imports never reads it."""
-    if not pickled:
-        return
-    limit_waits(connection, to_send=time_to_start(timeout))
-    with contextlib.suppress(ConnectionError):  # If it has died, the next poll finds out.
-        try:
-            connection.send_bytes(pickled)
-        except BlockingIOError:
-            raise slow_start(timeout) from None
-    limit_waits(connection)
-
-
 def time_to_start(timeout: float | None) -> float:
     """Return the seconds that a child may take to start."""
     return (timeout or math.inf) + IMPORT_TIME
-
-
-def can_tie() -> bool:
-    """Whether a child can be made to die with this thread, which suits only a thread that lasts."""
-    return threading.current_thread() is threading.main_thread()
 
 
 def describe_exit(code: int) -> str:

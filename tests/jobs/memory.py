@@ -34,7 +34,7 @@ CASES = {
 
 def used(queue):
     """Its private memory, and all the shared memory."""
-    process = Path("/proc", str(worker_pids(queue)[0] if queue.num_workers else os.getpid()))
+    process = Path("/proc", str(worker_pids()[0] if queue.num_workers else os.getpid()))
     status = dict(line.split()[:2] for line in (process / "status").read_text().splitlines() if line.startswith("Rss"))
     slots = [link.stat().st_blocks for link in (process / "fd").iterdir() if "patchq-slots" in os.path.realpath(link)]
     return 1024 * (int(status["RssAnon:"]) + int(status["RssShmem:"])) + 512 * sum(slots)

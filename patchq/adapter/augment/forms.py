@@ -14,14 +14,14 @@ import torchio as tio
 
 from patchq.adapter import subjects
 from patchq.adapter.augment import fixed, intensity, kspace, spatial
-from patchq.adapter.augment.draft import Draft
-from patchq.adapter.augment.geometry import FAST_INTERPOLATIONS
+from patchq.adapter.augment.lazy_subject import LazySubject
+from patchq.adapter.augment.mappings import FAST_INTERPOLATIONS
 from patchq.adapter.methods import has_replaced_methods
 
 WRITTEN_FOR = (1, 2)
 """The release of TorchIO that the forms follow."""
 
-Form = Callable[[Any, Draft], None]
+Form = Callable[[Any, LazySubject], None]
 """Does what calling the step would, after its first draw."""
 
 FORMS: dict[type, Form] = {
@@ -46,7 +46,7 @@ _INTERPOLATING = (tio.RandomAffine, tio.RandomElasticDeformation, tio.RandomMoti
 _DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
 
 
-def obstacle(step: Any, on_patch: bool) -> str | None:
+def why_no_fast_form(step: Any, on_patch: bool) -> str | None:
     """Why `step` cannot run through a fast form, whatever the subject. None if it can."""
     kind = type(step)
     if kind not in FORMS:
@@ -88,7 +88,7 @@ def only_saves_a_copy(step: Any) -> bool:
     return FORMS.get(type(step)) is fixed.uncopied
 
 
-def suits_the_forms(subject: tio.Subject) -> bool:
+def can_use_fast_forms(subject: tio.Subject) -> bool:
     """False for a kind of image that the forms were not written for."""
     images = subjects.images_of(subject).values()
     if len(set(map(id, images))) < len(images):  # TorchIO transforms such an image once for each of its names.

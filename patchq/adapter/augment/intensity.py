@@ -9,8 +9,8 @@ import numpy as np
 import torch
 import torchio as tio
 
-from patchq.adapter.augment.draft import Draft
 from patchq.adapter.augment.draw import fixed_form
+from patchq.adapter.augment.lazy_subject import LazySubject
 from patchq.adapter.subjects import voxels
 from patchq.transforms import intensity
 from patchq.transforms.deferred import Operation
@@ -19,51 +19,51 @@ from patchq.voxels import Box
 _LARGEST_EXPONENT = 80  # Past this, float32 may overflow, which TorchIO raises for.
 
 
-def noise(step: tio.RandomNoise, draft: Draft) -> None:
-    draws = {name: step.get_params(step.mean_range, step.std_range) for name in step.get_images_dict(draft.subject)}
+def noise(step: tio.RandomNoise, lazy: LazySubject) -> None:
+    draws = {name: step.get_params(step.mean_range, step.std_range) for name in step.get_images_dict(lazy.subject)}
     for name, draw in draws.items():
-        image = draft[name]
+        image = lazy[name]
         drawn = intensity.Noise(image.shape, *draw)
-        draft[name] = image.then(Operation(step.name, drawn.add), torch.promote_types(image.dtype, drawn.dtype))
+        lazy[name] = image.then(Operation(step.name, drawn.add), torch.promote_types(image.dtype, drawn.dtype))
     if draws:
         means, stds, seeds = ({name: draw[i] for name, draw in draws.items()} for i in range(3))
-        draft.record(fixed_form(tio.Noise, step, mean=means, std=stds, seed=seeds))
+        lazy.record(fixed_form(tio.Noise, step, mean=means, std=stds, seed=seeds))
 
 
-def gamma(step: tio.RandomGamma, draft: Draft) -> None:
+def gamma(step: tio.RandomGamma, lazy: LazySubject) -> None:
     gammas = {}
-    for name in step.get_images_dict(draft.subject):
-        gammas[name] = [step.get_params(step.log_gamma_range) for _ in range(draft[name].shape[0])]
-        draft[name] = draft[name].then(Operation(step.name, functools.partial(_raised, gammas[name])), torch.float32)
+    for name in step.get_images_dict(lazy.subject):
+        gammas[name] = [step.get_params(step.log_gamma_range) for _ in range(lazy[name].shape[0])]
+        lazy[name] = lazy[name].then(Operation(step.name, functools.partial(_raised, gammas[name])), torch.float32)
     if gammas:
-        draft.record(fixed_form(tio.Gamma, step, gamma=gammas))
+        lazy.record(fixed_form(tio.Gamma, step, gamma=gammas))
 
 
 def _raised(exponents: list[float], data: torch.Tensor, _: Box) -> torch.Tensor:
     return intensity.gamma(data, exponents)
 
 
-def blur(step: tio.RandomBlur, draft: Draft) -> None:
-    images = step.get_images_dict(draft.subject)
+def blur(step: tio.RandomBlur, lazy: LazySubject) -> None:
+    images = step.get_images_dict(lazy.subject)
     stds = {name: step.get_params(step.std_ranges) for name in images}
-    draft.settle(images)
+    lazy.compute(images)
     for name, image in images.items():
         image["data"] = intensity.blur(voxels(image), np.asarray(stds[name], float) / image.spacing)
     if stds:
-        draft.record(fixed_form(tio.Blur, step, std=stds))
+        lazy.record(fixed_form(tio.Blur, step, std=stds))
 
 
 def is_too_steep(step: tio.RandomBiasField) -> bool:
     return bool(math.comb(step.order + 3, 3) * max(map(abs, step.coefficients_range)) >= _LARGEST_EXPONENT)
 
 
-def bias_field(step: tio.RandomBiasField, draft: Draft) -> None:
-    drawn = {name: step.get_params(step.order, step.coefficients_range) for name in step.get_images_dict(draft.subject)}
+def bias_field(step: tio.RandomBiasField, lazy: LazySubject) -> None:
+    drawn = {name: step.get_params(step.order, step.coefficients_range) for name in step.get_images_dict(lazy.subject)}
     for name, coefficients in drawn.items():
-        image = draft[name]
+        image = lazy[name]
         run = functools.partial(
             intensity.bias_field, shape=image.shape[1:], order=step.order, coefficients=coefficients
         )
-        draft[name] = image.then(Operation(step.name, run), torch.promote_types(image.dtype, torch.float32))
+        lazy[name] = image.then(Operation(step.name, run), torch.promote_types(image.dtype, torch.float32))
     if drawn:
-        draft.record(fixed_form(tio.BiasField, step, coefficients=drawn, order=dict.fromkeys(drawn, step.order)))
+        lazy.record(fixed_form(tio.BiasField, step, coefficients=drawn, order=dict.fromkeys(drawn, step.order)))

@@ -9,19 +9,19 @@ import SimpleITK as sitk
 import torch
 import torchio as tio
 
-from patchq.adapter.augment.draft import Draft
 from patchq.adapter.augment.draw import fixed_form
 from patchq.adapter.augment.fixed import uncopied
-from patchq.adapter.augment.geometry import linear_mapping
+from patchq.adapter.augment.lazy_subject import LazySubject
+from patchq.adapter.augment.mappings import linear_mapping
 from patchq.adapter.subjects import voxels
 from patchq.transforms.deferred import Deferred, Warp, computed
 from patchq.transforms.intensity import mixed_in_k_space
 from patchq.voxels import contiguous, is_finite
 
 
-def motion(step: tio.RandomMotion, draft: Draft) -> None:
-    if not (images := _finite_images(step, draft)):
-        return uncopied(step, draft)
+def motion(step: tio.RandomMotion, lazy: LazySubject) -> None:
+    if not (images := _finite_images(step, lazy)):
+        return uncopied(step, lazy)
     ranges = (step.degrees_range, step.translation_range, step.num_transforms)
     draws = {name: step.get_params(*ranges, is_2d=image.is_2d()) for name, image in images.items()}
     times, degrees, translation = ({name: draw[i] for name, draw in draws.items()} for i in range(3))
@@ -37,17 +37,17 @@ def motion(step: tio.RandomMotion, draft: Draft) -> None:
         poses = [data]
         for move in moves:
             warp = Warp(step.name, linear_mapping(move, image), kinds[name], pads, ())
-            poses += computed({name: Deferred(data, data.shape, torch.float32, warp)}, None, draft.timed).values()
+            poses += computed({name: Deferred(data, data.shape, torch.float32, warp)}, None, lazy.timed).values()
         drawn.sort_spectra(poses, times[name])
         edges, lines = [0, *(depth * times[name]).astype(int).tolist(), depth], torch.arange(depth)
         bands = [((first <= lines) & (lines < end)).float() for first, end in itertools.pairwise(edges)]
         image["data"] = mixed_in_k_space(list(zip(poses, bands, strict=True)), axis=2)
-    draft.record(drawn)
+    lazy.record(drawn)
 
 
-def ghosting(step: tio.RandomGhosting, draft: Draft) -> None:
-    if any(isinstance(axis, str) for axis in step.axes) or not (images := _finite_images(step, draft)):
-        return uncopied(step, draft)
+def ghosting(step: tio.RandomGhosting, lazy: LazySubject) -> None:
+    if any(isinstance(axis, str) for axis in step.axes) or not (images := _finite_images(step, lazy)):
+        return uncopied(step, lazy)
     counts, draws = tuple(map(int, step.num_ghosts_range)), {}
     for name, image in images.items():
         axes = tuple(int(axis) for axis in step.axes if axis != 2 or not image.is_2d())
@@ -63,11 +63,11 @@ def ghosting(step: tio.RandomGhosting, draft: Draft) -> None:
             weights[::ghosts] = 1 - intensity
             weights[drawn._get_slices_to_restore(weights, 0, restore)[1]] = 1
             images[name]["data"] = mixed_in_k_space([(data, weights)], axis)
-    draft.record(drawn)
+    lazy.record(drawn)
 
 
-def _finite_images(step: Any, draft: Draft) -> dict[str, tio.Image]:
+def _finite_images(step: Any, lazy: LazySubject) -> dict[str, tio.Image]:
     """The step's images, computed. None of them if one has a NaN, which TorchIO spreads over the whole volume."""
-    images: dict[str, tio.Image] = step.get_images_dict(draft.subject)
-    draft.settle(images)
+    images: dict[str, tio.Image] = step.get_images_dict(lazy.subject)
+    lazy.compute(images)
     return images if all(is_finite(voxels(image)) for image in images.values()) else {}

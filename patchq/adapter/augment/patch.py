@@ -11,7 +11,7 @@ import torchio as tio
 
 from patchq.adapter import subjects
 from patchq.adapter.augment.draw import can_be_fused, happens, leaves, spatial_step
-from patchq.adapter.augment.run import Run
+from patchq.adapter.augment.step_runner import StepRunner
 from patchq.adapter.augment.warp import Recipe, Surroundings, warp
 from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_entry, images_of
 from patchq.transforms.deferred import Timer
@@ -28,7 +28,7 @@ def augment(transform: Any, patch: tio.Subject, around: Surroundings | None, tim
     else:
         with timed(FUSED):
             patch, steps = _fused(patch, steps, around)
-    run = Run(patch, timed, on_patch=True)
+    run = StepRunner(patch, timed, demand=None, on_patch=True)
     for step in steps:
         run.apply(step)
     return run.subject()

@@ -8,26 +8,26 @@ from typing import Any
 import torchio as tio
 
 from patchq.adapter.augment.draw import can_be_fused
-from patchq.adapter.steps import children_of, is_container, name_of, parts_of
+from patchq.adapter.steps import children_of, is_container, leaf_steps, name_of
 
 _FLIPS = (tio.RandomFlip, tio.Flip)
 _ALIKE_ON_PATCHES = (tio.RandomFlip, tio.RandomAffine, tio.RandomNoise, tio.RandomGamma)
 
 
-def with_what_ends_fusing(transform: Any, end: Any = None) -> Iterator[tuple[Any, Any]]:
+def with_first_unfused_step(transform: Any, end: Any = None) -> Iterator[tuple[Any, Any]]:
     """Each part of a patch transform, with the first step before it that cannot be fused, or None."""
     if not is_container(transform):
         yield transform, end
         return
     for child in children_of(transform):
-        yield from with_what_ends_fusing(child, end)
+        yield from with_first_unfused_step(child, end)
         if end is None and type(transform) is tio.Compose:  # The children of a OneOf never follow each other.
-            end = next((part for part in parts_of(child) if not can_be_fused(part)), None)
+            end = next((part for part in leaf_steps(child) if not can_be_fused(part)), None)
 
 
-def late_steps(patch_transform: Any) -> Iterator[str]:
+def late_step_warnings(patch_transform: Any) -> Iterator[str]:
     """A warning for each resampling that would see the volume around the patch if it came first."""
-    for part, end in with_what_ends_fusing(patch_transform):
+    for part, end in with_first_unfused_step(patch_transform):
         if end is not None and can_be_fused(part) and type(part) not in _FLIPS:
             yield (
                 f"{name_of(part)} comes after {name_of(end)} in patch_transform, so it sees only the bare patch and "
@@ -38,6 +38,6 @@ def late_steps(patch_transform: Any) -> Iterator[str]:
 
 def can_move_to_patches(steps: Sequence[Any], patch_transform: Any) -> bool:
     """Whether these steps do the same kind of thing at the start of `patch_transform`, and leave nothing padded."""
-    if not all(type(part) in _ALIKE_ON_PATCHES for step in steps for part in parts_of(step)):
+    if not all(type(part) in _ALIKE_ON_PATCHES for step in steps for part in leaf_steps(step)):
         return False
-    return not any(late_steps(tio.Compose([*steps] if patch_transform is None else [*steps, patch_transform])))
+    return not any(late_step_warnings(tio.Compose([*steps] if patch_transform is None else [*steps, patch_transform])))

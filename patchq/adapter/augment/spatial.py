@@ -8,47 +8,47 @@ from typing import Any
 import torch
 import torchio as tio
 
-from patchq.adapter.augment.draft import Draft
 from patchq.adapter.augment.draw import images_for, spatial_step
 from patchq.adapter.augment.fixed import uncopied
-from patchq.adapter.augment.geometry import FAST_INTERPOLATIONS, interpolation_of, mapping_of, pad_value
+from patchq.adapter.augment.lazy_subject import LazySubject
+from patchq.adapter.augment.mappings import FAST_INTERPOLATIONS, interpolation_of, mapping_of, pad_value
 from patchq.transforms.deferred import Deferred, Warp
 from patchq.voxels import contiguous
 
 
-def flip(step: tio.RandomFlip, draft: Draft) -> None:
+def flip(step: tio.RandomFlip, lazy: LazySubject) -> None:
     if not all(isinstance(axis, int) for axis in step.axes):
         if not all(isinstance(axis, str) for axis in step.axes):
-            return uncopied(step, draft)
-        draft.subject.check_consistent_orientation()
-    if (drawn := spatial_step(step, draft.subject.get_first_image())) is not None:
-        for name in images_for(drawn, draft.subject):
-            draft[name] = draft[name].flip(step.name, drawn.axes)
-        draft.record(drawn)
+            return uncopied(step, lazy)
+        lazy.subject.check_consistent_orientation()
+    if (drawn := spatial_step(step, lazy.subject.get_first_image())) is not None:
+        for name in images_for(drawn, lazy.subject):
+            lazy[name] = lazy[name].flip(step.name, drawn.axes)
+        lazy.record(drawn)
 
 
-def warp(step: tio.RandomAffine | tio.RandomElasticDeformation, draft: Draft) -> None:
+def warp(step: tio.RandomAffine | tio.RandomElasticDeformation, lazy: LazySubject) -> None:
     if type(step) is tio.RandomElasticDeformation or step.check_shape:
-        draft.subject.check_consistent_spatial_shape()
-    drawn: Any = spatial_step(step, draft.subject.get_first_image())
-    images = images_for(drawn, draft.subject)
+        lazy.subject.check_consistent_spatial_shape()
+    drawn: Any = spatial_step(step, lazy.subject.get_first_image())
+    images = images_for(drawn, lazy.subject)
     stands_still = type(drawn) is tio.ElasticDeformation and not any(drawn.max_displacement)
     if stands_still or not all(interpolation_of([drawn], image) in FAST_INTERPOLATIONS for image in images.values()):
-        return uncopied(drawn, draft)
-    draft.settle([name for name in images if draft[name].only_flips() is None])
-    sources = {name: contiguous(draft[name].source) for name in images}
+        return uncopied(drawn, lazy)
+    lazy.compute([name for name in images if lazy[name].only_flips() is None])
+    sources = {name: contiguous(lazy[name].source) for name in images}
     bounds = {name: [tuple(map(float, torch.aminmax(channel))) for channel in data] for name, data in sources.items()}
     largest = torch.finfo(torch.float32).max
     if not all(abs(low) + abs(high) < largest for channels in bounds.values() for low, high in channels):
-        return uncopied(drawn, draft)  # ITK spreads a NaN or an infinity in its own way.
+        return uncopied(drawn, lazy)  # ITK spreads a NaN or an infinity in its own way.
     grids = defaultdict(list)
     for name, image in images.items():
         grids[sources[name].shape[1:], image["affine"].tobytes()].append(name)
     for names in grids.values():
         mapping = mapping_of([drawn], images[names[0]])
         for name in names:
-            image, source, flips = images[name], sources[name], draft[name].only_flips() or ()
+            image, source, flips = images[name], sources[name], lazy[name].only_flips() or ()
             pads = [pad_value(drawn, image, one, low) for one, (low, _) in zip(source, bounds[name], strict=True)]
             how = Warp(step.name, mapping, interpolation_of([drawn], image), pads, flips)
-            draft[name] = Deferred(source, tuple(source.shape), torch.float32, how)
-    draft.record(drawn)
+            lazy[name] = Deferred(source, tuple(source.shape), torch.float32, how)
+    lazy.record(drawn)

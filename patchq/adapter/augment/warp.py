@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 import torchio as tio
 
-from patchq.adapter.augment.geometry import interpolation_of, mapping_of, pad_value
+from patchq.adapter.augment.mappings import interpolation_of, mapping_of, pad_value
 from patchq.adapter.subjects import images_of, voxels
-from patchq.transforms.mapping import Mapping
-from patchq.transforms.resample import KERNELS, Part, margin_of, resample, resample_with_itk
+from patchq.transforms.mapping import SpatialMapping
+from patchq.transforms.resample import KERNELS, SourceRegion, margin_of, resample, resample_with_itk
 from patchq.voxels import ORIGIN, Array, ArrayVoxels, Box, PaddedVoxels, Voxels, contiguous, flipped, tensor_of
 
 
@@ -44,14 +44,15 @@ class Surroundings:
             for name, image in images.items()
         )
 
-    def sources(self, names: Sequence[str], mapping: Mapping, margin: int) -> tuple[list[Array], Part]:
+    def sources(self, names: Sequence[str], mapping: SpatialMapping, margin: int) -> tuple[list[Array], SourceRegion]:
         """These images: whole if they are in memory, and otherwise the part that the mapping reaches."""
         images = [self._images[name] for name in names]
         if self._padded or any(isinstance(image, ArrayVoxels) for image in images):
             arrays = [self._whole(name, mapping.size) for name in names]
-            return arrays, Part(ORIGIN, arrays[0].shape[1:])
-        start, size = mapping.reach(whole := images[0].shape[1:], margin)
-        return [_readable(tensor_of(image, start, (image.shape[0], *size))) for image in images], Part(start, whole)
+            return arrays, SourceRegion(ORIGIN, arrays[0].shape[1:])
+        start, size = mapping.source_box(whole := images[0].shape[1:], margin)
+        arrays = [_readable(tensor_of(image, start, (image.shape[0], *size))) for image in images]
+        return arrays, SourceRegion(start, whole)
 
     def _whole(self, name: str, size: Sequence[int]) -> Array:
         """The image, padded as the sampler pads it if it is smaller than the patch."""
@@ -88,7 +89,12 @@ def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -
 
 
 def _resample(
-    mapping: Mapping, sources: list[Array], part: Part, kinds: list[str], images: list[tio.Image], first: tio.Transform
+    mapping: SpatialMapping,
+    sources: list[Array],
+    part: SourceRegion,
+    kinds: list[str],
+    images: list[tio.Image],
+    first: tio.Transform,
 ) -> list[torch.Tensor]:
     outs, outside = resample(mapping, sources, kinds, Box(ORIGIN, mapping.size), part=part)
     for source, kind, image, out in zip(sources, kinds, images, outs, strict=True):

@@ -1,0 +1,67 @@
+"""Run steps on a volume or a patch, one by one: through fast forms where there are any, or else in TorchIO."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+import torchio as tio
+
+from patchq.adapter import subjects
+from patchq.adapter.augment import forms
+from patchq.adapter.augment.draw import happens, leaves
+from patchq.adapter.augment.lazy_subject import LazySubject
+from patchq.adapter.convert import volume_of
+from patchq.adapter.steps import leaf_steps, name_of
+from patchq.records import Volume
+from patchq.transforms.deferred import PatchDemand, Timer
+
+
+class StepRunner:
+    """One subject on its way through a transform's steps. Its voxels must be nobody else's to begin with.
+
+    A patch may begin by sharing its other values with its volume.
+    """
+
+    def __init__(self, subject: tio.Subject, timed: Timer, demand: PatchDemand | None, on_patch: bool = False) -> None:
+        self._lazy = LazySubject(subject, timed, demand)
+        self._on_patch = self._shares_values = on_patch
+        self._is_private = True
+        """False after code that may keep what it returns. TorchIO does not know, and copies at every step."""
+
+    def subject(self) -> tio.Subject:
+        """The subject after the steps so far, with all its voxels computed."""
+        return self._lazy.compute()
+
+    def volume(self) -> Volume:
+        """The same as a record, in which the last steps are still to be computed if there is a demand."""
+        subject = self._lazy.compute(None if self._lazy.demand is None else ())
+        subjects.load(subject)
+        return volume_of(subject, self._lazy.deferred)
+
+    def apply(self, step: Any) -> None:
+        if all(forms.why_no_fast_form(part, self._on_patch) for part in leaf_steps(step)):
+            return self._call(step)
+        if getattr(step, "copy", True):
+            self._make_private()
+        with np.errstate(all="raise", under="ignore"):  # As in any call of a TorchIO transform.
+            for leaf in leaves(step):
+                if forms.why_no_fast_form(leaf, self._on_patch) or not forms.can_use_fast_forms(self._lazy.subject):
+                    self._call(leaf)
+                elif happens(leaf):
+                    with self._lazy.timed(leaf.name):
+                        self._make_private()
+                        forms.FORMS[type(leaf)](leaf, self._lazy)
+
+    def _call(self, step: Any) -> None:
+        subject, role = self.subject(), "patch transform" if self._on_patch else "transform"
+        with self._lazy.timed(name := name_of(step)):
+            if self._shares_values:  # This step may change them in place.
+                subject, self._shares_values = subjects.deep_copy(subject), False
+            self._lazy.subject = subjects.require_subject(step(subject), f"The {role} {name}")
+        self._is_private = False
+
+    def _make_private(self) -> None:
+        if not self._is_private:
+            self._lazy.subject, self._is_private = subjects.deep_copy(self._lazy.subject, torch.clone), True

@@ -1,0 +1,202 @@
+"""The part of a transform that can be cached, and the key of its result for one subject."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import nibabel
+import numpy
+import scipy
+import SimpleITK
+import torch
+
+from patchq.adapter import Image, Subject
+from patchq.adapter.steps import is_deterministic, is_random, name_of, steps_of
+from patchq.adapter.subjects import attributes_of, images_of, loads_as_usual, own_reader, paths_of, torchio_version
+from patchq.cache.fingerprint import Fingerprint, IsRandom, NotCacheable
+from patchq.cache.sources import MOST_IN_A_NAMED_FOLDER, Tree, tree_of
+from patchq.files.members import has_known_members
+
+_ASKS_FOR_THE_FOLDER = frozenset(
+    "path PATH parent parents parts dirname split replace with_name with_stem with_suffix".split()  # noqa: SIM905
+)
+
+
+def versions(own: int) -> list[str]:
+    """Any of these may change a voxel's last bit, and the cache must never change a patch."""
+    installed = [torchio_version(), *(library.__version__ for library in (torch, numpy, scipy, SimpleITK, nibabel))]
+    return [str(own), *(version.partition("+")[0] for version in installed)]
+
+
+class Key(NamedTuple):
+    """A name that a subject's entry may have."""
+
+    name: str
+    not_before: int = 0
+    """Earlier releases did not look into subfolders. An entry of theirs is stale if it is older than this time."""
+
+
+@dataclass(frozen=True, eq=False)
+class CachedPrefix:
+    """A transform's steps up to the first that cannot be cached."""
+
+    steps: list[Any]
+    fingerprints: list[Fingerprint]
+    """One for each step."""
+    ending: str = ""
+    """Which transform ended the head, and why."""
+    could_be_marked: bool = False
+    """Whether `cacheable` could make it longer."""
+    warning: str = ""
+    """Set if it ends before a step that is random in spite of `cacheable`."""
+    _named_trees: dict[Path, Tree | None] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of(cls, steps: list[Any], changing: Collection[int] = ()) -> CachedPrefix:
+        """It also ends before any step whose `id` is among the `changing`."""
+        fingerprints: list[Fingerprint] = []
+        for length, step in enumerate(steps):
+            if is_random(step) or id(step) in changing:
+                why = "is random" if is_random(step) else "keeps changing"
+                return cls(steps[:length], fingerprints, f"{name_of(step)} {why}")
+            try:
+                if not is_deterministic(step):
+                    raise NotCacheable("it is not known to be deterministic")
+                fingerprints.append(Fingerprint(step))
+            except IsRandom as reason:
+                warning = f"{name_of(step)} is not cached, because {reason}. Move the random part out of cacheable()."
+                return cls(steps[:length], fingerprints, f"{name_of(step)} is random", warning=warning)
+            except (NotCacheable, OSError) as reason:
+                return cls(
+                    steps[:length], fingerprints, f"{name_of(step)} cannot be cached: {reason}", could_be_marked=True
+                )
+        return cls(steps, fingerprints)
+
+    def __str__(self) -> str:
+        cached = ", ".join(map(name_of, self.steps))
+        text = f"Caching the volumes after {cached}." if cached else "Caching the volumes as they are read."
+        if self.ending:
+            text += f" {self.ending}, so it and what follows run at every visit."
+        if self.could_be_marked:
+            text += " If it is deterministic, wrap it in patchq.cacheable()."
+        return text
+
+    @functools.cached_property
+    def sees_attributes(self) -> bool:
+        """TorchIO's own transforms touch only images, so a subject's other items can stay out of the cache."""
+        return any(one.seen.has_marked_step for one in self.fingerprints)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return Fingerprint(versions(2), [one.digest() for one in self.fingerprints]).digest()
+
+    def keys(self, subject: Subject, notes: Path, warnings: list[str]) -> list[Key]:
+        """Return the key for a new entry, and then any other that format version 2 has had for the same subject.
+
+        Raises `NotCacheable`, or `OSError` if a file is missing.
+        """
+        fingerprint = self.with_subject(Fingerprint(self.digest.encode(), notes=notes), subject)
+        images, met = images_of(subject).values(), [one.seen for one in (*self.fingerprints, fingerprint)]
+        warnings += [warning for seen in met for warning in seen.opaque]
+        is_users = self.sees_attributes or any(map(own_reader, images))  # Their code may go by where a file is.
+        if not all(map(_is_its_content, images)) or (is_users and any(s.words & _ASKS_FOR_THE_FOLDER for s in met)):
+            fingerprint.add(ascii([list(map(os.path.abspath, paths_of(image))) for image in images]).encode())
+        elif is_users:
+            fingerprint.add(ascii([image["stem"] for image in images]).encode())
+        if has_other_dtype := self.has_other_dtype(subject):
+            fingerprint.add(torch.get_default_dtype())
+        without_trees = fingerprint.digest()
+        if not (trees := self.trees(subject, fingerprint, notes, warnings)):
+            return [Key(without_trees)]
+        fingerprint.add([tree.digest for tree in trees])
+        return [Key(fingerprint.digest()), *([] if has_other_dtype else [Key(without_trees, last_change(trees))])]
+
+    def has_other_dtype(self, subject: Subject) -> bool:
+        """Tell whether a default dtype other than float32 may change the result. A key names only such a dtype."""
+        if torch.get_default_dtype() is torch.float32:
+            return False
+        return bool(self.steps) or any(map(own_reader, images_of(subject).values()))
+
+    def trees(self, subject: Subject, fingerprint: Fingerprint, notes: Path, warnings: list[str]) -> list[Tree]:
+        """Describe each folder that users' code may look into. TorchIO's own reader enters no subfolder."""
+        opened = [image for image in images_of(subject).values() if self.sees_attributes or own_reader(image)]
+        trees = [tree_of(path, notes, is_source=True) for one in opened for path in paths_of(one) if path.is_dir()]
+        for folder in (folder for one in (*self.fingerprints, fingerprint) for folder in one.seen.folders):
+            if folder not in self._named_trees:
+                self._named_trees[folder] = tree_of(folder, notes, is_source=False)
+            trees.append(self._named_trees[folder])
+            if trees[-1] is None:
+                warnings.append(
+                    f"The cache's key cannot see the subfolders of {folder}, which has over {MOST_IN_A_NAMED_FOLDER} "
+                    "files. Clear the cache after a change there, or name only the files that are read."
+                )
+        return [tree for tree in trees if tree is not None]
+
+    def with_subject(self, fingerprint: Fingerprint, subject: Subject) -> Fingerprint:
+        if not loads_as_usual(subject):
+            raise NotCacheable("its class loads images in its own way")
+        fingerprint.add(type(subject).__qualname__.encode())
+        for name, image in images_of(subject).items():
+            fingerprint.add(name.encode())
+            fingerprint.add_image(image, is_source=True)
+        if self.sees_attributes:
+            plain = [(k, v) for k, v in subject.items() if not isinstance(v, Image)]
+            fingerprint.add([list(subject), plain, attributes_of(subject)])
+        return fingerprint
+
+    @functools.cached_property
+    def objects(self) -> dict[str, Any]:
+        """The functions and images that a stored history may refer to, by their digests."""
+        things = {key: thing for one in self.fingerprints for key, thing in one.seen.objects.items()}.values()
+        return {Fingerprint(thing, strict=False).digest(): thing for thing in things}
+
+
+class PrefixWatch:
+    """Keeps one transform's head up to date, and ends it before a step whose key would fill the disk."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        self._epoch: int | None = None
+        self._prefix = CachedPrefix([], [])
+        self._changed: set[int] = set()
+        """The steps that have changed since an epoch last found them as they were."""
+        self._changing: dict[int, Any] = {}
+
+    def prefix(self, transform: Any, epoch: int, *, again: bool) -> CachedPrefix:
+        """It is fingerprinted once an epoch, and whenever `again`."""
+        if again or epoch != self._epoch:
+            before = {
+                id(step): one.digest() for step, one in zip(self._prefix.steps, self._prefix.fingerprints, strict=True)
+            }
+            prefix = CachedPrefix.of(steps_of(transform), self._changing)
+            pairs = zip(prefix.steps, prefix.fingerprints, strict=True)
+            changed = {id(step): step for step, one in pairs if before.get(id(step)) not in (None, one.digest())}
+            if twice := {key: step for key, step in changed.items() if key in self._changed}:
+                self._changing |= twice
+                self.warnings += map(_keeps_changing, twice.values())
+                prefix = CachedPrefix.of(steps_of(transform), self._changing)
+            self.warnings += [prefix.warning] if prefix.warning not in ("", *self.warnings) else []
+            self._changed = changed.keys() | (self._changed if epoch == self._epoch else set())
+            self._prefix, self._epoch = prefix, epoch
+        return self._prefix
+
+
+def last_change(trees: list[Tree]) -> int:
+    return max((tree.changed for tree in trees), default=0)
+
+
+def _is_its_content(image: Image) -> bool:
+    """Whether the files that are hashed hold its voxels. To TorchIO's own reader, a folder is a DICOM series."""
+    return all(has_known_members(path) or (own_reader(image) is None and path.is_dir()) for path in paths_of(image))
+
+
+def _keeps_changing(step: Any) -> str:
+    return (
+        f"{name_of(step)} is no longer cached, since its state keeps changing and each change would store the dataset "
+        "again. If it is a method of a model, move it to a function or an object that holds only its own parameters."
+    )

@@ -1,0 +1,1 @@
+"""The parts of the chain that only a queue with workers has."""

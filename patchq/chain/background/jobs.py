@@ -1,0 +1,145 @@
+"""A job is a run of one visit's patches: how a worker makes it, and how the feed gets it back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from patchq.chain.background.pickling import Packer, Parcel, with_traceback
+from patchq.errors import SubjectError
+from patchq.files import watching
+from patchq.plan.visits import Visit
+from patchq.records import Patch
+from patchq.stats import Metrics
+from patchq.visits.maker import PatchMaker, VisitHandler
+from patchq.visits.modes import CachedCrops, OpenVisit, open_visit
+from patchq.voxels import ORIGIN, Array, ArrayVoxels, Triple, Voxels, copy_box
+from patchq.workers.slots import SLOT_SIZE, WORTH_SHARING, Slot, Slots
+
+
+class Job(NamedTuple):
+    """What a worker is asked for."""
+
+    visit: Visit
+    """With this job's patch numbers alone."""
+    slots: list[int]
+    """One for each patch."""
+    is_first: bool
+    is_last: bool
+    boxes_suffice: bool = True
+
+
+class CachedBoxes(NamedTuple):
+    """Patches that need no more than cutting from a cache entry."""
+
+    key: str
+    starts: list[Triple]
+
+
+class Answer(NamedTuple):
+    """What a worker gives back."""
+
+    patches: Parcel | CachedBoxes | None
+    """In a parcel, a patch that has no voxels has them in its slot."""
+    error: SubjectError | None
+    """Why the job's other patches are missing."""
+    metrics: Metrics
+
+
+class SlotVoxels:
+    """Voxels that a worker has left in a slot. The slot stays taken for as long as they exist."""
+
+    __slots__ = ("_offset", "_slot", "_slots", "dtype", "shape")
+
+    def __init__(self, slots: Slots, slot: Slot, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._slots, self._slot, self._offset, self.shape, self.dtype = slots, slot, offset, shape, dtype
+
+    def read(self, start: Triple, out: Array) -> None:
+        if out.shape == self.shape and out.flags.c_contiguous:
+            self._slots.read_into(self._slot.number * SLOT_SIZE + self._offset, out)
+        else:
+            copy_box(self, ORIGIN, self.shape).read(start, out)
+
+
+class JobHandler(VisitHandler):
+    """Runs jobs in a worker, which keeps a volume open until its visit's last job."""
+
+    def __init__(self, maker: PatchMaker, packer: Packer) -> None:
+        super().__init__(maker)
+        self._packer = packer
+        self._open: OpenVisit | None = None
+
+    def name(self, request: Job) -> str:
+        return super().name(request.visit)
+
+    def run(self, request: Job, slots: Slots, cancelled: Callable[[], bool]) -> Answer:
+        metrics = Metrics()
+        with watching.watching(metrics.reads):
+            return self._answer(request, slots, cancelled, metrics)
+
+    def _answer(self, request: Job, slots: Slots, cancelled: Callable[[], bool], metrics: Metrics) -> Answer:
+        visit, error = request.visit, None
+        patches: list[Patch] = []
+        try:
+            opened = self._opened(request, metrics)
+            if isinstance(opened, CachedCrops) and request.boxes_suffice:
+                assert opened.entry is not None
+                return Answer(CachedBoxes(opened.entry.key, opened.starts(visit.numbers, metrics)), None, metrics)
+            with metrics.timing("sample"):
+                for patch, slot in zip(opened.patches(visit.numbers, metrics), request.slots, strict=True):
+                    patches.append(_stored(patch, slots, slot))
+                    if cancelled():
+                        break
+        except SubjectError as failure:
+            error = with_traceback(failure, SubjectError)
+        try:
+            with self.maker.naming_subject(visit), metrics.timing("sample"):
+                return Answer(self._packer.pack(patches, [visit.subject]), error, metrics)
+        except SubjectError as failure:
+            return Answer(None, with_traceback(failure, SubjectError), metrics)
+
+    def unpack(self, job: Job, parcel: Parcel, slots: Slots, taken: Sequence[Slot]) -> list[Patch]:
+        """The patches in an answer, in the feed's process."""
+        with self.maker.naming_subject(job.visit):
+            patches, _ = self._packer.unpack(parcel)
+        return [
+            patch if patch.voxels else _in_slot(patch, slots, slot) for patch, slot in zip(patches, taken, strict=False)
+        ]
+
+    def _opened(self, job: Job, metrics: Metrics) -> OpenVisit:
+        opened, self._open = self._open, None
+        if opened is None or job.is_first or opened.visit._replace(numbers=job.visit.numbers) != job.visit:
+            del opened  # One volume at a time.
+            for file in self.maker.source.catalogue.files(job.visit.subject):  # A cache entry may stand for them.
+                watching.note(file)
+            opened = open_visit(self.maker, job.visit, metrics)
+        self._open = None if job.is_last else opened
+        return opened
+
+
+def _stored(patch: Patch, slots: Slots, slot: int) -> Patch:
+    """The patch as it will be pickled: with its voxels written to its slot, or else with a copy of them."""
+    if not WORTH_SHARING <= patch.metadata.nbytes <= SLOT_SIZE:
+        return patch.copy()
+    offset = slot * SLOT_SIZE
+    try:
+        for name, image in patch.metadata.images.items():
+            voxels = patch.voxels[name]
+            if not (patch.is_cut and isinstance(voxels, ArrayVoxels) and voxels.array.flags.c_contiguous):
+                voxels = copy_box(voxels, patch.corner, image.shape)
+            slots.write(offset, voxels.array)
+            offset += image.nbytes
+    except OSError:  # A limit on the size of files covers shared memory too. The pipe is slower, but has none.
+        return patch.copy()
+    return patch._replace(voxels={}, is_cut=True)
+
+
+def _in_slot(patch: Patch, slots: Slots, slot: Slot) -> Patch:
+    voxels: dict[str, Voxels] = {}
+    offset = 0
+    for name, image in patch.metadata.images.items():
+        voxels[name] = SlotVoxels(slots, slot, offset, image.shape, image.dtype)
+        offset += image.nbytes
+    return patch._replace(voxels=voxels)

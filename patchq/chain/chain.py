@@ -1,0 +1,127 @@
+"""The chain itself: schedule -> feed -> shuffle buffer -> batcher -> batches, each with its position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from patchq.chain.allocation import Allocate
+from patchq.chain.batcher import Batcher
+from patchq.chain.buffer import ShuffleBuffer
+from patchq.chain.feed import Feed
+from patchq.chain.skipping import Skipper
+from patchq.config.budget import Budget
+from patchq.errors import SubjectError
+from patchq.plan.position import Position
+from patchq.plan.schedule import Schedule
+from patchq.records import Patch
+from patchq.stats import Metrics
+
+
+class Batching(NamedTuple):
+    """The form in which a caller takes patches."""
+
+    size: int = 1
+    drop_last: bool = False
+    stacked: bool = False
+    """Whether a batch is in TorchIO's layout. Otherwise it is a list of subjects."""
+    pinned_for: torch.device | None = None
+    """The device that the caller will pin it for, so that it may as well be made in pinned memory."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The batches of one schedule, from one position to its end."""
+
+    schedule: Schedule
+    start: Position
+    batching: Batching
+    skipped: frozenset[int] = frozenset()
+    """The subjects that have failed earlier in the same pass."""
+
+    @property
+    def length(self) -> int:
+        """In patches."""
+        length = max(0, self.schedule.length - self.start.delivered)
+        if self.batching.drop_last:
+            length -= length % self.batching.size
+        return length
+
+    def after(self, batch: Batch) -> Request:
+        """What is left of the request once `batch` has been made."""
+        skipped = self.skipped if batch.metrics is None else self.skipped.union(batch.metrics.skipped)
+        return Request(self.schedule, batch.position, self.batching, skipped)
+
+
+class Batch(NamedTuple):
+    """What the chain yields: the caller's batch, and all that travels with it."""
+
+    content: Any
+    position: Position
+    """Where the stream stands once this is delivered."""
+    subjects: tuple[int, ...]
+    """The dataset indices that its patches come from."""
+    metrics: Metrics | None
+    """What has been done since the batch before, if anything has."""
+    buffered: int
+    """Patches in the shuffle buffer."""
+    ready: int
+    """Those, and the patches that are made and waiting to enter it."""
+    error: Exception | None = None
+    """Why there is no content. It ends the stream."""
+
+    def converted(self, convert: Callable[[Any], Any]) -> Batch:
+        return self if self.error is not None else self._replace(content=convert(self.content))
+
+
+class Chain:
+    """Runs the stages in this process: the trainer's, or with workers the one that makes their batches."""
+
+    def __init__(self, feed: Feed, batcher: Batcher, budget: Budget, *, skips: bool) -> None:
+        self._feed, self._batcher, self._budget, self._skips = feed, batcher, budget, skips
+
+    def batches(self, request: Request, allocate: Allocate) -> Iterator[Batch]:
+        """Turn to `request` now. Only the latest iterator may be used."""
+        # A stand-in takes over from the first patch that fails, which may be one whose place has been delivered.
+        remainder, metrics = request.schedule.after(request.start.delivered, whole_visits=self._skips), Metrics()
+        self._feed.start(remainder.visits)
+        skipper = Skipper(request.schedule, request.skipped) if self._skips else None
+        patches = _patches(self._feed, skipper, self._budget, request, metrics)
+        return self._batches(request, ShuffleBuffer(patches, remainder, self._feed.release), allocate, metrics)
+
+    def _batches(
+        self, request: Request, buffer: ShuffleBuffer, allocate: Allocate, metrics: Metrics
+    ) -> Iterator[Batch]:
+        put_together = self._batcher.stack if request.batching.stacked else self._batcher.separate
+        position, end = request.start, request.start.delivered + request.length
+        while size := min(request.batching.size, end - position.delivered):
+            try:
+                patches = [buffer.pop() for _ in range(size)]
+                content, subjects = put_together(patches, allocate), tuple({patch.subject for patch in patches})
+            except Exception as error:
+                yield Batch(None, position, (), metrics.take(), buffered=0, ready=0, error=error)
+                return
+            del patches  # This frees their memory.
+            position = position.after(size)
+            yield Batch(content, position, subjects, metrics.take(), len(buffer), self._feed.ready)
+
+
+def _patches(
+    feed: Feed, skipper: Skipper | None, budget: Budget, request: Request, metrics: Metrics
+) -> Iterator[Patch]:
+    """The feed's patches, with stand-ins for visits that fail. The first shows whether the buffer fits."""
+    while True:
+        try:
+            patch = feed.take(metrics)
+        except SubjectError as error:
+            if skipper is None:
+                raise
+            feed.replace(skipper.stand_in(feed.unfinished(), error, metrics))
+            continue
+        if not budget.is_checked:
+            budget.require_room(request.schedule, request.batching.size, patch)
+            feed.fill_buffer()
+        yield patch

@@ -1,0 +1,93 @@
+"""The first stage: a feed turns visits into patches, in the plan's order."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+from patchq.config.budget import LARGEST_JOB
+from patchq.plan.visits import Visit, Visits
+from patchq.records import Patch
+from patchq.stats import Metrics
+from patchq.visits.maker import PatchMaker
+from patchq.visits.modes import CachedCrops, open_visit
+
+
+class Feed(Protocol):
+    """Makes patches, here or in workers. They keep no volume in memory, unless it is a cache entry."""
+
+    @property
+    def ready(self) -> int:
+        """How many patches are made and not yet released."""
+
+    def start(self, visits: Visits) -> None:
+        """Turn to `visits`. Work on other visits is dropped."""
+
+    def take(self, metrics: Metrics) -> Patch:
+        """The next patch. After a `SubjectError`, `unfinished` and `replace` let the feed go on."""
+
+    def release(self) -> None:
+        """Note that a patch has left the buffer, which makes room for another."""
+
+    def fill_buffer(self) -> None:
+        """Work as far ahead as the buffer allows, now that it is known to fit in memory."""
+
+    def unfinished(self) -> Visit:
+        """What has not been taken of the present visit."""
+
+    def replace(self, visit: Visit) -> None:
+        """Let `visit` fill the places of the unfinished one."""
+
+
+class LocalFeed:
+    """The feed of a queue without workers: it makes each patch when it is taken."""
+
+    def __init__(self, maker: PatchMaker) -> None:
+        self._maker = maker
+        self.start(Visits(()))
+
+    def start(self, visits: Visits) -> None:
+        self._visits = (visit for visit in visits if visit.numbers)
+        self._visit: Visit | None = None
+        self._patches: Iterator[Patch] | None = None
+        self._taken = 0
+        self.ready = 0
+
+    def take(self, metrics: Metrics) -> Patch:
+        visit = self._visit = self._visit or next(self._visits)
+        if self._patches is None:
+            self._patches = self._make(visit, metrics)
+        patch = next(self._patches)
+        self._taken += 1
+        self.ready += 1
+        if self._taken == len(visit.numbers):
+            self._visit, self._patches, self._taken = None, None, 0  # This lets the volume go.
+        return patch
+
+    def release(self) -> None:
+        self.ready -= 1
+
+    def unfinished(self) -> Visit:
+        assert self._visit is not None
+        return self._visit._replace(numbers=self._visit.numbers[self._taken :])
+
+    def replace(self, visit: Visit) -> None:
+        self._visit, self._patches, self._taken = visit, None, 0
+
+    def close(self) -> None:
+        self.start(Visits(()))
+
+    def fill_buffer(self) -> None:
+        """Nothing is made ahead."""
+
+    def _make(self, visit: Visit, metrics: Metrics) -> Iterator[Patch]:
+        opened = open_visit(self._maker, visit, metrics)
+        # A patch transform's result has voxels of its own already, and so has a crop that is cut.
+        may_be_views = not isinstance(opened, CachedCrops) and self._maker.patch_transform is None
+        for first in range(0, len(visit.numbers), LARGEST_JOB):
+            for patch in opened.patches(visit.numbers[first : first + LARGEST_JOB], metrics):
+                if may_be_views and not (patch.is_cut and patch.start is not None):
+                    began, patch = time.perf_counter(), patch.copy()
+                    metrics.seconds["sample"] += time.perf_counter() - began  # `timing` costs more than a small copy.
+                yield patch

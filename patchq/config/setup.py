@@ -1,0 +1,106 @@
+"""A queue's arguments, checked and frozen for as long as none of them is replaced."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from patchq import system
+from patchq.adapter.samplers import fault_of
+from patchq.config.arguments import Arguments, buffer_length, validate, validate_weights
+from patchq.config.budget import Budget
+from patchq.config.remedies import remedies
+from patchq.datasets.catalogue import Catalogue
+from patchq.errors import ArgumentError, error_like
+from patchq.plan.planner import Planner
+from patchq.plan.position import Position
+from patchq.plan.schedule import Schedule
+from patchq.plan.shuffle import key_of
+from patchq.plan.subject_order import SubjectOrder
+from patchq.plan.world import World
+from patchq.visits.maker import PatchMaker
+from patchq.visits.source import VolumeSource
+from patchq.workers.pool import WorkerOptions
+
+
+class Setup:
+    """All that follows from a queue's arguments: its catalogue, its planner and its patch maker."""
+
+    def __init__(self, arguments: Arguments, order: SubjectOrder | None, world: World) -> None:
+        validate(arguments, order)
+        self.arguments = given = arguments
+        self.max_length = buffer_length(given.max_length)
+        self.workers = int(given.num_workers) if system.HAS_WORKERS else 0
+        self.skips = given.on_error == "skip"
+        worker_seed = key_of("workers", int(given.seed), world.rank) >> 2
+        self.options = WorkerOptions(
+            given.multiprocessing_context, given.timeout, given.worker_init_fn, worker_seed, given.subjects_dataset
+        )
+        self.catalogue = Catalogue(given.subjects_dataset, given.samples_per_volume)
+        self.planner = self._planner(order, world)
+        source = VolumeSource(self.catalogue, given.cache_dir, bool(given.cache_compression))
+        self.maker = PatchMaker(source, given.sampler, given.patch_transform, world.rank)
+        self._latest: tuple[Any, Schedule] | None = None
+
+    def replanned(self, **shares: Any) -> Setup:
+        """With other `patches_per_epoch` or `subject_weights`. It has the same maker, and so keeps the workers."""
+        new = copy.copy(self)
+        new.arguments, new._latest = dataclasses.replace(self.arguments, **shares), None
+        validate(new.arguments, self.planner.order)
+        new.planner = new._planner(self.planner.order, self.planner.world)
+        return new
+
+    def schedule(self, position: Position) -> Schedule:
+        """Remembered, so that asking for the length again costs nothing."""
+        position, order = position.on(self.planner.world.size), self.planner.order
+        key = position.keyed_epoch, position.earlier, None if order is None else order.snapshot()
+        if self._latest is None or self._latest[0] != key:
+            self._latest = key, self.planner.schedule(position)
+        return self._latest[1]
+
+    @functools.cached_property
+    def remedies(self) -> dict[str, str]:
+        return remedies(self.maker)
+
+    def require_working_sampler(self) -> None:
+        """Not a part of construction, since a queue with any sampler has its lengths."""
+        if (fault := fault_of(self.arguments.sampler)) is not None:
+            raise error_like(ArgumentError, *fault)
+
+    def budget(self) -> Budget:
+        return Budget(self.max_length, self.workers, self.arguments.prefetch_factor, int(self.catalogue.counts.max()))
+
+    def settings(self) -> dict[str, Any]:
+        """What a saved state must agree on."""
+        sampler, count = self.arguments.sampler, self.arguments.samples_per_volume
+        return {
+            "max_length": self.max_length,
+            "samples_per_volume": int(count) if hasattr(count, "__index__") else None,
+            "shuffle_patches": bool(self.arguments.shuffle_patches),
+            "sampler": type(sampler).__name__,
+            "patch_size": np.asarray(getattr(sampler, "patch_size", None)).tolist(),
+            **self.planner.describe(),
+        }
+
+    def _planner(self, order: SubjectOrder | None, world: World) -> Planner:
+        given = self.arguments
+        if given.subject_weights is not None:
+            validate_weights(given.subject_weights, self.catalogue, given.patches_per_epoch)
+        return Planner(
+            self.catalogue.counts,
+            world,
+            order,
+            shard=bool(given.shard),
+            shuffle_subjects=bool(given.shuffle_subjects) and not given.evaluation,
+            window=self.max_length if given.shuffle_patches and not given.evaluation else 1,
+            uneven=given.uneven,
+            seed=int(given.seed),
+            order_seed=int(given.order_seed),
+            patches_per_epoch=None if given.patches_per_epoch is None else int(given.patches_per_epoch),
+            weights=given.subject_weights,
+            evaluation=bool(given.evaluation),
+        )

@@ -1,0 +1,1 @@
+"""Code that serves only the pickles and the cache entries of earlier releases."""

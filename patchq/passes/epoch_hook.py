@@ -1,0 +1,94 @@
+"""The hook on a subject sampler's `set_epoch`, by which the queue learns of a call on the sampler alone.
+
+`sampler.epoch` does not show a call with the value that it has. The hook is on the class, and acts only for the
+very objects that a queue watches. So a sampler holds nothing of ours, and its copies and pickles are its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import weakref
+from typing import Any
+
+import numpy as np
+
+from patchq.plan.subject_order import SubjectOrder
+
+_watches: weakref.WeakValueDictionary[int, EpochWatch] = weakref.WeakValueDictionary()
+"""By the id of their samplers, which they keep alive."""
+
+
+class EpochWatch:
+    """Counts the calls of one sampler's `set_epoch`, for as long as a queue holds it."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        self.calls = 0
+        self.epoch = 0
+        self._attribute: object = 0
+        self._begin()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._begin()
+
+    def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        result = self.set_quietly(epoch, *args, **kwargs)
+        self.epoch, self.calls = int(epoch), self.calls + 1
+        return result
+
+    def set_quietly(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
+        result = type(self.sampler).set_epoch(self.sampler, epoch, *args, **kwargs)
+        self._attribute = getattr(self.sampler, "epoch", None)
+        return result
+
+    def poll(self) -> None:
+        """Count an epoch that was assigned, or set before the watch began, as a call."""
+        if isinstance(getattr(self.sampler, "__dict__", {}).get("set_epoch"), EpochWatch):
+            del self.sampler.set_epoch  # The first release put its watch there, and its pickles have it.
+        epoch = getattr(self.sampler, "epoch", None)
+        if isinstance(epoch, int | np.integer) and epoch != self._attribute and epoch >= 0:
+            self._attribute, self.epoch, self.calls = epoch, int(epoch), self.calls + 1
+
+    def _begin(self) -> None:
+        _watches[id(self.sampler)] = self
+        owner: Any = next(kind for kind in type(self.sampler).__mro__ if "set_epoch" in vars(kind))
+        if inspect.isfunction(method := vars(owner)["set_epoch"]):
+            with contextlib.suppress(TypeError):  # A class that cannot be changed can only be polled.
+                owner.set_epoch = _Hook(method)
+
+
+class _Hook:
+    """Stands for the method in its class. All but a watched sampler get the method itself."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, sampler: Any, kind: type | None = None) -> Any:
+        # A call through `super()` is part of the call that is being counted.
+        if (found := _watches.get(id(sampler))) is not None and type(sampler).set_epoch is self._method:
+            return found
+        return self._method.__get__(sampler, kind)
+
+
+class WatchedOrder(SubjectOrder):
+    """A subject order that shares its epoch with its sampler, in both directions."""
+
+    def __init__(self, sampler: Any) -> None:
+        super().__init__(sampler)
+        has_epoch = hasattr(type(sampler), "set_epoch")
+        self._watch = (_watches.get(id(sampler)) or EpochWatch(sampler)) if has_epoch else None
+        self._calls_seen = 0
+
+    def requested_epoch(self) -> int | None:
+        """Return the epoch that the user has set on the sampler since the last call, or None."""
+        if self._watch is None:
+            return None
+        self._watch.poll()
+        seen, self._calls_seen = self._calls_seen, self._watch.calls
+        return self._watch.epoch if seen != self._calls_seen else None
+
+    def tell_epoch(self, epoch: int) -> None:
+        if self._watch is not None:
+            self._watch.set_quietly(epoch)

@@ -1,1 +1,0 @@
-"""From a schedule to the caller: feed, shuffle buffer, batcher, device, delivery."""

@@ -1,0 +1,191 @@
+"""A user's subject sampler: what it gives, on which ranks, and when its epoch is set."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+from torch.utils.data import DistributedSampler
+
+from patchq.errors import ArgumentError, error_like
+from patchq.isolation.generators import generators_in
+from patchq.isolation.scope import isolated
+from patchq.plan.seeds import Use
+from patchq.plan.shards import ShardSampler, owned_by, share_of
+from patchq.plan.shuffle import Ints, key_of
+from patchq.plan.world import World
+
+_CONSTANT = (range, list, tuple, np.ndarray, torch.Tensor, data.SequentialSampler)
+_RANDOM = tuple(kind.__iter__ for kind in (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler))
+
+
+class SubjectOrder:
+    """Draws a subject sampler once an epoch."""
+
+    drawn_for: tuple[int, int] | None = None
+    """The seed and the rank that `drawn` was drawn for. A released pickle does not say."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler = sampler
+        kind = type(sampler)
+        self.splits = getattr(kind, "set_epoch", None) is DistributedSampler.set_epoch and (
+            kind.__iter__ in (DistributedSampler.__iter__, ShardSampler.__iter__)
+        )
+        """Whether every rank's share of every epoch can be worked out here."""
+        self.constant = kind in _CONSTANT
+        self.predictable = self.splits or self.constant
+        self.drawn: dict[int, Ints] = {}
+        """The latest draws of a sampler that is not predictable, by epoch."""
+
+    def __len__(self) -> int:
+        if not isinstance(self.sampler, Sized):
+            raise ArgumentError(
+                f"The subject sampler, a {type(self.sampler).__name__}, must have a __len__ method. "
+                "Add one, or pass a list of indices."
+            )
+        return len(self.sampler)
+
+    @property
+    def is_stock_random(self) -> bool:
+        """Whether it is known to be random and not to split, so that each rank needs a draw of its own."""
+        return getattr(type(self.sampler), "__iter__", None) in _RANDOM
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is known never to pad, drop or draw subjects."""
+        sampler = self.sampler
+        return self.constant or (self.splits and not (getattr(sampler, "pad", True) or sampler.drop_last))
+
+    def snapshot(self) -> Any:
+        """The present indices of a list or an array, which may be changed in place. None for other samplers."""
+        if isinstance(self.sampler, np.ndarray | torch.Tensor):
+            return self.sampler.tolist()
+        return self.sampler.copy() if type(self.sampler) is list else None
+
+    def own_generators(self) -> list[str]:
+        """The names of the generators that it keeps, whose progress no state holds."""
+        if self.predictable:
+            return []
+        name = type(self.sampler).__name__
+        if self.is_stock_random:
+            return [] if self.sampler.generator is None else [f"{name}.generator"]
+        return list(generators_in("subject_sampler", self.sampler))
+
+    def world(self) -> World:
+        if isinstance(self.sampler, DistributedSampler):
+            return World(self.sampler.rank, self.sampler.num_replicas)
+        return World.detect()
+
+    def tell_epoch(self, epoch: int) -> None:
+        """Tell the sampler which epoch is about to be drawn. The subclass that a queue uses does this."""
+
+    def draw(self, epoch: int, seed: int, rank: int, size: int) -> Ints:
+        """This rank's indices for `epoch`, checked against a dataset of `size`."""
+        len(self)  # This refuses a sampler that has no length.
+        if isinstance(self.sampler, ShardSampler) and self.splits:
+            indices = share_of(self.sampler, self.sampler.rank, epoch)
+        elif self.predictable:
+            indices = _integers(self._at(epoch) if self.splits else self.sampler)
+        else:
+            if self.drawn_for not in (None, (seed, rank)):
+                self.drawn = {}
+            self.drawn_for = seed, rank
+            if epoch not in self.drawn:
+                self.tell_epoch(epoch)
+                self.drawn = {**dict(list(self.drawn.items())[-1:]), epoch: self._draw_anew(epoch, seed, rank)}
+            indices = self.drawn[epoch]
+        if len(outside := indices[(indices < -size) | (indices >= size)]):
+            raise error_like(
+                ArgumentError,
+                IndexError,
+                f"The subject sampler gave index {outside[0]}, out of range for a dataset of {size} subjects. "
+                "Build the sampler on the subjects dataset, not on the queue.",
+            )
+        return indices % size
+
+    def draw_once_each(self, size: int) -> Ints:
+        """This rank's indices for an evaluation, which are the same in every epoch."""
+        indices = self.draw(0, 0, 0, size)
+        distinct, times = np.unique(indices, return_counts=True)
+        if len(distinct) < len(indices):
+            raise ArgumentError(
+                f"evaluation=True serves each subject once, and the subject sampler gives index "
+                f"{distinct[times.argmax()]} more than once. Remove the repeats."
+            )
+        return distinct if self.splits else indices
+
+    def on_rank(self, rank: int) -> SubjectOrder:
+        """The same order, as another rank has it."""
+        sampler = copy.copy(self.sampler)
+        setattr(sampler, "_rank" if isinstance(sampler, ShardSampler) else "rank", rank)
+        return SubjectOrder(sampler)
+
+    def shares(self, epoch: int) -> list[Ints]:
+        """Every rank's indices for `epoch`."""
+        ranks = self.sampler.num_replicas
+        if isinstance(self.sampler, ShardSampler):
+            return [share_of(self.sampler, rank, epoch) for rank in range(ranks)]
+        whole = self._at(epoch)
+        whole.rank, whole.num_replicas, whole.num_samples = 0, 1, whole.total_size
+        dealt = _integers(whole)
+        return [dealt[rank::ranks] for rank in range(ranks)]
+
+    def length_range(self, counts: Ints) -> tuple[int, int]:
+        """The fewest and the most patches that any rank can get in any epoch."""
+        sampler, shares = self.sampler, self.shares(0)
+        if not sampler.shuffle:
+            sums = [int(counts[share].sum()) for share in shares]
+            return min(sums), max(sums)
+        static = isinstance(sampler, ShardSampler) and sampler.static
+        everyone = np.sort(counts[: len(sampler.dataset)])
+        fewest, most = [], []
+        for rank, share in enumerate(shares):
+            pool = np.sort(counts[owned_by(sampler, rank)]) if static else everyone
+            distinct = len(np.unique(share))
+            repeats = len(share) - distinct
+            fewest.append(int(pool[:distinct].sum() + repeats * pool[0]))
+            most.append(int(pool[len(pool) - distinct :].sum() + repeats * pool[-1]))
+        return min(fewest), max(most)
+
+    def describe(self) -> dict[str, Any]:
+        """What a saved state must agree on. Lists may differ by rank, so they are left to the state."""
+        if not self.splits:
+            return {"subject_sampler": type(self.sampler).__name__}
+        names = ["shuffle", "seed", "drop_last"]
+        kind = "ShardSampler" if isinstance(self.sampler, ShardSampler) else "DistributedSampler"
+        if kind == "ShardSampler":
+            names += ["layout", "pad", "static"]
+        values = {f"subject_sampler.{name}": getattr(self.sampler, name) for name in names}
+        plain = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
+        return {"subject_sampler": kind, **plain}
+
+    def _draw_anew(self, epoch: int, seed: int, rank: int) -> Ints:
+        # Ranks that share a seed may count on sharing the draw of a sampler of unknown class, to split it.
+        sampler, key = self.sampler, [int(Use.SUBJECTS), epoch]
+        with isolated(np.random.SeedSequence(seed, spawn_key=[*key, rank] if rank and self.is_stock_random else key)):
+            if rank and self.is_stock_random and sampler.generator is not None:  # Every rank may have seeded it alike.
+                shared = int(torch.randint(1 << 62, (), generator=sampler.generator, device=sampler.generator.device))
+                sampler = copy.copy(sampler)
+                sampler.generator = torch.Generator(self.sampler.generator.device).manual_seed(key_of(shared, rank))
+            return _integers(sampler)
+
+    def _at(self, epoch: int) -> Any:
+        sampler = copy.copy(self.sampler)
+        sampler.epoch = epoch
+        return sampler
+
+
+def _integers(sampler: Any) -> Ints:
+    indices = list(sampler)
+    try:
+        return np.array([index.__index__() for index in indices], dtype=np.int64)
+    except OverflowError:
+        message = f"The subject sampler gave index {max(indices, key=abs)}, out of range for any dataset."
+        raise error_like(ArgumentError, IndexError, message) from None
+    except (AttributeError, TypeError):
+        bad = next((index for index in indices if not isinstance(index, int | np.integer)), None)
+        raise ArgumentError(f"The subject sampler must give integer indices, but gave {bad!r}.") from None

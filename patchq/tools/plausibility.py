@@ -1,0 +1,130 @@
+"""Hold a subject's images against what its dataset declares, and against sense."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from patchq.adapter.convert import files_of
+from patchq.datasets.description import Description
+from patchq.files.members import PICTURES, extension, text_header
+from patchq.records import Volume
+from patchq.tools.census import class_counts
+from patchq.voxels import Array, tensor_of, values_of
+
+UNDECLARED_CHANNELS = "undeclared channels"
+_FEW, _MANY = 8, 256  # Values in a mask.
+_LISTED = 10
+
+
+class Finding(NamedTuple):
+    """One problem of one subject."""
+
+    kind: str
+    message: str
+    cause: str | None = None
+    """Findings of one kind with the same cause are reported as one."""
+
+
+class Declared(NamedTuple):
+    """What a description says of every subject."""
+
+    file: Path
+    label_values: frozenset[int] | None
+    channels: int | None
+
+    @classmethod
+    def by(cls, description: Description) -> Declared:
+        return cls(description.file, description.label_values, description.channels)
+
+
+def implausible_findings(
+    volume: Volume, declared: Declared | None, probability_map: str | None
+) -> dict[tuple[str, str], Finding]:
+    """By kind and image. Images that were made in memory are taken to be as they were meant."""
+    found: dict[tuple[str, str], Finding] = {}
+    for name, image in volume.metadata.images.items():
+        if files := files_of(image):
+            data = values_of(tensor_of(volume.voxels[name]))
+            if image.is_label:
+                findings = list(_of_label(name, data, files, declared if name == "label" else None))
+            else:
+                findings = [] if name == probability_map else list(_of_intensities(name, data))
+            found |= {(finding.kind, name): finding for finding in findings}
+    return found | {(finding.kind, "image"): finding for finding in _channels(volume, declared)}
+
+
+def _of_label(name: str, data: Array, files: list[Path], declared: Declared | None) -> Iterator[Finding]:
+    values = None if declared is None else declared.label_values
+    if len(data) > 1 and len(files) == 1:
+        if extension(files[0]) in PICTURES and data.max() > 1:
+            yield Finding(
+                "label of colours",
+                f"{files[0]} is read as {len(data)} channels of colour, and not as one class for each pixel. "
+                "Save it in grey, with each class's number as its value.",
+                name,
+            )
+        elif values is not None or _has_layers(files[0], data):
+            yield Finding(
+                "label of layers",
+                f"{files[0]} has {len(data)} layers, and each is taken for one class whatever it holds. "
+                "Export the segments as one label map, or as one channel of 0 and 1 for each.",
+                name,
+            )
+    elif len(data) == 1 and values is not None and (stray := sorted(class_counts(data).keys() - values)):
+        assert declared is not None
+        yield Finding(
+            "undeclared label",
+            f"The label has the value{'s' * (len(stray) > 1)} {_listed(stray)}, and {declared.file} declares only "
+            f"{_listed(sorted(values))}. Map them to those, with tio.RemapLabels for one, or declare them.",
+            _listed(stray),
+        )
+
+
+def _has_layers(file: Path, data: Array) -> bool:
+    """Whether its channels are label maps of their own, as 3D Slicer saves segments that overlap."""
+    if extension(file) in (".nrrd", ".nhdr") and b"_Layer:=1" in text_header(file):
+        return True
+    return bool(data.max() > 1) and any(len(class_counts(layer[None]).keys() - {0}) > 1 for layer in data)
+
+
+def _of_intensities(name: str, data: Array) -> Iterator[Finding]:
+    flat = data.ravel("K")
+    if data.dtype.kind == "c" or len(np.unique(flat[:: 1 + len(flat) // 2048])) > _MANY:
+        return
+    changes = flat[1:] != flat[:-1]
+    if np.count_nonzero(changes) > len(flat) / 2:
+        return
+    values = np.unique(np.append(flat[1:][changes], flat[0]))
+    # Away from the background, a scan's neighbours mostly differ and a mask's mostly agree.
+    inside = (flat[1:] != values[0]) & (flat[:-1] != values[0])
+    is_flat = np.count_nonzero(changes & inside) < 0.2 * np.count_nonzero(inside)
+    if len(values) > 1 and np.isfinite(values).all() and len(values) <= (_MANY if is_flat else _FEW):
+        yield Finding(
+            "mask as intensities",
+            f"{name!r} is an intensity image, and has only {len(values)} values, in regions, as a mask does. "
+            f"Transforms would blur and rescale it. If it is a label map, load it as one: labels=[{name!r}], "
+            f"--labels {name}, or tio.LabelMap.",
+            name,
+        )
+
+
+def _channels(volume: Volume, declared: Declared | None) -> Iterator[Finding]:
+    images = volume.metadata.images
+    if declared is None or not declared.channels or "image" not in images:
+        return
+    own, in_all = images["image"].shape[0], sum(image.shape[0] for image in images.values() if not image.is_label)
+    if declared.channels not in (own, in_all):
+        yield Finding(
+            UNDECLARED_CHANNELS,
+            f"The image has {own} channel{'s' * (own > 1)}, and {declared.file} names {declared.channels}. "
+            "Add or remove the channels' files, or correct the description.",
+            str(own),
+        )
+
+
+def _listed(values: list[int]) -> str:
+    return ", ".join(map(str, values[:_LISTED])) + (", ..." if len(values) > _LISTED else "")

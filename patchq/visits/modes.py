@@ -1,0 +1,226 @@
+"""The ways in which a visit's patches are made. `mode_for` chooses one way for each visit."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from patchq.adapter import Subject
+from patchq.adapter.convert import subject_of, volume_of, whole_subject
+from patchq.adapter.copying import patch_of
+from patchq.adapter.restoring import restored_afterwards
+from patchq.adapter.samplers import needs_one_space
+from patchq.adapter.subjects import images_of, require_subject, shallow_copy, voxels
+from patchq.cache.readahead import read_ahead
+from patchq.errors import SubjectError
+from patchq.isolation.scope import isolated, reproducible_arithmetic
+from patchq.plan.seeds import Use, seeds_for
+from patchq.plan.visits import Visit
+from patchq.records import Patch, Volume
+from patchq.sampling import cropping
+from patchq.sampling.centres import Weighted
+from patchq.sampling.placing import Placer
+from patchq.sampling.space import common_shape
+from patchq.stats import Metrics
+from patchq.transforms.deferred import Deferred, computed
+from patchq.visits.caching import LoadedVolume
+from patchq.visits.maker import PatchMaker
+from patchq.voxels import ORIGIN, ArrayVoxels, Box, PaddedVoxels, Triple, Voxels, copy_box
+
+if TYPE_CHECKING:
+    from patchq.adapter.augment.warp import Surroundings
+
+_PATCHES_READ_BY_A_WARP = 3  # A rotation of some 10 degrees reads this many patches' worth of voxels.
+
+
+def open_visit(maker: PatchMaker, visit: Visit, metrics: Metrics) -> OpenVisit:
+    """Load and transform a visit's volume, and return the object that makes its patches."""
+    with maker.naming_subject(visit):
+        loaded = maker.source.load(visit, metrics, private=maker.rule is None, demand=maker.demand(visit))
+        return mode_for(maker, visit, loaded, metrics)
+
+
+def mode_for(maker: PatchMaker, visit: Visit, loaded: LoadedVolume, metrics: Metrics) -> OpenVisit:
+    """Choose how the patches of a loaded volume are made, and first compute the images that are needed whole."""
+    volume, entry, demand = maker.with_count(visit, loaded.volume), loaded.entry, maker.demand(visit)
+    whole: dict[str, Voxels] = {}
+    if entry is not None and entry.is_compressed and _needs_most_voxels(maker, visit, volume):
+        with metrics.timing("read"):
+            whole = {name: copy_box(image, ORIGIN, image.shape) for name, image in volume.voxels.items()}
+    elif demand is not None and (deferred := _deferred_in(volume.voxels)):
+        followed = [maker.rule.image_name(volume.metadata)] if isinstance(maker.rule, Weighted) else []
+        whole = _computed({name: deferred[name] for name in demand.whole_images(deferred, followed)}, None, metrics)
+    volume = volume._replace(voxels=volume.voxels | whole)
+    if maker.rule is None:
+        mode: type[OpenVisit] = UserSamples
+    elif maker.patch_transform is not None:
+        mode = AugmentedCrops
+    elif _deferred_in(volume.voxels):
+        mode = DeferredCrops
+    else:
+        mode = Crops if entry is None or entry.is_compressed else CachedCrops
+    with metrics.timing("sample"):
+        return mode(maker, visit, loaded._replace(volume=volume), metrics)
+
+
+class OpenVisit(abc.ABC):
+    """One visit's loaded volume, from which any of the visit's patches can be made."""
+
+    def __init__(self, maker: PatchMaker, visit: Visit, loaded: LoadedVolume, metrics: Metrics) -> None:
+        self._maker, self.visit, self.volume, self.entry = maker, visit, loaded.volume, loaded.entry
+        has_transform = maker.patch_transform is not None
+        self._transform_generators = maker.transform_generators.find(metrics.warnings) if has_transform else []
+
+    @abc.abstractmethod
+    def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
+        """Yield the patches with these numbers. Without a patch transform, they may share the volume's voxels."""
+
+    def _augmented(self, subject: Subject, number: int, around: Surroundings | None, metrics: Metrics) -> Patch:
+        """Apply the patch transform to one patch."""
+        from patchq.adapter.augment.patch import augment  # Numba takes a second to import, and only this needs it.
+
+        before, seeds = _shapes_of(subject), seeds_for(self.visit, Use.PATCH_TRANSFORM, number)
+        timed = functools.partial(metrics.timing, "patch_transform")
+        with timed(), isolated(seeds, self._transform_generators), restored_afterwards(self._maker.patch_steps):
+            subject = _require_patch(augment(self._maker.patch_transform, subject, around, timed), "patch_transform")
+        reshaped = {name for name, _ in before ^ _shapes_of(subject)}
+        return patch_of(self.visit.subject, subject, self.volume.metadata)._replace(reshaped=tuple(reshaped))
+
+
+class Crops(OpenVisit):
+    """Plain crops, which a known sampler's rule places."""
+
+    def __init__(self, maker: PatchMaker, visit: Visit, loaded: LoadedVolume, metrics: Metrics) -> None:
+        super().__init__(maker, visit, loaded, metrics)
+        assert maker.rule is not None
+        stored = (self.entry, maker.source.cache) if self.entry and maker.source.cache else None
+        self._placer = Placer(maker.rule, visit, self.volume, stored, metrics)
+        self._rule, self._padded = maker.rule, cropping.padded(self.volume, maker.rule)
+
+    def starts(self, numbers: Sequence[int], metrics: Metrics) -> list[Triple]:
+        """Place the patches. If they lie in the cache, ask the disk for their voxels."""
+        with self._maker.naming_subject(self.visit), metrics.timing("sample"):
+            starts = self._placer.starts(numbers)
+        if self.entry is not None:
+            with metrics.timing("read"):
+                read_ahead(self.entry, starts, self._rule.size)
+        return starts
+
+    def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
+        starts = self.starts(numbers, metrics)
+        return iter(cropping.crops(self.visit.subject, self.volume, self._padded, self._rule, starts))
+
+
+class CachedCrops(Crops):
+    """Plain crops of a mapped cache entry. They are only boxes, and take no memory until a batch is made."""
+
+
+class DeferredCrops(Crops):
+    """Crops of a volume whose last steps are computed only inside each patch."""
+
+    def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
+        for crop in super().patches(numbers, metrics):
+            with self._maker.naming_subject(self.visit), metrics.timing("sample"):
+                made = _computed(_deferred_in(crop.voxels), Box(crop.corner, self._rule.size), metrics)
+                for name, image in crop.metadata.images.items():
+                    made[name] = made.get(name) or copy_box(crop.voxels[name], crop.corner, image.shape)
+            yield crop._replace(voxels=made, is_cut=True)
+
+
+class AugmentedCrops(Crops):
+    """Crops that go through the patch transform, which sees the volume around each of them."""
+
+    def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
+        for crop, number in zip(super().patches(numbers, metrics), numbers, strict=True):
+            with self._maker.naming_subject(self.visit), metrics.timing("sample"):
+                subject = subject_of(crop.metadata, crop.tensors(), crop.start)
+                patch = self._augmented(subject, number, self._surroundings, metrics)
+            yield patch
+
+    @functools.cached_property
+    def _surroundings(self) -> Surroundings:
+        return _surroundings_of(self.volume.voxels, self._padded)
+
+
+class UserSamples(OpenVisit):
+    """The patches of a sampler of unknown class, which is called on a `tio.Subject`."""
+
+    def __init__(self, maker: PatchMaker, visit: Visit, loaded: LoadedVolume, metrics: Metrics) -> None:
+        self._generators = maker.sampler_generators.find(metrics.warnings)
+        super().__init__(maker, visit, loaded, metrics)
+        self._subject, self._next_number = whole_subject(self.volume), 0
+        self._sampled: Iterator[Subject] = iter(())
+        if needs_one_space(maker.sampler):
+            common_shape(self.volume)  # TorchIO's own message gives neither the distance nor a fix.
+
+    def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
+        for number in numbers:
+            with self._maker.naming_subject(self.visit), metrics.timing("sample"):
+                subject = self._sample(number)
+                if self._maker.patch_transform is None:
+                    patch = patch_of(self.visit.subject, subject, self.volume.metadata)
+                else:
+                    around = self._surroundings if self._surroundings.holds(subject) else None
+                    patch = self._augmented(subject, number, around, metrics)
+            yield patch
+
+    @functools.cached_property
+    def _surroundings(self) -> Surroundings:
+        return _surroundings_of(volume_of(self._subject).voxels, {})  # The sampler may have changed the subject.
+
+    def _sample(self, number: int) -> Subject:
+        """Run the sampler. It may keep state, as a grid sampler does, so the earlier patches are drawn and dropped."""
+        if number < self._next_number:
+            self._next_number = 0
+        while self._next_number <= number:
+            with isolated(seeds_for(self.visit, Use.PLACE, self._next_number), self._generators):
+                patch = next(self._sampled, None) if self._next_number else None
+                if patch is None and (not self._next_number or self._next_number >= self.visit.quota):
+                    self._sampled = iter(self._maker.sampler(self._subject))
+                    patch = next(self._sampled, None)
+            if patch is None:
+                raise SubjectError(
+                    f"The sampler gave {self._next_number} patches, and {self.visit.quota} were asked for. "
+                    "Lower samples_per_volume, or this subject's num_samples."
+                )
+            self._next_number += 1
+        return _require_patch(patch, "The sampler")
+
+
+def _needs_most_voxels(maker: PatchMaker, visit: Visit, volume: Volume) -> bool:
+    """Tell whether unpacking the whole volume once costs less than unpacking the blocks of each patch."""
+    if maker.rule is None:
+        return False
+    wanted = (
+        visit.quota * (1 if maker.patch_transform is None else _PATCHES_READ_BY_A_WARP) * math.prod(maker.rule.size)
+    )
+    return all(wanted > math.prod(image.shape[1:]) for image in volume.voxels.values())
+
+
+def _deferred_in(images: dict[str, Voxels]) -> dict[str, Deferred]:
+    return {name: image for name, image in images.items() if isinstance(image, Deferred)}
+
+
+def _computed(images: dict[str, Deferred], box: Box | None, metrics: Metrics) -> dict[str, Voxels]:
+    with metrics.timing("transform"), reproducible_arithmetic():
+        results = computed(images, box, functools.partial(metrics.timing, "transform"))
+    return {name: ArrayVoxels.of(data) for name, data in results.items()}
+
+
+def _surroundings_of(images: dict[str, Voxels], padded: dict[str, PaddedVoxels]) -> Surroundings:
+    from patchq.adapter.augment.warp import Surroundings  # This imports Numba too.
+
+    return Surroundings(images, padded)
+
+
+def _shapes_of(subject: Subject) -> set[tuple[str, tuple[int, ...]]]:
+    return {(name, tuple(voxels(image).shape)) for name, image in images_of(subject).items()}
+
+
+def _require_patch(value: Any, maker: str) -> Subject:
+    patch = require_subject(value, maker)
+    patch.load()
+    return shallow_copy(patch)

@@ -1,0 +1,47 @@
+"""Keep what was said about a subject with its cache entry, and say it again when the entry is used."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from patchq.stats import Metrics
+
+StoredWarnings = dict[str, list[str]]
+"""Our own warnings about the files, and the `RuntimeWarning`s that TorchIO and NumPy gave about the voxels."""
+
+
+@contextlib.contextmanager
+def noting(metrics: Metrics) -> Iterator[StoredWarnings]:
+    """Gather what is said in the block. It is shown as ever, under the user's filters."""
+    stored: StoredWarnings = {"files": [], "voxels": []}
+    show, before = warnings.showwarning, len(metrics.warnings)
+
+    def note(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+        if issubclass(category, RuntimeWarning):
+            stored["voxels"].append(str(message))
+        show(message, category, *rest, **named)
+
+    warnings.showwarning = note
+    try:
+        yield stored
+    finally:
+        warnings.showwarning = show
+    stored["files"] = metrics.warnings[before:]
+
+
+def repeat(entry: Mapping[str, Any], present_files: Callable[[], list[str]], metrics: Metrics) -> None:
+    """Give an entry's warnings, with the paths that its files have now."""
+    if (stored := entry.get("warnings")) is None:
+        return
+    now = dict(zip(entry["sources"], present_files(), strict=False))
+    old_paths = re.compile("|".join(map(re.escape, sorted(now, key=len, reverse=True))) or "(?!)")
+    ours, theirs = (
+        [old_paths.sub(lambda old: now[old[0]], text) for text in stored[key]] for key in ("files", "voxels")
+    )
+    metrics.warnings += ours
+    for text in theirs:
+        warnings.warn(text, RuntimeWarning, stacklevel=1)
