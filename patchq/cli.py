@@ -70,18 +70,18 @@ def check(
     data: Annotated[Path, typer.Argument(help="A Decathlon or nnU-Net folder, a JSON datalist, or a table.")],
     patch_size: Annotated[str, typer.Option(help="One size, or three as in 96,96,48.")] = "96",
     world_size: Annotated[int, typer.Option(min=1, help="The number of ranks, which split as with shard=True.")] = 1,
-    sampler: Annotated[Sampler | None, typer.Option(help="By default label, or uniform if there are none.")] = None,
+    sampler: Annotated[Sampler | None, typer.Option(help="By default label, or uniform without labels.")] = None,
     samples_per_volume: Annotated[int, typer.Option(min=1)] = 8,
     max_length: Annotated[int, typer.Option(min=1)] = 64,
     batch_size: Annotated[int, typer.Option(min=1)] = 1,
-    num_workers: Annotated[int, typer.Option(min=0, help="For each rank. With 0, the check uses spare cores.")] = 0,
-    cache_compression: Annotated[bool, typer.Option("--cache-compression", help="Size a compressed cache.")] = False,
+    num_workers: Annotated[int, typer.Option(min=0, help="Workers per rank. With 0, spare cores are used.")] = 0,
+    cache_compression: Annotated[bool, typer.Option("--cache-compression", help="Assume compression.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
-    split: Annotated[Split, typer.Option(help="Which of a folder's or a datalist's cases.")] = Split.train,
+    split: Annotated[Split, typer.Option(help="The cases to read from a folder or a datalist.")] = Split.train,
     channels: Annotated[list[str] | None, typer.Option(help="The columns to stack as image, as in t1,t2.")] = None,
     labels: Annotated[list[str] | None, typer.Option(help="The columns that are label maps.")] = None,
     missing: Annotated[Missing, typer.Option(help="With zeros, an empty image cell gives zeros.")] = Missing.error,
-    encoding: Annotated[str | None, typer.Option(help="That of the table or description.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The text encoding of the table or description.")] = None,
 ) -> None:
     """Report every problem in a dataset, and what a run will take. Exits with 1 if there are problems."""
     if not re.fullmatch(r"[1-9]\d{0,3}([,x× ]+[1-9]\d{0,3}){2}|[1-9]\d{0,3}", patch_size.strip()):
@@ -126,7 +126,7 @@ def info(folder: Folder) -> None:
 def prune(
     folder: Folder,
     unused_days: Annotated[float, typer.Option(min=0, help="Keep what any job has used within this many days.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only report what would be removed.")] = False,
 ) -> None:
     """Remove the entries that are no longer used. Jobs may go on running."""
     if math.isnan(unused_days):

@@ -1,4 +1,4 @@
-"""What patchq raises. One root, and each error also inherits the built-in that TorchIO raises."""
+"""The errors that patchq raises. Each one also inherits from the built-in error that TorchIO would raise."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BUILT_INS = (
 
 
 class PatchqError(Exception):
-    """The root of every error that patchq raises. One with a built-in cause is that built-in too.
+    """The base class of every error that patchq raises. If a built-in error caused it, it is of that class too.
 
     Example:
         >>> import patchq
@@ -89,7 +89,7 @@ class WorkerError(PatchqError, RuntimeError):
 
 
 def error_like(error: type[E], built_in: type[BaseException], message: str) -> E:
-    """Make an `error` that handlers of `built_in`, or of its nearest built-in parent, catch too."""
+    """Make an `error` that is also an instance of `built_in`, or of its nearest built-in parent."""
     nearest = next((kind for kind in _BUILT_INS if issubclass(built_in, kind)), Exception)
     made: E = _blend(error, nearest)(message)  # type: ignore[arg-type]
     return made
@@ -107,7 +107,7 @@ def _blend(error: type[PatchqError], built_in: type[BaseException]) -> Any:
 
 
 def described(error: BaseException) -> str:
-    """An exception's class and message. If it has no message, the function that raised it."""
+    """Return an exception's class and message. If it has no message, name the function that raised it."""
     if str(error) or not (frames := traceback.extract_tb(error.__traceback__)):
         return f"{type(error).__name__}: {error}"
     return f"{type(error).__name__} in {frames[-1].name} ({frames[-1].filename}, line {frames[-1].lineno})"
@@ -135,6 +135,6 @@ def whole_number(name: str, value: Any, minimum: int = 0, maximum: float = math.
 
 
 def one_of(name: str, value: Any, *choices: str) -> None:
-    """Raise unless `value` is among `choices`."""
+    """Raise an error unless `value` is among `choices`."""
     if value not in choices:
         raise ArgumentError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""What the job's launcher says about this process: torchrun, `mpirun` or Slurm's `srun`."""
+"""Read this process's rank from the job's launcher: torchrun, `mpirun` or Slurm's `srun`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def ranks_on_node() -> int:
-    """How many ranks share this machine's memory, as far as the launcher says."""
+    """Return the number of ranks that share this machine's memory, as far as the launcher tells."""
     names = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]
     for name in names if _in_interactive_shell() else [*names, "SLURM_STEP_TASKS_PER_NODE"]:
         if found := re.match(r"\d+", os.environ.get(name, "")):  # Slurm writes "4(x2),3".
@@ -35,7 +35,7 @@ def ranks_on_node() -> int:
 
 
 def _launchers() -> Iterator[tuple[str, str]]:
-    """The variables for the rank and the size, innermost launcher first: `mpirun` starts its daemons by `srun`."""
+    """Yield the names of the rank and size variables. The innermost launcher is first, as `srun` may start `mpirun`."""
     yield "RANK", "WORLD_SIZE"
     yield "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"
     yield "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"
@@ -50,9 +50,10 @@ def _launchers() -> Iterator[tuple[str, str]]:
 
 
 def _in_interactive_shell() -> bool:
-    """`srun -n 8 --pty bash` is a step of 8 tasks, but only the first has the terminal and runs a command.
+    """Tell whether this process runs in a shell from `srun --pty`, and so is alone.
 
-    A step that is started from such a shell inherits its variables. Its tasks have no terminal.
+    `srun -n 8 --pty bash` is a step of 8 tasks, but only the first has the terminal and runs a command. A step that is
+    started from that shell inherits its variables, but its tasks have no terminal.
     """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False

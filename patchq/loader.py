@@ -1,4 +1,4 @@
-"""The loader."""
+"""`SubjectsLoader`, which reads a queue in batches."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from patchq.queue import Queue, engine_of
 
 
 class _EpochSampler:
-    """What a loader over a queue has for a `sampler`, since that is where frameworks set the epoch."""
+    """The `sampler` of a loader over a queue. Frameworks call its `set_epoch`, which passes the epoch on."""
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
@@ -42,27 +42,27 @@ class _EpochSampler:
 class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
     """A `DataLoader` that gives a queue's patches in TorchIO's batch layout.
 
-    Over a `Queue` it starts no workers of its own, and the queue's have each batch ready before it is asked for.
-    Over anything else it is `tio.SubjectsLoader`, with `device` added.
+    Over a `Queue` it starts no workers of its own. The queue's workers make each batch before it is requested.
+    Over any other dataset it is `tio.SubjectsLoader`, with `device` added.
 
     Args:
-        dataset: A `Queue`, or any dataset of subjects. The rest describes a loader over a queue.
+        dataset: A `Queue`, or any dataset of subjects. The arguments below are described for a queue.
         batch_size: Patches in each batch. With None, each patch comes alone as a `tio.Subject`.
         shuffle: No effect: the queue decides the order.
         sampler: Refused. Give the queue `shard=True` or a `subject_sampler`.
-        batch_sampler: Refused likewise.
-        num_workers: Goes to a queue that has none.
+        batch_sampler: Refused, like `sampler`.
+        num_workers: Sets the queue's `num_workers`, if that is 0.
         collate_fn: Makes a batch from a list of subjects, in the trainer's process.
         pin_memory: Deliver batches in pinned memory. With workers, a helper thread copies them there.
         drop_last: Leave out an epoch's last batch if it is short.
-        timeout: Goes to a queue that has none.
-        worker_init_fn: Called with its number in each of the queue's workers, unless the queue has one already.
-        multiprocessing_context: Goes to a queue that has none.
+        timeout: Sets the queue's `timeout`, if that is None.
+        worker_init_fn: A function that each of the queue's workers calls with its id, unless the queue has one already.
+        multiprocessing_context: Sets the queue's `multiprocessing_context`, if that is None.
         generator: No effect: the queue has its own seed.
-        prefetch_factor: Subjects in flight for each worker, 2 by default.
+        prefetch_factor: The number of subjects that each worker may prepare ahead, 2 by default.
         persistent_workers: No effect: the queue's workers always persist.
-        device: Deliver batches there, one copy ahead. It reaches into lists, tuples, mappings and dataclasses,
-            and calls `to` on any other object that has it.
+        device: Move each batch to this device, one batch ahead. Tensors in lists, tuples, mappings and dataclasses
+            are moved, and any other object that has a `to` method is moved with it.
         **kwargs: `DataLoader`'s other keywords.
 
     Raises:
@@ -135,21 +135,21 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         return map(mover.receive, one_ahead(map(mover.send, batches)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the queue, or else of a sampler that has one.
+        """Set the queue's epoch. Over any other dataset, set the sampler's epoch if it has one.
 
         Args:
-            epoch: 0 or more.
+            epoch: The epoch's number, 0 or more.
         """
         target = self.dataset if isinstance(self.dataset, Queue) else self.sampler
         if hasattr(target, "set_epoch"):
             target.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The queue's state. It is empty over any other dataset."""
+        """Return the queue's state, or an empty dict if the dataset is not a queue."""
         return self.dataset.state_dict() if isinstance(self.dataset, Queue) else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the queue go on from a saved position.
+        """Make the queue continue from a saved position.
 
         Args:
             state_dict: What `state_dict()` returned, on any rank.
@@ -190,7 +190,7 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         yield from engine_of(queue).begin_pass(batching).deliver(stages)
 
     def _through_overrides(self, queue: Queue) -> Iterator[Any]:
-        """A subclass sees each patch in the trainer's process. Nothing is ahead, so the position stays exact."""
+        """Yield batches through a subclass's methods, in the trainer's process. Nothing is made ahead of its turn."""
 
         def collated(items: Any) -> Any:
             are_subjects = all(isinstance(item, adapter.Subject) for item in items)
@@ -215,7 +215,7 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
 
 
 def _send(pinned_for: torch.device | None, mover: Mover | None, batch: Any) -> Any:
-    """Pin a batch and start its copy to the device, as far as each is wanted."""
+    """Pin a batch if `pinned_for` is given, and start its copy to the device if `mover` is given."""
     batch = batch if pinned_for is None else pinned(batch, pinned_for)
     return batch if mover is None else mover.send(batch)
 

@@ -1,4 +1,4 @@
-"""How much memory this process may use."""
+"""Find how much memory this process may use."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def pretty_size(size: float) -> str:
 
 @functools.cache
 def memory_limit(root: Path = Path("/")) -> int:
-    """The machine's memory in bytes, or the tightest limit of a control group above this process."""
+    """Return the machine's memory in bytes, or the tightest limit of a control group above this process."""
     limits = [system.physical_memory()]
     with contextlib.suppress(OSError):
         for file in _limit_files(root):

@@ -1,4 +1,4 @@
-"""Whole volumes out of a network that was trained on patches."""
+"""`predict`, which segments whole volumes with a network that was trained on patches."""
 
 from __future__ import annotations
 
@@ -47,24 +47,24 @@ def predict(
     cache_dir: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Generator[tuple[int, Image], None, None]:
-    """Yield `(index, image)` for this rank's subjects, on each scan's grid from before the dataset's transform.
+    """Predict this rank's subjects, and yield `(index, image)` on the grid that each scan had before the transform.
 
-    The model sees sliding windows, without gradients and in eval mode, and is as it was whenever this yields.
+    The model sees sliding windows, without gradients and in eval mode. Its mode is restored before each yield.
 
     Args:
         model: Any callable from (B, C, W, H, D) images to (B, classes, W, H, D) logits.
-        subjects_dataset: As for a `Queue`. Its transform must not be random, nor move voxels without the affine.
+        subjects_dataset: Any dataset that a `Queue` takes. Its transform must be deterministic and keep affines true.
         patch_size: The windows' size: one number or three. A smaller volume is padded with zeros.
         image_name: The image that the model takes.
         overlap: The least share of a window that its neighbour covers too, from 0 to below 1.
         batch_size: Windows in each call of the model.
         mirror: Spatial axes, of 0, 1 and 2. The logits are averaged over every combination of flips along them.
         output: "labels" gives a `tio.LabelMap`, and "logits" a `tio.ScalarImage` with a channel for each class.
-        device: Where the model is, and the windows are blended if they fit. By default that of its parameters.
-        shard: True gives each subject to one of the job's ranks, a `World` does so as that rank, and False says
-            that every rank has its own subjects already.
+        device: The model's device, where the windows are also blended if they fit. By default its parameters' device.
+        shard: True gives each subject to one of the job's ranks, a `World` gives that rank's share, and False
+            says that every rank has its own subjects already.
         num_workers: Processes that each prepare a subject while the model works. They end with the loop.
-        cache_dir: The folder of a queue's cache, whose entries are used, compressed or not, and filled.
+        cache_dir: A queue's cache folder. Its entries are used, compressed or not, and missing ones are added.
         progress: Show a bar on rank 0.
 
     Raises:
@@ -115,7 +115,7 @@ def predict(
 
 
 def _source_of(dataset: Any, cache_dir: str | os.PathLike[str] | None, image_name: str) -> VolumeSource:
-    replaceable_parts(dataset)  # This refuses what is no dataset.
+    replaceable_parts(dataset)  # This raises an error if it is not a dataset.
     source = VolumeSource(Catalogue(dataset, 1), cache_dir, compression=None)
     for base in source.catalogue.distinct_bases():
         if faults := list(faults_in_transform(base.transform, image_name)):

@@ -1,4 +1,4 @@
-"""The queue."""
+"""`Queue`, which serves the patches of a dataset's subjects."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 class Queue(IterableDataset[Subject]):
     """Serves patches of a dataset's subjects: each subject's count, exactly once an epoch.
 
-    The first ten arguments are those of `torchio.Queue`. All are attributes too, and a new value counts from the
-    next pass.
+    The first ten arguments are the same as in `torchio.Queue`. Every argument is also an attribute, and a new value
+    takes effect at the next pass over the queue.
 
     Args:
         subjects_dataset: A `tio.SubjectsDataset` or a subclass, a `Subset` or `ConcatDataset` of them, or a list
@@ -44,24 +44,24 @@ class Queue(IterableDataset[Subject]):
         sampler: Any TorchIO patch sampler, a subclass, or a `ForegroundSampler`.
         subject_sampler: This rank's dataset indices: any iterable with a length, such as a `DistributedSampler`.
         num_workers: Worker processes. With 0, and on Windows, the trainer makes the patches.
-        shuffle_subjects: By default true, unless there is a subject sampler.
-        shuffle_patches: Mix the buffer. False serves patches in subject order.
-        start_background: Accepted for TorchIO's sake. Workers start with the first patch, when the epoch is known.
+        shuffle_subjects: Shuffle the subjects in each epoch. By default True, unless there is a subject sampler.
+        shuffle_patches: Shuffle the patches in the buffer. False serves patches in subject order.
+        start_background: No effect. Workers start with the first patch, when the epoch is known.
         verbose: Print `stats` after each epoch.
-        seed: Seeds locations and transforms. By default one draw from torch's generator, or 0 to evaluate.
-        order_seed: Seeds the order under sharding. It must be the same on every rank.
-        shard: True splits the patches evenly over the job's ranks, a `World` does so as that rank, and False says
-            that every rank has its own subjects already.
-        uneven: When a subject sampler gives the ranks different lengths: "keep" them, "pad" or "drop".
-        patches_per_epoch: The length of an epoch, for the whole job under `shard`. Each epoch goes on through the
+        seed: The seed of patch locations and transforms. By default drawn from torch's RNG, or 0 with `evaluation`.
+        order_seed: The seed of the subjects' order under sharding. It must be the same on every rank.
+        shard: True splits the patches evenly over the job's ranks, a `World` gives that rank's share, and False
+            says that every rank has its own subjects already.
+        uneven: What to do if a subject sampler gives the ranks different lengths: "keep" them, "pad" or "drop".
+        patches_per_epoch: The length of an epoch, for the whole job under `shard`. Each epoch continues through the
             dataset from where the last one stopped.
         subject_weights: A number for each subject: its share of an epoch's patches, met to within one visit.
         evaluation: Serve the same patches in every pass and on any number of ranks, unshuffled and unpadded.
         cache_dir: A folder for volumes after the transform's deterministic steps, from which patches are then read.
-        cache_compression: Keep those volumes in compressed blocks, without loss. It saves disk, and costs time.
+        cache_compression: Compress the cached volumes, without loss. It saves disk, and costs time.
         patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
-        on_error: Whether to "raise" when a subject fails, or to "skip" it and let others fill its places.
-        timeout: Seconds that a worker may take to start or for one subject, and that making one batch may take.
+        on_error: Whether to "raise" when a subject fails, or to "skip" it and serve other subjects in its place.
+        timeout: The time limit, in seconds, for a worker's start, for one subject, and for making one batch.
         multiprocessing_context: "fork", "forkserver", "spawn" or a context. By default Python's.
 
     Raises:
@@ -143,7 +143,7 @@ class Queue(IterableDataset[Subject]):
         return self._patchq.patches(self)
 
     def __getitem__(self, index: object) -> Subject:
-        """The next patch of a cursor that rolls into the next epoch. As in TorchIO, `index` is ignored."""
+        """Return the next patch, and continue into the next epoch when one ends. As in TorchIO, `index` is ignored."""
         callers.refuse_outer_workers()
         supply = supply_for(self)
         return self._patchq.next_patch() if supply is None else supply.take()
@@ -166,7 +166,10 @@ class Queue(IterableDataset[Subject]):
 
     @property
     def shuffle_subjects(self) -> bool:
-        """As given, or else whether there is neither a subject sampler nor an evaluation."""
+        """Whether the subjects are shuffled.
+
+        By default they are, unless there is a subject sampler or an evaluation.
+        """
         if self._shuffle_subjects is None:
             return self.subject_sampler is None and not self.evaluation
         return self._shuffle_subjects
@@ -177,35 +180,35 @@ class Queue(IterableDataset[Subject]):
 
     @property
     def iterations_per_epoch(self) -> int:
-        """This rank's patches in the epoch last set or begun."""
+        """The number of patches that this rank serves in the current epoch."""
         return self._patchq.setup().planner.full_length(self._patchq.schedule())
 
     @property
     def num_subjects(self) -> int:
-        """This rank's subjects in that epoch. One that is visited twice counts twice."""
+        """The number of subjects that this rank visits in the current epoch. A subject counts once for each visit."""
         order = self._patchq.setup().planner.order
         return len(self._patchq.schedule().visits) if order is None else len(order)
 
     @property
     def num_patches(self) -> int:
-        """The patches in the buffer now."""
+        """The number of patches in the buffer now."""
         return self._patchq.runners.buffered
 
     @property
     def epoch(self) -> int:
-        """The epoch last set or begun."""
+        """The current epoch: the one that was last set or begun."""
         return self._patchq.clock().current.epoch
 
     @property
     def stats(self) -> Stats:
-        """Where the time of the epoch last begun has gone."""
+        """The timings and counts of the epoch that was last begun."""
         return self._patchq.stats
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`, from its start or from a position that was just loaded.
 
         Args:
-            epoch: 0 or more. Without this call, each pass serves the epoch after the last.
+            epoch: The epoch's number, 0 or more. Without this call, each pass serves the next epoch.
 
         Raises:
             ArgumentError: If `epoch` is negative or not an integer.
@@ -213,18 +216,18 @@ class Queue(IterableDataset[Subject]):
         self._patchq.set_epoch(whole_number("epoch", epoch))
 
     def plan(self) -> Plan:
-        """This rank's dataset indices and patch counts for the epoch last set or begun."""
+        """Return this rank's dataset indices and patch counts for the current epoch."""
         return self._patchq.schedule().plan()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last delivered patch, as JSON types."""
+        """Return the position after the last delivered patch, as a dict of JSON types for a checkpoint."""
         return self._patchq.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position, with that state's seed.
+        """Make the next pass continue from a saved position, with the saved seed.
 
         Args:
-            state_dict: What `state_dict()` returned. Under sharding, any rank's state serves every rank.
+            state_dict: What `state_dict()` returned. Under sharding, any rank's state works on every rank.
 
         Raises:
             StateError: If it is damaged, or was saved with another dataset or other settings.
@@ -232,10 +235,10 @@ class Queue(IterableDataset[Subject]):
         self._patchq.load(State.from_dict(state_dict))
 
     def get_max_memory(self, subject: Subject | None = None) -> int:
-        """The most bytes that patches take before they are handed over: in the buffer, in flight and in batches.
+        """Return the most bytes that undelivered patches can take: in the buffer, in the workers and in batches.
 
         Args:
-            subject: One like those to be served, which is read. By default this rank's first.
+            subject: A typical subject, which is read. By default this rank's first subject.
 
         Raises:
             SubjectError: If it cannot be read, transformed or sampled.
@@ -243,10 +246,10 @@ class Queue(IterableDataset[Subject]):
         return max_memory(self._patchq.setup(), self._patchq.schedule(), self._patchq.batch_size, subject)
 
     def get_max_memory_pretty(self, subject: Subject | None = None) -> str:
-        """`get_max_memory` as text, such as "1.2 GiB".
+        """Return `get_max_memory` as text, such as "1.2 GiB".
 
         Args:
-            subject: As for `get_max_memory`.
+            subject: A typical subject, as for `get_max_memory`.
         """
         return pretty_size(self.get_max_memory(subject))
 
@@ -264,14 +267,14 @@ class Queue(IterableDataset[Subject]):
         """Read every subject, then print and return every problem, the dataset's figures and each rank's epoch.
 
         Args:
-            batch_size: For the steps and the memory in the report.
+            batch_size: The batch size that the report's steps and memory are worked out for.
         """
         report = check(self._patchq.setup(), self.epoch, whole_number("batch_size", batch_size, 1))
         print(report)
         return report
 
     def explain(self) -> Explanation:
-        """Print and return a row for each transform: its `step`, `where` it runs and the `reason`. Nothing is read."""
+        """Print and return a row for each transform: its `step`, `where` it runs and the `reason`. No file is read."""
         explanation = explain(self._patchq.setup().maker)
         print(explanation)
         return explanation
@@ -280,7 +283,7 @@ class Queue(IterableDataset[Subject]):
         """Draw the epoch's first patches and where they lie in their volumes. The stream is not disturbed.
 
         Args:
-            num_patches: How many to draw.
+            num_patches: The number of patches to draw.
 
         Raises:
             PatchqError: If matplotlib is not installed.
@@ -290,7 +293,7 @@ class Queue(IterableDataset[Subject]):
         return plot(self._patchq.setup(), self._patchq.schedule(), whole_number("num_patches", num_patches, 1))
 
     def refresh(self) -> None:
-        """Take in changes made in place to the dataset, its subjects, a transform or a sampler."""
+        """Make the queue use changes that were made in place to the dataset, a subject, a transform or a sampler."""
         self.close()
         self._patchq.forget()
 
@@ -300,5 +303,5 @@ class Queue(IterableDataset[Subject]):
 
 
 def engine_of(queue: Queue) -> Engine:
-    """The way in for the rest of the package. It is no method, since a queue's methods are public for ever."""
+    """Return a queue's engine. This is not a method, because a queue's methods must stay public for ever."""
     return queue._patchq

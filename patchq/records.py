@@ -1,4 +1,4 @@
-"""What volumes and patches are inside the pipeline. The adapter turns them into TorchIO's objects and back."""
+"""The records that stand for volumes and patches inside patchq. The adapter converts them to and from TorchIO's."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from patchq.voxels import ORIGIN, Array, Triple, Voxels, copy_box, tensor_of
 
 @dataclass(frozen=True, eq=False)
 class ImageMetadata:
-    """All of an image but its voxels. Only the adapter looks into `kind`, `items` and `attributes`."""
+    """Everything in an image except its voxels. Only the adapter reads `kind`, `items` and `attributes`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -30,7 +30,7 @@ class ImageMetadata:
 
 @dataclass(frozen=True, eq=False)
 class Metadata:
-    """All of a subject but its voxels. It is shared, so nothing in it is ever changed."""
+    """Everything in a subject except its voxels. Patches share it, so nothing in it is ever changed."""
 
     kind: type
     items: dict[Any, Any]
@@ -38,7 +38,7 @@ class Metadata:
     attributes: dict[str, Any]
     history: list[Any]
     cut_from: tuple[int, ...] | None = None
-    """The volume's spatial shape, if this describes every crop of one size. A start tells them apart."""
+    """The volume's spatial shape, if this metadata is shared by all crops of one size. Each crop has its own start."""
     images: dict[str, ImageMetadata] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,12 +47,12 @@ class Metadata:
 
     @property
     def nbytes(self) -> int:
-        """The size of the voxels that it describes."""
+        """The size in bytes of all the images' voxels."""
         return sum(image.nbytes for image in self.images.values())
 
 
 class Grid(NamedTuple):
-    """Where an image's voxels lie in the world."""
+    """The shape and the affine that place an image's voxels in the world."""
 
     shape: Triple
     affine: Array
@@ -69,28 +69,28 @@ class Patch(NamedTuple):
     """One patch on its way to a batch."""
 
     subject: int
-    """The dataset index."""
+    """The subject's index in the dataset."""
     metadata: Metadata
     voxels: dict[str, Voxels]
     start: Triple | None = None
-    """Where a plain crop lies in its volume. None for what a user's sampler or transform made."""
+    """The position of a plain crop in its volume. It is None for a patch from a user's sampler or transform."""
     is_cut: bool = True
-    """False while `voxels` are still the whole volume's."""
+    """Whether `voxels` holds only the patch. Otherwise it still holds the whole volume."""
     reshaped: tuple[str, ...] = ()
     """The images that the patch transform has added, removed or given another shape."""
 
     @property
     def corner(self) -> Triple:
-        """Where the patch starts in `voxels`."""
+        """The index in `voxels` where the patch starts."""
         return ORIGIN if self.is_cut or self.start is None else self.start
 
     def copy(self) -> Patch:
-        """The same patch with voxels of its own, which keep no volume in memory."""
+        """Return the patch with its own copy of the voxels, so that it keeps no volume in memory."""
         images = self.metadata.images.items()
         own: dict[str, Voxels] = {name: copy_box(self.voxels[name], self.corner, image.shape) for name, image in images}
         return Patch(self.subject, self.metadata, own, self.start, reshaped=self.reshaped)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Each image's voxels, to read and not to change."""
+        """Return each image's voxels. Do not change them, since they may be views."""
         images = self.metadata.images.items()
         return {name: tensor_of(self.voxels[name], self.corner, image.shape) for name, image in images}

@@ -1,4 +1,4 @@
-"""Where the time goes, and what to do about it."""
+"""Measure where a queue's time goes, and give advice."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ from patchq import system
 
 STAGES = ("read", "transform", "sample", "patch_transform")
 
-_WELL_FED = 0.05
+_SHORT_WAIT = 0.05
 
 
 @dataclass
 class Metrics:
-    """What making some patches took, and what their user should be told. It travels with them."""
+    """The time that making some patches took, and the warnings that it gave. It travels with the patches."""
 
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     visits: Counter[str] = field(default_factory=Counter)
-    """Visits that were a cache "hit", a "miss", or "uncached"."""
+    """The number of visits of each kind: a cache "hit", a "miss", or "uncached"."""
     warnings: list[str] = field(default_factory=list)
-    """For the trainer's process to give, once each, however many workers meet the cause."""
+    """The warnings for the trainer's process to give. It gives each one once, however many workers report it."""
     skipped: dict[int, str] = field(default_factory=dict)
     """The subjects that were skipped, each with its warning."""
     reads: dict[str, tuple[float, int | None, bool]] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class Metrics:
     """The part of a stage's seconds that each of its transforms took, by stage and name."""
 
     def take(self) -> Metrics | None:
-        """Hand over what has been gathered, if anything has, and start again from nothing."""
+        """Return what has been gathered, or None if there is nothing, and start again from zero."""
         if not (self.visits or self.warnings or self.skipped or any(self.seconds.values())):
             return None
         gathered = Metrics(self.seconds, self.visits, self.warnings, self.skipped, self.reads, self.steps)
@@ -46,7 +46,7 @@ class Metrics:
 
     @contextlib.contextmanager
     def timing(self, stage: str, step: str | None = None) -> Iterator[None]:
-        """Charge the block to `stage` and any `step` of it, less what blocks inside it are charged."""
+        """Add the block's time to `stage`, and to `step` if given. Time that inner blocks have counted is left out."""
         start, charged = time.perf_counter(), sum(self.seconds.values())
         try:
             yield
@@ -77,13 +77,13 @@ class Tally:
     workers: int = 0
     cached: bool = False
     remedies: dict[str, str] = field(default_factory=dict)
-    """What is safe to do about a slow step of the dataset, by its name."""
+    """Safe advice for each slow step of the dataset's transform, by the step's name."""
     metrics: Metrics = field(default_factory=Metrics)
     patches: int = 0
     batches: int = 0
     waited: float = 0.0
     fill: float = 0.0
-    """The sum over the batches of how full the buffer was."""
+    """The sum, over the batches, of the share of the buffer that was full."""
     began: float | None = None
     elapsed: float = 0.0
 
@@ -100,7 +100,7 @@ class Tally:
 
 
 class Stats:
-    """This rank's figures for one epoch: `Queue.stats`. `print()` shows a table, and `to_dict()` suits loggers.
+    """This rank's timings for one epoch: `Queue.stats`. `print()` shows a table, and `to_dict()` suits loggers.
 
     Attributes:
         steps: Each transform's seconds.
@@ -118,7 +118,7 @@ class Stats:
         self._tally = tally or Tally()
 
     def to_dict(self) -> dict[str, float]:
-        """The figures as a flat dict of numbers. Shares run from 0 to 1."""
+        """Return the figures as a flat dict of numbers. Shares are from 0 to 1."""
         elapsed = self._tally.elapsed or float("inf")
         return {
             "epoch": self._tally.epoch,
@@ -146,8 +146,8 @@ class Stats:
         figures, seconds, visits = self.to_dict(), self._tally.metrics.seconds, self._tally.metrics.visits
         if not self._tally.patches:
             return "Nothing has been served yet."
-        if figures["wait_share"] <= _WELL_FED:
-            return "The trainer is well fed. Nothing to change."
+        if figures["wait_share"] <= _SHORT_WAIT:
+            return "The trainer hardly waits, so nothing needs to change."
         if visits["miss"] > visits["hit"]:
             return "The cache is still filling. Call queue.prepare() before training, or judge the next epoch."
         more = f"Raise num_workers from {self._tally.workers}, if there are cores to spare."
@@ -157,7 +157,7 @@ class Stats:
         if stage == "read" and not self._tally.cached:
             return "Reading files takes longest. Set cache_dir."
         if stage in ("read", "transform") and self._tally.cached and visits["uncached"] > visits["hit"]:
-            return "Most subjects bypass the cache. Mend the cause that the queue's warning gave."
+            return "Most subjects bypass the cache. Fix the cause that the queue's warning gave."
         slowest = next(iter(self.steps.get(stage, ())), None)
         if stage == "transform" and slowest is not None:
             return f"The dataset's slowest step is {slowest}. {self._tally.remedies.get(slowest, more)}"

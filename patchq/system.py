@@ -1,4 +1,4 @@
-"""All that differs between Linux, macOS and Windows. No other module asks which system it is on."""
+"""Everything that differs between Linux, macOS and Windows. No other module asks which system it is on."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ else:
     import fcntl
 
 HAS_WORKERS = sys.platform != "win32"
-"""Workers need process groups, and sockets that carry open files. Windows has neither."""
+"""Whether this system can have workers. They need process groups, and sockets that carry open files."""
 NO_WORKERS = (
     "patchq cannot start workers on Windows, so num_workers has no effect. The results are the same, and this process "
     "makes them. Pass num_workers=0, or run under WSL to have workers."
@@ -83,7 +83,7 @@ def try_to_lock(descriptor: int) -> bool:
 
 
 def remove_lock(path: Path, descriptor: int) -> None:
-    """Remove and close a lock file. It goes while it is still held, except on Windows, where an open file cannot."""
+    """Remove and close a lock file. It is removed while it is held, except on Windows, which does not allow that."""
     steps: list[Callable[[], None]] = [path.unlink, lambda: os.close(descriptor)]
     for step in reversed(steps) if sys.platform == "win32" else steps:
         with contextlib.suppress(OSError):

@@ -26,8 +26,8 @@ def simulate_epoch(make_queue: Callable[[int, int], Any], world_size: int, epoch
     `shard=True` and a `ShardSampler` find the simulated rank by themselves.
 
     Args:
-        make_queue: Called with `rank` and `world_size`, it returns that rank's queue, or a loader over it, whose
-            batches then count as the steps.
+        make_queue: A function that takes `rank` and `world_size`, and returns that rank's queue or a loader over it.
+            With a loader, each batch is one step.
         world_size: The number of ranks.
         epoch: The epoch to plan.
 
@@ -46,19 +46,19 @@ def simulate_epoch(make_queue: Callable[[int, int], Any], world_size: int, epoch
 
 
 def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, epoch: int = 0) -> None:
-    """Assert that all ranks take as many steps, and that between them they serve each subject exactly once.
+    """Assert that all ranks take the same number of steps, and that together they serve each subject exactly once.
 
-    A subject that `shard=True` shares between ranks is served once, and so is one that `uneven` pads or trims.
-    With `patches_per_epoch` or `subject_weights`, sharded ranks must serve between them what one rank would alone.
+    A subject counts as served once if `shard=True` splits it between ranks, or if `uneven` pads or trims it.
+    With `patches_per_epoch` or `subject_weights`, sharded ranks must together serve what a single rank would.
     With `evaluation=True` the steps may differ, and `drop_last` must lose no patch.
 
     Args:
-        make_queue: As for `simulate_epoch`.
+        make_queue: A function that returns a rank's queue or loader, as for `simulate_epoch`.
         world_size: The number of ranks.
         epoch: The epoch to plan.
 
     Raises:
-        AssertionError: With each fault, and a table of the ranks.
+        AssertionError: If the epoch is not even. The message has each fault, and a table of the ranks.
         ArgumentError: If `make_queue` returns neither a queue nor a loader over one.
 
     Example:
@@ -91,7 +91,7 @@ class _Rank(NamedTuple):
 
 
 def _against_counts(ranks: list[_Rank]) -> tuple[list[str], list[str]]:
-    """The subjects that lack any of their patches, and those that give any twice."""
+    """Return the subjects that lack some of their patches, and the subjects that give a patch twice."""
     one_dataset = len({repr(rank.setup.catalogue.identity) for rank in ranks}) == 1
     wanted: dict[Hashable, tuple[str, int]] = {}
     served: dict[Hashable, Counter[int]] = defaultdict(Counter)
@@ -110,7 +110,7 @@ def _against_counts(ranks: list[_Rank]) -> tuple[list[str], list[str]]:
 
 
 def _against_one_rank(ranks: list[_Rank], epoch: int) -> tuple[list[str], list[str]]:
-    """The subjects that give fewer patches than in a job of one rank, and those that give more."""
+    """Return the subjects that give fewer patches than in a job of one rank, and the subjects that give more."""
     setup = ranks[0].setup
     if not setup.planner.shard:  # Each rank draws an epoch of its own.
         return [], []

@@ -1,4 +1,4 @@
-"""One protocol for an image's voxels, wherever they lie."""
+"""One protocol for reading an image's voxels, wherever they are stored."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Layout = tuple[tuple[int, ...], torch.dtype]
 ORIGIN = (0, 0, 0)
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_LARGE = 1 << 16  # Voxels. From here up torch's copy, which costs more to start, is faster than NumPy's.
+_LARGE = 1 << 16  # Voxels. From this size up, torch's copy is faster than NumPy's, though it costs more to start.
 _SLAB = 20_000  # Voxels that are reordered at once.
 
 
@@ -30,11 +30,11 @@ class Box(NamedTuple):
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """Its index in (C, W, H, D) voxels."""
+        """The index that selects the box from (C, W, H, D) voxels."""
         return slice(None), *(slice(first, first + n) for first, n in zip(self.start, self.size, strict=True))
 
     def mirrored(self, axes: Sequence[int], shape: Triple) -> Box:
-        """Where it lies once a volume of `shape` is flipped along `axes`."""
+        """Return where the box lies after a volume of this `shape` is flipped along `axes`."""
         i, j, k = (shape[a] - self.size[a] - first if a in axes else first for a, first in enumerate(self.start))
         return Box((i, j, k), self.size)
 
@@ -49,7 +49,7 @@ class Voxels(Protocol):
     def dtype(self) -> torch.dtype: ...
 
     def read(self, start: Triple, out: Array) -> None:
-        """Fill `out`, which is the `bits_of` a tensor of this dtype, from the box of its size at `start`.
+        """Copy the box at `start` into `out`, which has the box's size and is the `bits_of` a tensor of this dtype.
 
         The box lies inside the image. Several threads may read at once.
         """
@@ -90,7 +90,7 @@ class ArrayVoxels:
 
 
 class PaddedVoxels:
-    """An image that is smaller than its patches. A box may overhang it, and is then filled with a value a channel."""
+    """An image that is smaller than its patches. The part of a box outside it is filled with each channel's value."""
 
     def __init__(self, image: Voxels, fill: torch.Tensor) -> None:
         self._image, self._fill = image, bits_of(fill).reshape(-1, 1, 1, 1)
@@ -103,15 +103,15 @@ class PaddedVoxels:
         self._image.read((start[0] + i, start[1] + j, start[2] + k), inside)
 
     def whole(self, size: Sequence[int]) -> torch.Tensor:
-        """The image with as much padding as a patch of `size` needs."""
+        """Return the image with as much padding as a patch of `size` needs."""
         i, j, k = (-before for before, _ in padding_for(self.shape[1:], size))
         return tensor_of(self, (i, j, k), (self.shape[0], *map(max, self.shape[1:], size)))
 
 
 def _reorder(source: Array, out: Array) -> None:
-    """Copy voxels that are still in their file's order.
+    """Copy voxels that are still in their file's memory order.
 
-    A few planes at a time are first gathered in that order, which streams them into the processor's cache.
+    A few planes at a time are first gathered in that order, which brings them into the processor's cache.
     """
     _, width, height, depth = source.shape
     planes = max(1, _SLAB // (width * depth))
@@ -125,7 +125,7 @@ def _unpickled(raw: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> ArrayV
 
 
 def bits_of(tensor: torch.Tensor) -> Array:
-    """A tensor's memory as an array: of integers, if NumPy lacks its dtype."""
+    """Return a tensor's memory as an array. The array holds integers if NumPy lacks the tensor's dtype."""
     try:
         return tensor.numpy(force=True)
     except TypeError:
@@ -134,56 +134,59 @@ def bits_of(tensor: torch.Tensor) -> Array:
 
 @functools.cache
 def bits_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    """The dtype of the `bits_of` such a tensor."""
+    """Return the dtype of the array that `bits_of` gives for a tensor of this dtype."""
     return bits_of(torch.empty(0, dtype=dtype, device="cpu")).dtype
 
 
 def from_bits(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    """The way back from `bits_of`."""
+    """Return a tensor of this dtype over an array from `bits_of`."""
     tensor = torch.from_numpy(array)
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """`torch.empty`, in the huge pages that NumPy asks for. Faulting a volume in by small ones outlasts most steps."""
+    """Return `torch.empty`, but in NumPy's huge pages.
+
+    With small pages, the page faults take longer than most steps.
+    """
     return from_bits(np.empty(shape, bits_dtype(dtype)), dtype)
 
 
 def values_of(tensor: torch.Tensor) -> Array:
-    """A tensor's values as an array."""
+    """Return a tensor's values as an array."""
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
 
 
 def is_finite(data: torch.Tensor) -> bool:
-    """Whether every voxel, and the difference between any two, is finite in float32."""
+    """Tell whether every voxel, and the difference between any two, is finite in float32."""
     if not data.is_floating_point():
         return True
     return sum(abs(float(bound)) for bound in torch.aminmax(data)) < torch.finfo(torch.float32).max
 
 
 def copy_box(voxels: Voxels, start: Triple, shape: Sequence[int]) -> ArrayVoxels:
-    """The box of (C, W, H, D) `shape` at `start`, in memory of its own."""
+    """Return a copy of the box that has this (C, W, H, D) `shape` and begins at `start`."""
     out = np.empty(shape, bits_dtype(voxels.dtype))
     voxels.read(start, out)
     return ArrayVoxels(out, voxels.dtype)
 
 
 def tensor_of(voxels: Voxels, start: Triple = ORIGIN, shape: Sequence[int] | None = None) -> torch.Tensor:
-    """A box, or by default the whole image: a view where that is possible, and otherwise a copy."""
+    """Return a box, or by default the whole image, as a tensor. It is a view if possible, and otherwise a copy."""
     shape = tuple(voxels.shape if shape is None else shape)
     box = voxels.box(start, shape[1:]) if isinstance(voxels, ArrayVoxels) else copy_box(voxels, start, shape).array
     return from_bits(box, voxels.dtype)
 
 
 def values_in(voxels: Voxels, start: Triple, size: Triple) -> Array:
-    """The `values_of` a box, to read and not to change."""
+    """Return the values in a box as an array. Do not change it, since it may be a view."""
     if isinstance(voxels, ArrayVoxels) and voxels.dtype is not torch.bfloat16:
         return voxels.box(start, size)
     return values_of(tensor_of(voxels, start, (voxels.shape[0], *size)))
 
 
 def contiguous(data: torch.Tensor) -> torch.Tensor:
-    """`data.contiguous()`, but faster for a volume that is still in its file's order."""
+    """Return `data.contiguous()`. This is faster for a volume that is still in its file's memory order."""
     if data.is_contiguous():
         return data
     if data.stride(1) != 1 or data.numel() < 1 << 20:
@@ -193,19 +196,19 @@ def contiguous(data: torch.Tensor) -> torch.Tensor:
 
 
 def copied(data: torch.Tensor) -> torch.Tensor:
-    """A contiguous copy, outside any graph of gradients."""
+    """Return a contiguous copy that does not track gradients."""
     return data.detach().clone(memory_format=torch.contiguous_format)
 
 
 def flipped(data: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-    """A copy, mirrored along these spatial axes. torch cannot flip every dtype."""
+    """Return a copy that is flipped along these spatial axes. torch cannot flip every dtype."""
     if not axes:
         return copied(data)
     return from_bits(np.flip(bits_of(data), tuple(1 + axis for axis in axes)).copy(), data.dtype)
 
 
 def padding_for(shape: Sequence[int], size: Sequence[int]) -> list[tuple[int, int]]:
-    """The voxels to add before and after each axis, so that a patch of `size` fits."""
+    """Return the number of voxels to add before and after each axis, so that a patch of `size` fits."""
     lacks = [max(0, p - n) for n, p in zip(shape, size, strict=True)]
     return [(lack // 2, lack - lack // 2) for lack in lacks]
 

@@ -39,7 +39,7 @@ def test_explain_says_where_each_step_runs_and_why(tmp_path, capsys):
     unknown, fused = "mine cannot be cached: it is not known to be deterministic", rows[8].reason
     assert rows == (
         ("ToCanonical", "cached", "it is deterministic"),
-        ("mine", "cached", "cacheable() vouches for it"),
+        ("mine", "cached", "it is marked cacheable()"),
         ("mine", "volume, in TorchIO", f"{unknown}; it has no fast form"),
         ("ZNormalization", "volume, fast", "it comes after mine"),
         ("OwnNoise", "volume, in TorchIO", "it is random; it is a subclass of RandomNoise"),

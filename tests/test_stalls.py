@@ -28,7 +28,7 @@ def test_a_batch_process_that_stops_is_replaced_after_the_timeout(caplog, points
     time.sleep(0.5)
     os.kill(stopped := worker_pids()[0], signal.SIGSTOP)
     assert [first, *stream(batches)] == stream(SubjectsLoader(make_queue(subjects), 2))
-    assert "took over the timeout of 1 s for one batch. Trying again" in caplog.text and not alive(stopped)
+    assert "exceeded the timeout of 1 s for one batch. Trying again" in caplog.text and not alive(stopped)
 
 
 class SlowToCopy:

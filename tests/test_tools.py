@@ -187,5 +187,5 @@ def test_stats_leave_a_well_fed_trainer_alone_and_verbose_prints_each_epoch(caps
     list(queue)
     for _ in SubjectsLoader(queue, 6):
         time.sleep(1)
-    assert "well fed" in queue.stats.advice and queue.stats.to_dict()["buffer_fill"] > 0.3
+    assert "hardly waits" in queue.stats.advice and queue.stats.to_dict()["buffer_fill"] > 0.3
     assert [line for line in capsys.readouterr().out.splitlines() if "Epoch" in line] == ["Epoch 0", "Epoch 1"]

@@ -1,6 +1,6 @@
-"""All that knows how TorchIO's objects are put together. No other package imports TorchIO.
+"""The code that knows how TorchIO's objects are built inside. No other package imports TorchIO.
 
-The names here are those that the others annotate with, test for, or inherit from.
+The names below are the ones that other packages use in annotations, in `isinstance` and as base classes.
 """
 
 import torchio

@@ -1,4 +1,4 @@
-"""TorchIO's batch layout, made from records without a subject for each patch."""
+"""Build TorchIO's batch layout from patch records, without making a `tio.Subject` for each patch."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from patchq.voxels import Array
 
 
 def is_stock_collation(loader: tio.SubjectsLoader) -> bool:
-    """Whether `batch_of` gives what the loader's `collate_fn` would."""
+    """Tell whether a loader uses TorchIO's default `collate_fn`, which `batch_of` can replace."""
     return loader.collate_fn is tio.SubjectsLoader._collate
 
 
 def batch_of(patches: Sequence[Patch], stacked: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """Stack the patches' metadata around their voxels, which are `stacked` already."""
+    """Return a batch with the patches' metadata, and with their voxels, which are `stacked` already."""
     rows = [patch.metadata.items for patch in patches]
     batch: dict[str, Any] = {}
     for key in _keys(rows):
@@ -38,7 +38,7 @@ def batch_of(patches: Sequence[Patch], stacked: Mapping[str, torch.Tensor]) -> d
 
 
 def file_of_patch(patch: Patch) -> str:
-    """The file that a patch comes from, for messages."""
+    """Return the file that a patch comes from, for messages."""
     paths = (image.items["path"] for image in patch.metadata.images.values())
     return str(next(paths, None) or "a subject in memory")
 

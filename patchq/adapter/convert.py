@@ -1,4 +1,4 @@
-"""Between TorchIO's subjects and the pipeline's records."""
+"""Convert between TorchIO's subjects and patchq's own records."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from patchq.voxels import Array, ArrayVoxels, Layout, Triple, Voxels, padding_fo
 
 
 def volume_of(subject: tio.Subject, instead: Mapping[str, Voxels] | None = None) -> Volume:
-    """The record of a loaded subject. It shares the subject's values, and its voxels but for those given `instead`."""
+    """Return a loaded subject as a `Volume` that shares its values and voxels. `instead` replaces some voxels."""
     arrays: dict[str, Voxels] = {name: ArrayVoxels.of(voxels(image)) for name, image in images_of(subject).items()}
     arrays.update(instead or {})
     return Volume(metadata_of(subject, {name: (data.shape, data.dtype) for name, data in arrays.items()}), arrays)
@@ -30,7 +30,7 @@ def volume_of(subject: tio.Subject, instead: Mapping[str, Voxels] | None = None)
 def metadata_of(
     subject: tio.Subject, layouts: Mapping[str, Layout], cut_from: tuple[int, ...] | None = None
 ) -> Metadata:
-    """All of a subject but its voxels, of which only the `layouts` are needed."""
+    """Return everything in a subject except its voxels. `layouts` gives each image's shape and dtype."""
     items = dict(subject.items())
     for name, (shape, dtype) in layouts.items():
         image = items[name]
@@ -42,7 +42,7 @@ def metadata_of(
 
 
 def subject_of(metadata: Metadata, data: Mapping[str, Any], start: Triple | None = None) -> tio.Subject:
-    """A subject that holds `data`, and shares the values in `metadata`. A crop needs its `start`."""
+    """Build a subject that holds `data` and shares the values in `metadata`. For a crop, pass its `start`."""
     items, history = dict(metadata.items), list(metadata.history)
     for name, image in metadata.images.items():
         moved = {} if start is None else {"affine": _moved(image.affine, start)}
@@ -54,20 +54,20 @@ def subject_of(metadata: Metadata, data: Mapping[str, Any], start: Triple | None
 
 
 def whole_subject(volume: Volume) -> tio.Subject:
-    """A volume as a subject for users' code, which shares its voxels with the volume and nothing else."""
+    """Build a subject for users' code. It shares its voxels with the volume, and nothing else."""
     return subjects.deep_copy(
         subject_of(volume.metadata, {name: tensor_of(data) for name, data in volume.voxels.items()})
     )
 
 
 def box_of(crops: Metadata, start: Triple) -> tuple[int, ...]:
-    """A crop's `location`."""
+    """Return a crop's `location`."""
     (i, j, k), (_, di, dj, dk) = start, next(iter(crops.images.values())).shape
     return i, j, k, i + di, j + dj, k + dk
 
 
 def location_of(patch: Patch) -> list[int] | None:
-    """Where any patch lies in its volume, if it says."""
+    """Return a patch's `location` in its volume, or None if the patch has none."""
     if patch.start is not None:
         return list(box_of(patch.metadata, patch.start))
     location = patch.metadata.items.get(tio.LOCATION)
@@ -75,21 +75,22 @@ def location_of(patch: Patch) -> list[int] | None:
 
 
 def stem_of(metadata: Metadata) -> str:
-    """The name of the first image's first file, without its ending. It is empty for an image in memory."""
+    """Return the name of the first image's first file, without its ending. An image in memory gives ""."""
     stem = next(iter(metadata.images.values())).items["stem"]
     return str(stem[0] if isinstance(stem, list) else stem)
 
 
 def files_of(image: ImageMetadata) -> list[Path]:
-    """Those that it was read from. An image that was made in memory has none."""
+    """Return the files that an image was read from. An image that was made in memory has none."""
     path = image.attributes.get("path")
     return [] if path is None else [path] if isinstance(path, Path) else list(path)
 
 
 def crops_of(volume: Metadata, size: Triple, fills: Mapping[str, tuple[float, ...]]) -> Metadata:
-    """What a TorchIO sampler's patches of `size` have in common.
+    """Return the metadata that all patches of this `size` share, as a TorchIO sampler would give it.
 
-    A smaller volume is padded first: with zeros, or with an image's `fills`, one value or one for each channel.
+    A smaller volume is padded first. An image is padded with zeros, or with its `fills`: one value, or one for each
+    channel.
     """
     items, history = {**volume.items, tio.LOCATION: None}, volume.history
     for name, image in volume.images.items():
@@ -106,7 +107,7 @@ def crops_of(volume: Metadata, size: Triple, fills: Mapping[str, tuple[float, ..
 
 
 def with_values_of(source: tio.Subject, stored: Volume) -> Volume:
-    """The way back from `subjects.only_images`: stored images among the present values of their source."""
+    """Combine stored images with the other values that their source has now. It undoes `subjects.only_images`."""
     attributes = attributes_of(source)
     history = with_shared_arrays(attributes.pop(HISTORY)) + stored.metadata.history
     items = dict(source.items()) | stored.metadata.items
@@ -114,7 +115,7 @@ def with_values_of(source: tio.Subject, stored: Volume) -> Volume:
 
 
 def with_paths_of(source: tio.Subject, stored: Volume, then: Mapping[str, str]) -> Volume:
-    """Stored images with the present paths of their sources, which `then` had these."""
+    """Give stored images the paths that their sources have now. `then` has the paths from when they were stored."""
     now = images_of(source)
     if all(image["path"] == then.get(name, image["path"]) for name, image in now.items()):
         return stored
@@ -129,14 +130,14 @@ def with_paths_of(source: tio.Subject, stored: Volume, then: Mapping[str, str]) 
 
 
 def with_item(volume: Volume, name: str, value: Any) -> Volume:
-    """The volume with one more item, unless it has one of that name."""
+    """Return the volume with one more item, unless it already has an item of that name."""
     if name in volume.metadata.items:
         return volume
     return volume._replace(metadata=replace(volume.metadata, items={**volume.metadata.items, name: value}))
 
 
 def in_same_space(one: ImageMetadata, other: ImageMetadata) -> bool:
-    """Whether two images of one shape agree in their affines, by TorchIO's tolerances."""
+    """Tell whether two images of one shape agree in their affines, by TorchIO's tolerances."""
     first, second = (tio.ScalarImage(tensor=np.zeros((1, 1, 1, 1), np.uint8), affine=i.affine) for i in (one, other))
     try:
         tio.Subject(first=first, second=second).check_consistent_space()
@@ -157,9 +158,10 @@ class ChannelFloors:
 
 
 def _pads(padding: tuple[int, ...], fills: Mapping[str, tuple[float, ...]]) -> list[tio.Transform]:
-    """Steps that pad every image with 0, and then some of them again with their `fills`.
+    """Return steps that pad every image with 0, and then pad some images again with their `fills`.
 
-    A `Pad` for each value would replay as well, but not invert: TorchIO's inverse of one crops every image.
+    One `Pad` for each value would be simpler. It could not be inverted, because TorchIO's inverse of a `Pad` crops
+    every image.
     """
     steps = [tio.Pad(padding)]
     for values in filter(any, dict.fromkeys(fills.values())):
@@ -177,7 +179,7 @@ def _moved(affine: Array, start: Triple) -> Array:
 
 
 def _crop_entry(crops: Metadata, start: Triple) -> tuple[str, dict[str, Any]]:
-    """What a sampler's `Crop` adds to a history."""
+    """Return the entry that a sampler's `Crop` adds to a patch's history."""
     assert crops.cut_from is not None
     box = box_of(crops, start)
     cropping = tuple(max(n, 0) for axis in range(3) for n in (box[axis], crops.cut_from[axis] - box[3 + axis]))
@@ -186,7 +188,7 @@ def _crop_entry(crops: Metadata, start: Triple) -> tuple[str, dict[str, Any]]:
 
 @functools.cache
 def _crop_behaviour() -> tuple[bool, dict[str, Any]]:
-    """Whether this TorchIO's `Crop` keeps an image's extra items, and what it records."""
+    """Return whether this TorchIO's `Crop` keeps an image's extra items, and the arguments that it records."""
     image = tio.ScalarImage(tensor=np.zeros((1, 1, 1, 1), np.float32), extra=1)
     with torch.random.fork_rng(devices=[]):
         cropped = tio.Crop(0)(tio.Subject(image=image))

@@ -1,7 +1,7 @@
-"""Copies of a patch's metadata, which give each caller values of its own.
+"""Copy a patch's metadata, so that each caller gets values of its own.
 
-A user's subclass of a subject or an image may copy and pickle itself in its own way, so it is always asked.
-TorchIO's own classes are copied as records, in a fifth of the time.
+A user's subclass of a subject or an image may have its own way to be copied or pickled, so that way is always used.
+TorchIO's own classes are copied as records, which is five times as fast.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, type, types.F
 
 
 def own_subject(metadata: Metadata, data: Mapping[str, torch.Tensor], start: Triple | None = None) -> tio.Subject:
-    """A subject that holds `data`, and shares nothing else but its history's large arrays."""
+    """Build a subject that holds `data`. It shares only the large arrays in its history with other subjects."""
     if not _is_stock(metadata):
         return deep_copy(subject_of(metadata, data, start))
     subject = subject_of(_copy_of(metadata, ()), data, start)
@@ -36,7 +36,7 @@ def own_subject(metadata: Metadata, data: Mapping[str, torch.Tensor], start: Tri
 
 
 def patch_of(index: int, subject: tio.Subject, volume: Metadata) -> Patch:
-    """The record of a patch that users' code has made, and may change again. Only the `volume`'s values are shared."""
+    """Return a record of a patch from users' code, which may change it later. Only the `volume`'s values are shared."""
     metadata, voxels = volume_of(subject)
     if not _is_stock(metadata):
         return Patch(index, *volume_of(deep_copy(subject)))
@@ -44,7 +44,7 @@ def patch_of(index: int, subject: tio.Subject, volume: Metadata) -> Patch:
 
 
 def reduction_of(metadata: Metadata) -> Any:
-    """How to pickle `metadata` through its user's classes, or `NotImplemented` if it has none."""
+    """Return a pickle recipe that goes through the user's classes, or `NotImplemented` if there are none."""
     if _is_stock(metadata):
         return NotImplemented
     layouts = {name: (image.shape, image.dtype) for name, image in metadata.images.items()}
@@ -64,7 +64,7 @@ def _copy_of(metadata: Metadata, shared: Iterable[Any]) -> Metadata:
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
-    """`copy.deepcopy`, with short ways for what nearly all metadata is made of."""
+    """Copy a value as `copy.deepcopy` does, with short cuts for the types that most metadata has."""
     kind = type(value)
     if kind in _UNCHANGING:
         return value

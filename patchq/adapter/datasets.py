@@ -1,4 +1,4 @@
-"""What a `tio.SubjectsDataset` holds."""
+"""Read the subjects and the transform of a `tio.SubjectsDataset`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torchio as tio
 
 REPLACEABLE = ("_transform", "transform", "_subjects")
-"""The attributes whose replacement changes what a dataset gives."""
+"""The attributes of a dataset that change its subjects when they are replaced."""
 
 
 class BaseDataset(NamedTuple):
@@ -15,7 +15,7 @@ class BaseDataset(NamedTuple):
 
     dataset: Any
     stock: bool
-    """Whether all it does is load and transform, so that the queue can do both in its place."""
+    """Whether the dataset only loads and transforms, so that the queue can do both in its place."""
     transform: Any
     preloads: bool
 
@@ -29,10 +29,10 @@ class BaseDataset(NamedTuple):
 
     @property
     def getter_name(self) -> str:
-        """The name of the one step that a dataset is, unless it is stock."""
+        """The name under which a dataset's own `__getitem__` is shown as a step."""
         return f"{type(self.dataset).__name__}.__getitem__"
 
 
 def listed_subjects(dataset: Any) -> list[Any]:
-    """The subjects that a dataset shows without loading them."""
+    """Return the subjects that a dataset lists without loading them."""
     return list(dataset.dry_iter()) if hasattr(dataset, "dry_iter") else []

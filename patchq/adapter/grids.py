@@ -1,4 +1,4 @@
-"""A scan's own grid, and the steps after which the affines no longer lead back to it."""
+"""Find a scan's original grid, and the steps that make it impossible to return to that grid."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOVING = ("Flip", "Affine", "ElasticDeformation", "AffineElasticDeformation", "
 
 
 def grid_of(subject: tio.Subject, name: str) -> Grid:
-    """That of a subject's image, from its file's header where TorchIO can do that. The subject stays unloaded."""
+    """Return the grid of a subject's image, from the file's header if possible. The subject stays unloaded."""
     subject = shallow_copy(subject)
     if name not in (images := images_of(subject)):
         raise missing_image(name, images)
@@ -36,7 +36,7 @@ def grid_of(subject: tio.Subject, name: str) -> Grid:
 
 
 def grid_in_file(image: ImageMetadata) -> Grid | None:
-    """That of the file which a transformed image was read from, if it still names one."""
+    """Return the grid of the file that a transformed image was read from, or None if it has no path."""
     if not (path := image.attributes.get("path")):
         return None
     return grid_of(tio.Subject(image=tio.ScalarImage(path, reader=image.attributes["reader"])), "image")
@@ -51,7 +51,7 @@ def image_on(grid: Grid, data: torch.Tensor, *, is_label: bool) -> tio.Image:
 
 
 def faults_in_transform(transform: Any, image_name: str) -> Iterator[str]:
-    """Each step that a prediction cannot go through, with the reason and the fix."""
+    """Yield a message for each step that `predict` cannot undo, with the reason and the fix."""
     if isinstance(transform, MarkedDeterministic):
         yield from faults_in_transform(transform.transform, image_name)
     elif isinstance(transform, tio.Compose) and transform.probability == 1:
@@ -66,7 +66,7 @@ def faults_in_transform(transform: Any, image_name: str) -> Iterator[str]:
 
 
 def faults_in_history(history: list[Any], image_name: str) -> Iterator[str]:
-    """The same for steps that have run, which finds those inside users' own code too."""
+    """Yield the same messages for steps that have run. This also finds the steps inside users' own code."""
     return (f"{kind} {fault}" for kind, arguments in history if (fault := _fault(kind, arguments, image_name)))
 
 

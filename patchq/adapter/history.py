@@ -24,7 +24,7 @@ _keys: dict[int, str] = {}
 
 
 def with_shared_arrays(history: list[Any]) -> list[Any]:
-    """An equal history, whose large arrays are this process's one copy of each."""
+    """Return an equal history in which each large array is this process's single copy."""
     arrays = list(_large_arrays(history))
     if all(map(digest_of, arrays)):
         return history
@@ -37,12 +37,12 @@ def shared_arrays(history: list[Any]) -> list[Any]:
 
 
 def digest_of(array: Any) -> str | None:
-    """The digest of a shared array, by which other processes know it too. None for any other object."""
+    """Return the digest that identifies a shared array in every process, or None for any other object."""
     return _keys.get(id(array))
 
 
 def share(key: str, array: Any = None) -> Any:
-    """The shared array with `key`. If there is none, `array` becomes it."""
+    """Return the shared array with this `key`. If there is none, `array` becomes the shared one."""
     if (known := _arrays.get(key)) is not None:
         return known
     _arrays[key], _keys[id(array)] = array, key

@@ -1,4 +1,4 @@
-"""Whether one of TorchIO's objects still runs TorchIO's code."""
+"""Detect the methods that users have replaced in TorchIO's objects."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def has_replaced_methods(thing: Any, harmless: Container[str] = ()) -> bool:
-    """Tell whether its user has assigned a function in place of a method, other than the `harmless` ones."""
+    """Tell whether the user has replaced any method of an object, other than the `harmless` ones."""
     kind = type(thing)
     on_the_object = any(callable(getattr(kind, name, None)) and name not in harmless for name in vars(thing))
     return on_the_object or is_patched_class(kind)

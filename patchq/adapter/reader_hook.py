@@ -36,7 +36,7 @@ ReadMethod = Callable[[tio.Image, Path], Any]
 
 @dataclass
 class _Reads:
-    """One visit's reads."""
+    """The settings and the results of one visit's file reads."""
 
     metrics: Metrics
     thorough: bool
@@ -51,11 +51,11 @@ class _Reads:
 
 
 _visit: ContextVar[_Reads | None] = ContextVar("checked_reads", default=None)
-"""What the visit in this thread asked for. To other threads the wrapper is transparent."""
+"""The reads of the visit that this thread is loading. In other threads, the wrapper does nothing."""
 
 
 class _CheckedReader:
-    """Stands in for `Image.read_and_check`."""
+    """The wrapper that replaces `Image.read_and_check`."""
 
     swapping = threading.Lock()
 
@@ -84,9 +84,9 @@ class _CheckedReader:
 
 @contextlib.contextmanager
 def checked_reads(metrics: Metrics, thorough: bool = False) -> Iterator[None]:
-    """Verify and time each file that TorchIO reads in this block, and name it in any error.
+    """Verify and time each file that TorchIO reads in this block, and name the file in any error.
 
-    A file that a user's own reader reads has its checksums verified only if this is `thorough`.
+    For an image with a reader of the user's own, the checksums are verified only if `thorough` is set.
     """
     with _CheckedReader.swapping:
         found = tio.Image.read_and_check
@@ -118,7 +118,7 @@ def _read(original: ReadMethod, image: tio.Image, path: Path, metrics: Metrics, 
 
 
 def _read_stock(path: Path) -> Any:
-    """What TorchIO's own reader gives, unless that is wrong. A release newer than any known here reads NIfTI."""
+    """Read a file as TorchIO does, but without its known mistakes. After TorchIO 1.2, TorchIO itself reads NIfTI."""
     if path.is_dir():
         if not (series := dicom.series_in(path)).itk_may_misread:
             return io.read_image(path)
@@ -138,7 +138,7 @@ def _read_stock(path: Path) -> Any:
 
 
 def warnings_from_headers(image: tio.Image) -> list[str] | None:
-    """The warnings that reading an image would give. None if TorchIO's own reader may get it wrong."""
+    """Return the warnings that reading an image would give, or None if TorchIO's own reader may misread it."""
     if is_loaded(image) or own_reader(image) is not None:
         return []
     files = paths_of(image)

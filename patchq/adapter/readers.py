@@ -1,4 +1,4 @@
-"""The reader for images that are more than their files: a spacing given apart, or channels of zeros."""
+"""The reader for images that need more than their files: a spacing from elsewhere, or channels of zeros."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ Spacing = tuple[float, float, float]
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads a file as TorchIO does, and then adds what the dataset says of it. Checkpoints may hold its pickle."""
+    """Reads a file as TorchIO does, and then adds the spacing or the zeros. Checkpoints may hold its pickle."""
 
     parts: tuple[Path | None, ...]
-    """The image's files in order, with None for a channel of zeros. With no file, its path gives only the grid."""
+    """The image's files in order, with None for a channel of zeros. If all are None, the path gives only the grid."""
     is_label: bool
     spacing: Spacing | None
 
@@ -42,5 +42,5 @@ class Reader:
 
     @property
     def zeros(self) -> tuple[bool, ...]:
-        """For each part, whether it is zeros."""
+        """For each part, whether it is a channel of zeros."""
         return tuple(part is None for part in self.parts)

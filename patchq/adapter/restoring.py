@@ -45,7 +45,7 @@ def restored_afterwards(steps: list[tio.Transform]) -> Iterator[None]:
 
 
 def _torchios_attributes(step: tio.Transform) -> dict[str, Any]:
-    """A user's class may keep state on purpose, so there only the arrays among its recorded arguments count."""
+    """Return the attributes to restore. A user's class may keep state on purpose, so only its array arguments count."""
     if type(step).__module__.startswith("torchio."):
         return dict(vars(step))
     arguments = vars(step).get("args_names", ())

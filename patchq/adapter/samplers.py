@@ -14,17 +14,17 @@ _KINDS = {"uniform": tio.UniformSampler, "weighted": tio.WeightedSampler, "label
 
 
 class SamplerSettings(NamedTuple):
-    """All that decides where a stock sampler puts its patches."""
+    """The settings that decide where one of TorchIO's own samplers puts its patches."""
 
     kind: str
-    """One of "uniform", "weighted" and "label"."""
+    """The kind of sampler: "uniform", "weighted" or "label"."""
     size: Triple
     image_name: str | None
     probabilities: dict[Any, Any] | None
 
 
 def settings_of(sampler: Any) -> SamplerSettings | None:
-    """None for any other class, a subclass included: it may have changed anything."""
+    """Return a sampler's settings. Return None for any other class, even a subclass, which may behave differently."""
     kind = next((name for name, stock in _KINDS.items() if type(sampler) is stock), None)
     if kind is None or has_replaced_methods(sampler):
         return None
@@ -33,7 +33,7 @@ def settings_of(sampler: Any) -> SamplerSettings | None:
 
 
 def name_of_map(sampler: Any) -> str | None:
-    """The image that a `WeightedSampler` or a `LabelSampler` was given."""
+    """Return the name of the image that a `WeightedSampler` or a `LabelSampler` was given."""
     return getattr(sampler, "probability_map_name", None)
 
 
@@ -42,12 +42,12 @@ def stock_sampler(kind: str, size: Sequence[int], **arguments: Any) -> Any:
 
 
 def needs_one_space(sampler: Any) -> bool:
-    """Whether TorchIO will refuse a subject whose images lie in different spaces."""
+    """Tell whether TorchIO will refuse a subject whose images lie in different spaces."""
     return type(sampler).__call__ is tio.data.PatchSampler.__call__
 
 
 def fault_of(sampler: Any) -> tuple[type[Exception], str] | None:
-    """Why a sampler can give no patch of any subject, and what TorchIO raises for that."""
+    """If a sampler can never give a patch, return the error class that TorchIO raises, and the reason."""
     name = type(sampler).__name__
     if not needs_one_space(sampler) or has_replaced_methods(sampler):
         return None

@@ -1,4 +1,4 @@
-"""A dataset's transform as a list of steps, and which of them always give the same result."""
+"""Split a dataset's transform into steps, and tell which steps are deterministic."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ _FIXED = frozenset(
 
 
 class MarkedDeterministic:
-    """The base of what `cacheable` returns."""
+    """The base class of the wrapper that `cacheable` returns."""
 
     transform: Any
 
 
 def only_sequences(transform: Any) -> bool:
-    """Whether a `Compose` or `OneOf` does nothing but call its children."""
+    """Tell whether a `Compose` or `OneOf` does nothing but call its children."""
     has_options = any(getattr(transform, name, None) is not None for name in ("include", "exclude", "keep"))
     return not (has_options or has_replaced_methods(transform))
 
 
 def is_container(transform: Any) -> bool:
-    """Whether it is a stock `Compose` or `OneOf` whose children can be run in its place."""
+    """Tell whether a transform is a plain `Compose` or `OneOf`, whose children can be run in its place."""
     return type(transform) in (tio.Compose, tio.OneOf) and only_sequences(transform)
 
 
@@ -42,7 +42,7 @@ def children_of(transform: tio.Compose | tio.OneOf) -> list[Any]:
 
 
 def leaf_steps(transform: Any) -> list[Any]:
-    """Every transform that a call may reach, through any `Compose` and `OneOf` that only calls its children."""
+    """Return every transform that a call may reach, looking inside each plain `Compose` and `OneOf`."""
     if not is_container(transform):
         return [transform]
     return [part for child in children_of(transform) for part in leaf_steps(child)]
@@ -81,7 +81,7 @@ def random_monai_parts(step: Any) -> Iterator[Any]:
 
 
 def is_deterministic(step: Any) -> bool:
-    """Whether `step` is of a kind that is known, or vouched, to be deterministic."""
+    """Tell whether `step` is known to be deterministic, or its user has marked it so."""
     if isinstance(step, MarkedDeterministic):
         return True
     if is_random(step) or not type(step).__module__.startswith("torchio.") or is_patched_class(type(step)):
@@ -90,7 +90,7 @@ def is_deterministic(step: Any) -> bool:
 
 
 def is_optional(step: Any) -> bool:
-    """Whether some part of `step` runs only on some calls."""
+    """Tell whether some part of `step` runs only on some calls."""
     if isinstance(step, tio.OneOf) or getattr(step, "probability", 1) < 1:
         return True
     return isinstance(step, tio.Compose) and any(map(is_optional, step.transforms))
@@ -102,7 +102,7 @@ def name_of(step: Any) -> str:
 
 
 def faults_on_patches(transform: Any) -> Iterator[str]:
-    """What is wrong with any step that numbers the classes by those that it finds, as a patch may lack some."""
+    """Yield a message for each step that numbers only the classes that it finds. A patch may lack some classes."""
     if isinstance(transform, tio.Compose | tio.OneOf):
         for child in children_of(transform):
             yield from faults_on_patches(child)

@@ -1,7 +1,7 @@
-"""How TorchIO's subjects and images are put together inside.
+"""Build and take apart TorchIO's subjects and images.
 
-They are dicts whose items are mirrored as attributes. Their constructors check files and their transforms copy
-whole volumes, so the hot paths build them from here instead.
+Both are dicts whose items are also attributes. Their constructors check files, and TorchIO's transforms copy whole
+volumes. So the code that must be fast uses the functions here.
 """
 
 from __future__ import annotations
@@ -28,15 +28,15 @@ _IMAGE_FIELDS = ("data", "affine", "path", "stem", "type", "reader", "check_nans
 
 
 class ImageFacts(NamedTuple):
-    """All that decides what an image holds, its files' contents aside."""
+    """Everything that decides what an image holds, except the contents of its files."""
 
     keys: list[Any]
     path: str
     settings: tuple[Any, ...]
     contents: list[Any] | None
-    """The voxels and the affine, if it is loaded."""
+    """The voxels and the affine, if the image is loaded."""
     extras: list[tuple[Any, Any]]
-    """What its user has added."""
+    """The items and attributes that the user has added."""
 
 
 def torchio_version() -> str:
@@ -44,7 +44,7 @@ def torchio_version() -> str:
 
 
 def torchio_release() -> tuple[int, ...]:
-    """Its major and minor numbers."""
+    """Return the major and minor numbers of TorchIO's version."""
     return tuple(map(int, torchio_version().split(".")[:2]))
 
 
@@ -53,7 +53,7 @@ def new_subject(items: Mapping[str, Any]) -> tio.Subject:
 
 
 def lazy_image(path: Path | list[Path], *, is_label: bool, reader: Reader | None = None) -> tio.Image:
-    """An image whose files need not exist yet. Older TorchIO has no way to skip that check."""
+    """Make an image whose files need not exist yet. Older TorchIO has no option to skip that check."""
     image = (tio.LabelMap if is_label else tio.ScalarImage)(os.sep, reader=reader or read_image)
     image.path = path
     image.update(path=str(path), stem=tio.utils.get_stem(path))
@@ -75,7 +75,7 @@ def paths_of(image: tio.Image) -> list[Path]:
 
 
 def voxels(image: tio.Image) -> Any:
-    """A loaded image's data, with none of TorchIO's checks."""
+    """Return a loaded image's data, with none of TorchIO's checks."""
     return dict.__getitem__(image, "data")
 
 
@@ -84,12 +84,12 @@ def is_loaded(image: tio.Image) -> bool:
 
 
 def own_reader(image: tio.Image) -> Any:
-    """The reader that its user gave it, or None."""
+    """Return the reader that the user gave an image, or None."""
     return None if image.reader is read_image or isinstance(image.reader, Reader) else image.reader
 
 
 def added_to_files(image: tio.Image) -> Reader | None:
-    """The reader that `load_subjects` gave it, or None."""
+    """Return the reader that `load_subjects` gave an image, or None."""
     return image.reader if isinstance(image.reader, Reader) else None
 
 
@@ -98,7 +98,7 @@ def is_label(image: tio.Image) -> bool:
 
 
 def is_reserved(name: str) -> bool:
-    """Whether an item of this name would hide something that a subject needs."""
+    """Tell whether an item of this name would hide something that a subject needs."""
     return name in (HISTORY, tio.LOCATION) or callable(getattr(tio.Subject, name, None))
 
 
@@ -114,7 +114,7 @@ def facts_of(image: tio.Image) -> ImageFacts:
 
 
 def loads_as_usual(subject: tio.Subject) -> bool:
-    """Whether no class in `subject` has its own way to load."""
+    """Tell whether a subject and all its images load with TorchIO's own methods."""
     return type(subject).load is tio.Subject.load and all(
         type(image).load is tio.Image.load and type(image).read_and_check is tio.Image.read_and_check
         for image in images_of(subject).values()
@@ -122,13 +122,13 @@ def loads_as_usual(subject: tio.Subject) -> bool:
 
 
 def read_file(image: tio.Image, path: Path) -> tuple[Any, Any]:
-    """The voxels and the affine in one of an image's files."""
+    """Return the voxels and the affine in one of an image's files."""
     data, affine = image.read_and_check(path)
     return data, affine
 
 
 def load(subject: tio.Subject) -> None:
-    """`subject.load()`, leaving the voxels in the file's memory order. Reordering them costs a third more."""
+    """Load a subject, and leave its voxels in the file's memory order. Reordering them would cost a third more."""
     if loads_as_usual(subject):
         for image in images_of(subject).values():
             if not is_loaded(image) and isinstance(image.path, Path):
@@ -151,7 +151,7 @@ def make_contiguous(subject: tio.Subject) -> None:
 
 
 def assemble(kind: Any, items: Mapping[str, Any], attributes: Mapping[str, Any]) -> Any:
-    """A subject or an image of class `kind`, without its constructor."""
+    """Build a subject or an image of class `kind` without calling its constructor."""
     made = kind.__new__(kind)
     dict.update(made, items)
     vars(made).update({**items, **attributes} if issubclass(kind, tio.Subject) else attributes)
@@ -159,12 +159,12 @@ def assemble(kind: Any, items: Mapping[str, Any], attributes: Mapping[str, Any])
 
 
 def attributes_of(subject: tio.Subject) -> dict[str, Any]:
-    """The attributes that are not items, history included. A deleted image lingers among them: drop it."""
+    """Return the attributes that are not items, with the history. Deleted images linger there, and are left out."""
     return {k: v for k, v in vars(subject).items() if k not in subject and not isinstance(v, tio.Image)}
 
 
 def image_attributes(image: tio.Image) -> dict[str, Any]:
-    """An image's attributes but for its reader, which is code. `stock_image` is the way back."""
+    """Return an image's attributes without its reader, which is code. `stock_image` rebuilds the image."""
     return {name: value for name, value in vars(image).items() if name != "reader"}
 
 
@@ -173,18 +173,18 @@ def stock_image(kind: Any, items: Mapping[str, Any], attributes: Mapping[str, An
 
 
 def python_classes_in(subject: tio.Subject) -> list[Any]:
-    """TorchIO's own classes of subjects and images, and then those of `subject`."""
+    """Return TorchIO's own subject and image classes, followed by the classes that `subject` uses."""
     return [tio.Subject, *STOCK_IMAGES, type(subject), *map(type, images_of(subject).values())]
 
 
 def only_images(subject: tio.Subject, source: tio.Subject) -> tio.Subject:
-    """What TorchIO's own transforms have made of `source`: its images, and the history that they added."""
+    """Return only what TorchIO's transforms have made from `source`: the images and the added history."""
     history = subject.applied_transforms[len(source.applied_transforms) :]
     return assemble(tio.Subject, images_of(subject), {HISTORY: history})
 
 
 def shallow_copy(subject: tio.Subject) -> tio.Subject:
-    """A subject with images of its own, which share their voxels and all else."""
+    """Return a subject with new image objects. They share their voxels and other values with the old ones."""
     items = dict(subject.items())
     for name, image in images_of(subject).items():
         items[name] = assemble(type(image), {**image}, vars(image))
@@ -192,7 +192,7 @@ def shallow_copy(subject: tio.Subject) -> tio.Subject:
 
 
 def deep_copy(subject: tio.Subject, convert: Callable[[torch.Tensor], torch.Tensor] | None = None) -> tio.Subject:
-    """A copy that shares only its history's large arrays, and its voxels unless `convert` replaces them."""
+    """Copy a subject. The copy shares the large arrays in the history, and the voxels unless `convert` is given."""
     loaded = [voxels(image) for image in images_of(subject).values() if is_loaded(image)]
     kept = {id(array): array for array in shared_arrays(subject.applied_transforms)}
     kept |= {id(data): data if convert is None else convert(data) for data in loaded}
@@ -200,5 +200,5 @@ def deep_copy(subject: tio.Subject, convert: Callable[[torch.Tensor], torch.Tens
 
 
 def history_entry(transform: tio.Transform) -> tuple[str, dict[str, Any]]:
-    """What `transform` would add to a history if it ran."""
+    """Return the entry that `transform` would add to a history if it ran."""
     return transform.name, transform._get_reproducing_arguments()

@@ -1,1 +1,1 @@
-"""Preprocessed volumes on disk: keys, the format, the folder."""
+"""The cache of preprocessed volumes: its keys, its file format and its folder."""

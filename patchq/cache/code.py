@@ -1,4 +1,4 @@
-"""What a function, a class or an object is made of, and whose it is."""
+"""Look inside a function, a class or an object, and tell a user's code from a library's."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from patchq.cache.sources import content_of, stamps_of
 from patchq.isolation.object_graph import nested_code
 
 LIBRARIES = frozenset("builtins math operator _operator pathlib numpy scipy torch torchio nibabel SimpleITK".split())  # noqa: SIM905
-"""What they do is settled by the versions in every key."""
+"""The libraries whose code is not hashed, because every cache key holds their versions."""
 PLUMBING = ("logging", "threading", "_thread", "multiprocessing", "patchq")
 
 _CHANGES_A_COLLECTION = ("append", "extend", "add", "update", "setdefault")
@@ -39,14 +39,14 @@ def full_name(value: Any) -> str:
 
 
 def is_named_in_library(value: Any) -> bool:
-    """Whether it is a module, a class or a function of the `LIBRARIES`, for which its name can stand."""
+    """Tell whether a value is a module, class or function of the `LIBRARIES`, so that its name identifies it."""
     named = isinstance(value, types.ModuleType) or (callable(value) and hasattr(value, "__name__"))
     return named and root_of(full_name(value)) in LIBRARIES and "<" not in full_name(value)
 
 
 @functools.cache
 def kind_of_module(module: str) -> str:
-    """Python and the `LIBRARIES` are "known", any other package is "installed", and the rest is "user" code."""
+    """Return "known" for Python and the `LIBRARIES`, "installed" for other packages, and "user" for the rest."""
     if (root := root_of(module)) in (*LIBRARIES, *PLUMBING, *sys.builtin_module_names):
         return "known"
     if root in sys.modules:
@@ -59,7 +59,7 @@ def kind_of_module(module: str) -> str:
 
 
 def release_of(module: str) -> dict[str, Any]:
-    """What stands for the code of an installed module: its package's version, and its file's digest."""
+    """Return what identifies an installed module's code: its package's version and its file's digest."""
     if kind_of_module(module) != "installed":
         return {}
     package, own = (getattr(sys.modules.get(name), "__dict__", {}) for name in (root_of(module), module))
@@ -68,7 +68,7 @@ def release_of(module: str) -> dict[str, Any]:
 
 
 def class_members(kind: Any) -> dict[str, Any]:
-    """The methods and values that a user has given a class and its bases, or else the release that it is from."""
+    """Return the methods and values that a user gave a class and its bases. For a package, return its release."""
     if isinstance(kind, types.ModuleType):
         return release_of(kind.__name__)
     parts: dict[str, Any] = {}
@@ -84,7 +84,7 @@ def class_members(kind: Any) -> dict[str, Any]:
 
 
 def state_of(value: Any) -> dict[str, Any]:
-    """What pickling would save of an object: its attributes by name, and all else under names that have a space."""
+    """Return what pickling would save of an object. Parts that are not attributes get names with a space in them."""
     reduce = copyreg.dispatch_table.get(type(value))
     reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     if isinstance(reduced, str):
@@ -98,7 +98,7 @@ def state_of(value: Any) -> dict[str, Any]:
 
 
 def words_in(function: types.FunctionType) -> set[str]:
-    """The names and the strings in a function that is not Python's or a library's."""
+    """Return the names and the strings in a function, unless it belongs to Python or to a known library."""
     if kind_of_module(str(function.__globals__.get("__name__"))) == "known":
         return set()
     words = (word for code in nested_code(function.__code__) for word in (*code.co_names, *code.co_consts))
@@ -106,13 +106,13 @@ def words_in(function: types.FunctionType) -> set[str]:
 
 
 def names_in(code: types.CodeType) -> Iterator[tuple[str, str]]:
-    """Each instruction that has a name, with that name."""
+    """Return the operation and the name of each instruction that uses a name."""
     instructions = itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code)))
     return ((one.opname, one.argval) for one in instructions if one.opcode in dis.hasname)
 
 
 def globals_of(function: types.FunctionType) -> tuple[dict[str, Any], list[str]]:
-    """The globals that a user's function reads, also through the user's modules, and what it uses beyond them."""
+    """Return the globals that a user's function reads, also in the user's modules, and notes on what cannot be seen."""
     if kind_of_module(str(function.__globals__.get("__name__"))) != "user":
         return {}, []
     used = list(names_in(function.__code__))

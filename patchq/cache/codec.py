@@ -1,4 +1,4 @@
-"""Subjects to JSON and raw bytes and back, exactly, and without pickle."""
+"""Convert subjects to JSON and raw bytes and back, exactly and without pickle."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, to
 
 
 class Codec:
-    """Writes anything but a JSON scalar as `[tag, ...]`.
+    """Encodes and decodes a subject. Any value that is not a JSON scalar is written as `[tag, ...]`.
 
-    Code is never stored. A class is named, and must be TorchIO's or one of `source`'s. A function is given by
-    its digest, and must be among what `objects` gives.
+    Code is never stored. A class is stored by name, and must belong to TorchIO or to `source`. A function is stored as
+    its digest, and must be among those that `objects` returns.
     """
 
     def __init__(self, source: Subject, objects: Callable[[], Mapping[str, Any]], blobs: list[Bytes]) -> None:
@@ -89,7 +89,7 @@ class Codec:
         raise NotCacheable(f"it holds a {kind.__qualname__}, which cannot be stored without pickle")
 
     def decode(self, value: Any, mapped: bool = False) -> Any:
-        """Images' voxels stay in the blobs. Everything else is copied out."""
+        """Decode a value. Images' voxels stay in the blobs, and everything else is copied out."""
         if not isinstance(value, list):
             return value
         tag, *parts = value

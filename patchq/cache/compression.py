@@ -1,4 +1,4 @@
-"""An image as compressed blocks, of which only those that a box needs are unpacked."""
+"""Store an image as compressed blocks, and unpack only the blocks that a box needs."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ _KEPT = 1024  # Unpacked blocks of one image, for the other patches of a visit.
 
 
 class Packed(NamedTuple):
-    """One image's blocks: each has the shape `block`, cut short at its far faces, in C order of channel and place."""
+    """One image's blocks, in C order of channel and position. Each has the shape `block`, or less at the far edges."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     block: Triple
     values: Array
-    """Its distinct values, if the blocks hold codes into them, or else none."""
+    """The image's distinct values, if the blocks hold indices into them. Otherwise it is empty."""
     rows: Array
-    """A `ROW` for each block. Its `base` is added to its codes."""
+    """A `ROW` for each block. The row's `base` is added to the block's indices."""
     data: Bytes
 
     @property
@@ -39,7 +39,7 @@ class Packed(NamedTuple):
 
     @property
     def counts(self) -> list[int]:
-        """How many blocks lie along each axis."""
+        """The number of blocks along each axis."""
         return [-(-n // edge) for n, edge in zip(self.shape[1:], self.block, strict=True)]
 
     @property
@@ -47,7 +47,7 @@ class Packed(NamedTuple):
         return np.dtype(np.uint16) if len(self.values) else bits_dtype(self.dtype)
 
     def blocks_in(self, start: Triple, size: Sequence[int]) -> Iterator[tuple[int, tuple[int, ...], Any, Any]]:
-        """Each block that a box meets: its number, its shape, and their common part in the block and in the box."""
+        """Yield each block that a box overlaps: its number, its shape, and the overlap in the block and in the box."""
         axes: list[list[Any]] = []
         for first, length, whole, edge in zip(start, size, self.shape[1:], self.block, strict=True):
             axes.append([])
@@ -85,7 +85,7 @@ def pack(image: torch.Tensor) -> Packed:
 
 
 def _block_for(array: Array) -> Triple:
-    """Long rows are copied fastest, and a sampler reads one plane of a label. A thin image gets wider blocks."""
+    """Choose the block shape. Long rows copy fastest, a sampler reads one label plane, and thin images need more."""
     block, shape = [16, 64 if array.itemsize == 1 else 32, 64], array.shape[1:]
     while math.prod(map(min, block, shape)) < min(_BLOCK // 2, math.prod(shape)):
         block = [2 * edge for edge in block]
@@ -93,11 +93,14 @@ def _block_for(array: Array) -> Triple:
 
 
 def _coding_of(array: Array, dtype: torch.dtype) -> tuple[Array, Callable[[Array], Array]]:
-    """A scan keeps its few distinct values when it is normalised. Their ranks compress far better than they do."""
+    """Return an image's few distinct values, and a function that gives each voxel's rank among them.
+
+    A scan keeps its few distinct values when it is normalised. The ranks compress far better than the values do.
+    """
     bits = np.empty(0, np.uint8)
     if array.itemsize in (2, 4, 8):
         flat = array.view(f"u{array.itemsize}").ravel()
-        for part in (flat[:: max(1, len(flat) // (4 * _MOST_CODES))], flat):  # A sample settles most that have many.
+        for part in (flat[:: max(1, len(flat) // (4 * _MOST_CODES))], flat):  # A sample rules out most images.
             if len(bits := np.unique(part)) > _MOST_CODES:
                 bits = bits[:0]
                 break
@@ -108,7 +111,7 @@ def _coding_of(array: Array, dtype: torch.dtype) -> tuple[Array, Callable[[Array
 
 
 class PackedVoxels:
-    """The `Voxels` of packed blocks. From the first block that is damaged, those that `repair` gives stand in."""
+    """The `Voxels` of a compressed image. After it meets a damaged block, it reads the voxels that `repair` returns."""
 
     def __init__(self, packed: Packed, repair: Callable[[], Voxels] | None = None) -> None:
         self.packed, self.shape, self.dtype, self._repair = packed, packed.shape, packed.dtype, repair

@@ -36,17 +36,17 @@ class Container(NamedTuple):
 
     value: Any
     blobs: list[Bytes]
-    """Views of a private mapping: writing to them never reaches the file."""
+    """The arrays. They are views of a private mapping, so writing to them never changes the file."""
     address: int
-    """Where the file's first byte is mapped."""
+    """The address of the file's first byte in memory."""
     identity: Identity
     version: int
     written: int
-    """A time at which it had been written, in nanoseconds. It is at most 2 seconds late, even for a copy."""
+    """When the file was written, in nanoseconds. It is at most 2 seconds late, even for a copied file."""
 
 
 def identity_of(path: Path) -> Identity | None:
-    """Return what tells this file from any that replaces it, or None if there is no such file."""
+    """Return values that differ for any file that replaces this one, or None if there is no such file."""
     try:
         return _identity(os.stat(path))
     except OSError:
@@ -56,10 +56,10 @@ def identity_of(path: Path) -> Identity | None:
 def write(
     path: Path, value: Any, blobs: list[Bytes], checked_in_use: Collection[int] = (), unusable: Identity | None = None
 ) -> None:
-    """Publish the file whole or not at all. The blobs whose numbers are `checked_in_use` get no checksum here.
+    """Write a file completely or not at all. The blobs whose numbers are in `checked_in_use` get no checksum here.
 
-    A file that is there already stays, unless it is the `unusable` one. On NFS, replacing a file that another node has
-    mapped ends that node's job with SIGBUS.
+    An existing file is kept, unless it is the `unusable` one. On NFS, replacing a file that another node has mapped
+    ends that node's job with SIGBUS.
     """
     table: list[dict[str, Any]] = []
     end = 0
@@ -81,7 +81,7 @@ def write(
             file.write(bytes(base + end - file.tell()))
             file.flush()
             os.fsync(file.fileno())
-        with contextlib.suppress(OSError):  # On some mounts only a file's owner may, and one user owns all files.
+        with contextlib.suppress(OSError):  # On some mounts only a file's owner may set its time.
             os.utime(part, (stamp, stamp))
         try:
             os.link(part, path)  # Unlike a rename, this fails if the file exists.
@@ -94,7 +94,7 @@ def write(
 
 
 def read(path: Path, *, verify: bool = True) -> Container | None:
-    """Map the file, keeping no descriptor open. None if it is absent, short or broken."""
+    """Map a file without keeping a descriptor open. Return None if the file is absent, short or broken."""
     try:
         identity = _identity(stat := os.stat(path))
         whole = torch.from_file(str(path), shared=False, size=identity[1], dtype=torch.uint8).numpy()

@@ -1,4 +1,4 @@
-"""Digests that change whenever a transform's or a subject's meaning may have."""
+"""Digests that change whenever a transform or a subject may give another result."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _READS_FILES = re.compile(
 
 
 class NotCacheable(Exception):
-    """Something may change its behaviour without changing its digest."""
+    """A step or a subject may change its behaviour without changing its digest, so it cannot be cached."""
 
 
 class IsRandom(NotCacheable):
@@ -49,31 +49,31 @@ class IsRandom(NotCacheable):
 
 @dataclass
 class Encountered:
-    """What a fingerprint has met on its way."""
+    """The things that a fingerprint has met while it read its values."""
 
     objects: dict[int, Any] = field(default_factory=dict)
     """The functions and images, which a history may mention."""
     words: set[str] = field(default_factory=set)
     """The names and strings in users' code."""
     opaque: list[str] = field(default_factory=list)
-    """Each part that is not in the digest."""
+    """A description of each part that is not in the digest."""
     folders: list[Path] = field(default_factory=list)
-    """The folders that it names. The digest has only the files directly inside them."""
+    """The folders that the values name. The digest covers only the files directly inside them."""
     has_marked_step: bool = False
     blind: bool = False
-    """Whether a `legacy` digest has left out something that today's would hold."""
+    """Whether a digest of format version 1 has left out something that today's digest would hold."""
     hashed: int = 0
 
 
 class Fingerprint:
-    """Feeds values into one digest.
+    """Adds values to one digest.
 
-    A `strict` one raises `NotCacheable` at what it cannot see through. A lenient one is for code that its author
-    has marked as deterministic, and lists that as opaque.
+    A `strict` fingerprint raises `NotCacheable` at any value whose behaviour it cannot see. The other kind is for code
+    that its user has marked as deterministic, and only lists such values in `seen.opaque`.
     """
 
     def __init__(self, *values: Any, strict: bool = True, notes: Path | None = None) -> None:
-        """`notes` is the folder that remembers files' contents."""
+        """Add the `values`. `notes` is the folder where the digests of files are remembered."""
         self.seen = Encountered()
         self._strict, self._notes, self._in_reader = strict, notes, False
         self._hash = hashlib.sha256()
@@ -133,7 +133,7 @@ class Fingerprint:
             self.add(part)
 
     def _add_text(self, text: str | PurePath) -> None:
-        """Transforms take names of files, such as a Resample's target."""
+        """Add a string or a path, and any file that it names, such as the target of a `Resample`."""
         is_file = os.path.isfile(text)
         is_folder = not is_file and isinstance(text, PurePath) and os.path.isdir(text)
         self._note(type(text).__name__, str(text), (is_file or is_folder) and self._strict and self._file(Path(text)))
@@ -146,7 +146,7 @@ class Fingerprint:
             self.seen.opaque.append(f"the folder {text}")
 
     def _add_named_files(self) -> None:
-        """A log would change the key at every call, and nothing tells it from a file that is read."""
+        """Add the files that the code names, unless it may write them. A log would change the key at every call."""
         words = self.seen.words
         writes = any(re.fullmatch(r"write.*|save.*|dump|to_csv|touch", word) for word in words)
         writes |= "open" in words and not words.isdisjoint(("a", "ab", "w", "wb"))
@@ -214,14 +214,14 @@ class Fingerprint:
         if self._strict and (part := value.random_part()):
             raise IsRandom(f"{part} is random, and the cache would repeat one draw in every epoch")
         parameters, seen = value.parameters(), self.seen
-        self._note("vouched", value.version, self._digest_in(parameters))
+        self._note("vouched", value.version, self._digest_in(parameters))  # Stored keys hold this word.
         seen.has_marked_step = True
         seen.words |= parameters.words
         seen.opaque += parameters.opaque
         seen.objects |= type(self)(value.transform, strict=False).seen.objects
 
     def _is_first_visit(self, value: Any) -> bool:
-        """An object may reach the whole program, through a trainer. So each part is taken once."""
+        """Tell whether a value is new. An object may refer to the whole program, so each part is added only once."""
         if len(self._open) > _DEEPEST:
             self.seen.opaque.append(f"what lies over {_DEEPEST} references deep")
             return False

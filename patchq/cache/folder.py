@@ -23,14 +23,14 @@ _USE_NOTED_EVERY = 3600  # Seconds.
 
 @dataclass(eq=False)
 class CacheEntry:
-    """One subject after the head, mapped from its file."""
+    """One subject after the cached steps, mapped from its file."""
 
     key: str
     path: Path
     file: Container
     volume: Volume
     used: float
-    """The latest time of use that the folder knows of."""
+    """The latest time of use that is recorded in the folder."""
     indexes: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -42,11 +42,11 @@ class Cache:
     """Opens, locks and stores the entries of one folder, and keeps the latest ones mapped."""
 
     def __init__(self, folder: Path, compression: bool | None = False) -> None:
-        """With a `compression` of None it uses entries of both kinds, and writes plain ones."""
+        """Use a folder. If `compression` is None, both kinds of entries are read, and plain ones are written."""
         self.folder, self.compression = folder, compression
         self.writable = True
         self.damaged: set[Identity] = set()
-        """The entries that have a damaged block, and could not be replaced while they were mapped."""
+        """The entries that have a damaged block, and that could not be replaced because they were mapped."""
         self._mapped: OrderedDict[str, CacheEntry] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,14 +56,17 @@ class Cache:
         return self.folder / f"{name}.patchq"
 
     def keys(self, key: str) -> list[str]:
-        """Those that a subject's entry may have here. The first is for a new one."""
+        """Return the names that an entry with this key may have. A new entry gets the first."""
         if self.compression is False:
             return [key]
         compressed = hashlib.sha256(f"{key} compressed".encode()).hexdigest()[:40]
         return [compressed] if self.compression else [key, compressed]
 
     def open(self, key: str, decode: Callable[[Container], Volume], private: bool) -> CacheEntry | None:
-        """A `private` entry has its own copy-on-write mapping, for code that may change voxels in place."""
+        """Open an entry.
+
+        A `private` one gets its own copy-on-write mapping, for code that may change voxels in place.
+        """
         known = None if private else self._mapped.pop(key, None)
         if known and container.identity_of(known.path) == known.file.identity not in self.damaged:
             return self._mapped.setdefault(key, _note_use(known))
@@ -78,7 +81,7 @@ class Cache:
 
     @contextlib.contextmanager
     def locked(self, key: str, metrics: Metrics) -> Iterator[None]:
-        """Keep other processes from building the same entry meanwhile, as far as that is possible."""
+        """Keep other processes from building the same entry during this block, if the file system has locks."""
         if self.writable:
             with self._warning_if_it_fails(metrics):
                 self.folder.mkdir(parents=True, exist_ok=True)
@@ -99,7 +102,7 @@ class Cache:
         unusable: Identity | None,
         checked_in_use: Collection[int] = (),
     ) -> None:
-        """Write a file. `unusable` is the `identity_of` that name from before it was found to be missing or broken."""
+        """Write a file. `unusable` is the identity that the file had before it was found to be missing or broken."""
         if not self.writable:
             return
         # The file is not found if the cache is cleared at this moment, which is no reason to stop writing.
@@ -125,7 +128,10 @@ class Cache:
 
 
 def _note_use(entry: CacheEntry) -> CacheEntry:
-    """Note the time in a file of its own. The entry's own time tells whether it was edited, and access times lie."""
+    """Record an entry's use in a separate file.
+
+    The entry's own time must show edits, and access times are unreliable.
+    """
     if (now := time.time()) - entry.used > _USE_NOTED_EVERY:
         entry.used, mark = now, Path(f"{entry.path}.used")
         with contextlib.suppress(OSError):

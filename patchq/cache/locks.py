@@ -1,6 +1,7 @@
-"""Locks that only save work: every write is safe without one, so nobody waits for one without end.
+"""Locks that only save work. Every write is safe without a lock, so no process waits for one for ever.
 
-They call `flock` themselves. Where it is missing, a locking library waits, or leaves a marker that outlives its holder.
+They call `flock` directly. Where `flock` does not work, a locking library would wait, or leave a marker file that stays
+after its holder has died.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ from pathlib import Path
 from patchq import system
 
 PATIENCE = 30.0
-"""Seconds."""
+"""The seconds that a process waits for a lock."""
 
 
 @contextlib.contextmanager
 def holding(entry: Path, patience: float) -> Iterator[bool]:
-    """Hold an entry's lock, if there can be one. Gives False if another process had it all that time."""
+    """Hold an entry's lock, if that is possible. Yield False if another process kept the lock for all the wait."""
     lock, deadline = Path(f"{entry}.lock"), time.monotonic() + patience
     was_left = lock.exists()
     descriptor, is_taken = None, False
@@ -32,7 +33,7 @@ def holding(entry: Path, patience: float) -> Iterator[bool]:
         yield not is_taken
         return
     try:
-        for part in entry.parent.glob(f"{glob.escape(entry.name)}*.part") if was_left else ():  # A killed holder's.
+        for part in entry.parent.glob(f"{glob.escape(entry.name)}*.part") if was_left else ():  # Of a killed holder.
             with contextlib.suppress(OSError):
                 part.unlink()
         yield True
@@ -41,7 +42,7 @@ def holding(entry: Path, patience: float) -> Iterator[bool]:
 
 
 def _locked(lock: Path) -> int | None:
-    """A descriptor that holds the lock. None if another does, or has just removed the file."""
+    """Return a descriptor that holds the lock, or None if another process holds it or has just removed the file."""
     with contextlib.ExitStack() as unless_held:
         descriptor = system.open_lock(lock)
         unless_held.callback(os.close, descriptor)

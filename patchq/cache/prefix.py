@@ -28,7 +28,7 @@ _ASKS_FOR_THE_FOLDER = frozenset(
 
 
 def versions(own: int) -> list[str]:
-    """Any of these may change a voxel's last bit, and the cache must never change a patch."""
+    """Return the versions in every key. Any of these libraries may change a voxel's last bit in a new release."""
     installed = [torchio_version(), *(library.__version__ for library in (torch, numpy, scipy, SimpleITK, nibabel))]
     return [str(own), *(version.partition("+")[0] for version in installed)]
 
@@ -38,27 +38,27 @@ class Key(NamedTuple):
 
     name: str
     not_before: int = 0
-    """Earlier releases did not look into subfolders. An entry of theirs is stale if it is older than this time."""
+    """An entry that was written before this time is stale. It is for the earlier releases, which ignored subfolders."""
 
 
 @dataclass(frozen=True, eq=False)
 class CachedPrefix:
-    """A transform's steps up to the first that cannot be cached."""
+    """The first steps of a transform, up to the first step that cannot be cached."""
 
     steps: list[Any]
     fingerprints: list[Fingerprint]
-    """One for each step."""
+    """The fingerprint of each step."""
     ending: str = ""
-    """Which transform ended the head, and why."""
+    """A message that says which step ended the prefix, and why."""
     could_be_marked: bool = False
-    """Whether `cacheable` could make it longer."""
+    """Whether `cacheable` could make the prefix longer."""
     warning: str = ""
-    """Set if it ends before a step that is random in spite of `cacheable`."""
+    """A warning, if the prefix ends at a step that is random although it is wrapped in `cacheable`."""
     _named_trees: dict[Path, Tree | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, steps: list[Any], changing: Collection[int] = ()) -> CachedPrefix:
-        """It also ends before any step whose `id` is among the `changing`."""
+        """Return the prefix of these steps. It also ends before any step whose `id` is in `changing`."""
         fingerprints: list[Fingerprint] = []
         for length, step in enumerate(steps):
             if is_random(step) or id(step) in changing:
@@ -88,7 +88,7 @@ class CachedPrefix:
 
     @functools.cached_property
     def sees_attributes(self) -> bool:
-        """TorchIO's own transforms touch only images, so a subject's other items can stay out of the cache."""
+        """Whether a step may read a subject's other items. TorchIO's own transforms read only the images."""
         return any(one.seen.has_marked_step for one in self.fingerprints)
 
     @functools.cached_property
@@ -103,7 +103,7 @@ class CachedPrefix:
         fingerprint = self.with_subject(Fingerprint(self.digest.encode(), notes=notes), subject)
         images, met = images_of(subject).values(), [one.seen for one in (*self.fingerprints, fingerprint)]
         warnings += [warning for seen in met for warning in seen.opaque]
-        is_users = self.sees_attributes or any(map(own_reader, images))  # Their code may go by where a file is.
+        is_users = self.sees_attributes or any(map(own_reader, images))  # Their code may use a file's path.
         if not all(map(_is_its_content, images)) or (is_users and any(s.words & _ASKS_FOR_THE_FOLDER for s in met)):
             fingerprint.add(ascii([list(map(os.path.abspath, paths_of(image))) for image in images]).encode())
         elif is_users:
@@ -157,18 +157,21 @@ class CachedPrefix:
 
 
 class PrefixWatch:
-    """Keeps one transform's head up to date, and ends it before a step whose key would fill the disk."""
+    """Keeps one transform's prefix up to date.
+
+    It stops caching a step that keeps changing, which would fill the disk.
+    """
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self._epoch: int | None = None
         self._prefix = CachedPrefix([], [])
         self._changed: set[int] = set()
-        """The steps that have changed since an epoch last found them as they were."""
+        """The steps that have changed since the last epoch that found them unchanged."""
         self._changing: dict[int, Any] = {}
 
     def prefix(self, transform: Any, epoch: int, *, again: bool) -> CachedPrefix:
-        """It is fingerprinted once an epoch, and whenever `again`."""
+        """Return the prefix. It is worked out once an epoch, and whenever `again` is set."""
         if again or epoch != self._epoch:
             before = {
                 id(step): one.digest() for step, one in zip(self._prefix.steps, self._prefix.fingerprints, strict=True)
@@ -191,7 +194,7 @@ def last_change(trees: list[Tree]) -> int:
 
 
 def _is_its_content(image: Image) -> bool:
-    """Whether the files that are hashed hold its voxels. To TorchIO's own reader, a folder is a DICOM series."""
+    """Tell whether the hashed files hold all of an image's voxels. TorchIO's reader takes a folder as DICOM."""
     return all(has_known_members(path) or (own_reader(image) is None and path.is_dir()) for path in paths_of(image))
 
 

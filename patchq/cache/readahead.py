@@ -17,7 +17,7 @@ _REQUEST = 1 << 17  # Linux cuts a request down to the device's read-ahead size,
 
 
 def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> None:
-    """Page faults would fetch one block at a time, and whole neighbourhoods of it."""
+    """Ask the disk for the patches' voxels. Page faults would fetch them one by one, with much else around them."""
     if not system.CAN_PREFETCH_FILES:
         return
     with contextlib.suppress(OSError), open(entry.path, "rb", buffering=0) as file:
@@ -36,7 +36,7 @@ def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Non
 
 
 def _runs(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Iterator[tuple[range, int]]:
-    """For each box and channel: where its rows start in each plane, and how many bytes they span."""
+    """For each box and channel, yield where its rows start in each plane, and how many bytes they span."""
     for voxels in entry.volume.voxels.values():
         if isinstance(voxels, PackedVoxels):
             yield from _blocks(voxels, entry.file.address, starts, size)
@@ -53,7 +53,10 @@ def _runs(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Iterator
 
 
 def _blocks(voxels: PackedVoxels, address: int, starts: Sequence[Triple], size: Triple) -> Iterator[tuple[range, int]]:
-    """The same for compressed blocks, of which those along the last axis lie end to end."""
+    """Yield the same ranges for compressed blocks.
+
+    Neighbours along the last axis lie next to each other in the file.
+    """
     packed, base = voxels.packed, voxels.packed.data.ctypes.data - address
     needed = np.zeros((packed.shape[0], *packed.counts), bool)
     for start in starts:

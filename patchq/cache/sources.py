@@ -1,4 +1,4 @@
-"""Know an image by what its files hold, and read them for that only once."""
+"""Identify an image by the contents of its files, and hash each file only once."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ Stamps = tuple[tuple[str, int, int, int, int], ...]
 """Each file's path, inode, size, modification time and change time."""
 
 MOST_HASHED = 1 << 28
-"""Bytes of the files that a transform names. It may name a whole dataset, so the rest go by their stamps."""
+"""The most bytes that are hashed of the files that a transform names. Further files are known by their stamps."""
 MOST_IN_A_NAMED_FOLDER = 10_000
 
 _NOTE = re.compile(re.escape(MAGIC) + rb"([0-9a-f]{32})")
 
 
 class Tree(NamedTuple):
-    """What the `members` of a folder leave out: the names of its files, and all that lies in its subfolders."""
+    """The part of a folder that `members` leaves out: the names of its files, and everything in its subfolders."""
 
     digest: bytes
     changed: int
@@ -59,7 +59,7 @@ def _stamp(file: Path, stat: os.stat_result) -> tuple[str, int, int, int, int]:
 
 
 def content_of(stamps: Stamps, folder: Path | None) -> str:
-    """A digest of these files. This process remembers it, and a note in a cache's `folder` tells it to others."""
+    """Return a digest of these files. This process remembers it, and a note in the cache `folder` tells others."""
     # A file that was changed within the present tick of its clock may change again and keep its times.
     now = time.time_ns()
     is_fresh = any(abs(now - changed) < (2e7 if changed % 10**9 else 2e9) for *_, changed in stamps)

@@ -19,17 +19,17 @@ _BROKEN: dict[str, Any] = {"transform": "Unfinished or broken", "sources": ["?"]
 
 
 class EntryFiles(NamedTuple):
-    """One subject's files."""
+    """The files of one subject in the cache."""
 
     key: str
     size: int
-    """In bytes, with its indexes."""
+    """The size in bytes, with the sampler indexes."""
     used: float
     source: str
 
 
 def survey(folder: Path) -> dict[str, list[EntryFiles]]:
-    """The entries of each transform, with the most recently used transform last."""
+    """Return the entries of each transform, with the most recently used transform last."""
     groups: dict[str, list[EntryFiles]] = defaultdict(list)
     for key, paths in _own_files(folder).items():
         stats = _stats([path for path in paths if path.suffix != ".source"])
@@ -43,7 +43,10 @@ def survey(folder: Path) -> dict[str, list[EntryFiles]]:
 
 
 def remove(folder: Path, unused_since: float = math.inf, *, dry_run: bool = False) -> tuple[int, int]:
-    """Remove the entries last used before that time, but none that is being built. Returns how many, and the bytes."""
+    """Remove the entries that were last used before a time, unless they are being built.
+
+    Return their number and size.
+    """
     entries = freed = 0
     for key, paths in _own_files(folder).items():
         entry = Cache(folder).path(key)
@@ -80,7 +83,7 @@ def _last_use(stats: dict[Path, os.stat_result]) -> float:
 
 
 def _own_files(folder: Path) -> dict[str, list[Path]]:
-    """The files in `folder` that patchq wrote, by their entry's key."""
+    """Return the files in `folder` that patchq wrote, by their entry's key."""
     found: dict[str, list[Path]] = {}
     for path in sorted(folder.iterdir()):
         if (match := _OWN_FILE.fullmatch(path.name)) and path.is_file() and not path.is_symlink():

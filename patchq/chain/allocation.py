@@ -1,4 +1,4 @@
-"""The memory that a batch is made in: this process's own, pinned, or a shared block."""
+"""Allocate the memory of a batch: private memory, pinned memory or shared blocks."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from patchq.voxels import Array, Layout, bits_dtype, bits_of, from_bits
 
 _ALIGNMENT = 64  # As torch's own tensors have.
 _WORTH_REUSING = 1 << 20  # Bytes in a batch.
-_MOST_AWAITED = 2  # Batches that the caller holds and that are expected back. An older one is its to keep.
+_MOST_AWAITED = 2  # Batches that are expected back from the caller. An older batch is never reused.
 
 
 class BatchTensor(NamedTuple):
-    """One of a batch's tensors, and the same memory as the array that its voxels are read into."""
+    """One tensor of a batch, and an array over the same memory that voxels are copied into."""
 
     tensor: torch.Tensor
     bits: Array
 
 
 Allocate = Callable[[Sequence[Layout]], list[BatchTensor]]
-"""Gives the tensors of one batch, all at once."""
+"""A function that allocates all the tensors of one batch in one call."""
 
 
 def in_bytes(allocate_bytes: Callable[[Sequence[int]], list[Array]]) -> Allocate:
-    """Lay the tensors out in the byte arrays that `allocate_bytes` gives for their sizes."""
+    """Return an `Allocate` that puts the tensors in the byte arrays from `allocate_bytes`."""
 
     def allocate(layouts: Sequence[Layout]) -> list[BatchTensor]:
         parts = allocate_bytes([math.prod(shape) * dtype.itemsize for shape, dtype in layouts])
@@ -44,7 +44,7 @@ def in_bytes(allocate_bytes: Callable[[Sequence[int]], list[Array]]) -> Allocate
 
 
 def private_bytes(sizes: Sequence[int]) -> list[Array]:
-    """NumPy asks for huge pages and torch does not. A new batch takes longer to fault in by small ones than to copy."""
+    """Allocate with NumPy, which asks for huge pages. With torch's small pages, page faults cost more than the copy."""
     parts = [np.empty(size + _ALIGNMENT, np.uint8) for size in sizes]
     return [part[-part.__array_interface__["data"][0] % _ALIGNMENT :] for part in parts]
 
@@ -63,9 +63,9 @@ class _Loan(NamedTuple):
 
 
 class ReusedBytes:
-    """Gives `private_bytes`, and fills a batch's again once every view of them has been dropped.
+    """Allocates private memory, and reuses a batch's memory once every view of it has been dropped.
 
-    Freed memory may go back to the system, which then clears it for the next batch. That costs a fifth of the rate.
+    Freed memory may go back to the system, which then clears it for the next batch. That costs a fifth of the speed.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The third stage: patches become what the caller gets, with each voxel copied straight to its final place."""
+"""The third stage of the chain: put patches into batches, copying each voxel straight to its final place."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WORTH_A_THREAD = 1 << 18  # Voxels.
 
 
 class _Copy(NamedTuple):
-    """One image of one patch, and where it goes."""
+    """One image of one patch, and the array to copy it into."""
 
     source: Voxels
     corner: Triple
@@ -75,7 +75,7 @@ class Batcher:
 
 
 def collate(subjects: Sequence[Subject]) -> dict[str, Any]:
-    """Stack subjects that are made already, as `Batcher.stack` does patches."""
+    """Stack finished subjects into a batch, as `Batcher.stack` does with patches."""
     patches = [Patch(row, *volume_of(subject)) for row, subject in enumerate(subjects)]
     return Batcher().stack(patches, in_bytes(private_bytes))
 
@@ -86,9 +86,9 @@ def _run(copies: list[_Copy]) -> None:
 
 
 def _stacked_layouts(patches: Sequence[Patch]) -> dict[str, Layout]:
-    """Each image's shape and dtype in the batch."""
+    """Return each image's shape and dtype in the batch."""
     first = patches[0].metadata.images
-    kinds = {patch.metadata: patch for patch in patches}  # The crops of one volume have one.
+    kinds = {patch.metadata: patch for patch in patches}  # The crops of one volume share their metadata.
     for metadata, patch in kinds.items():
         if metadata.images.keys() != first.keys():
             names = first.keys() ^ metadata.images.keys()

@@ -1,4 +1,4 @@
-"""The second stage: patches come in the plan's order, and leave in the schedule's mixed one."""
+"""The second stage of the chain: patches enter in the plan's order, and leave in the schedule's shuffled order."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from patchq.records import Patch
 
 
 class ShuffleBuffer:
-    """Takes no more patches than the next to leave needs, so that it never waits to be full."""
+    """Holds patches until their turn. It takes only as many as the next patch needs, so it never waits to be full."""
 
     def __init__(self, patches: Iterator[Patch], remainder: Remainder, release: Callable[[], None]) -> None:
         self._patches, self._arrivals, self._departures = patches, remainder.arrivals, remainder.departures
         self._held: dict[int, Patch] = {}
         self._release = release
-        """Called for each patch that leaves."""
+        """The function to call for each patch that leaves."""
 
     def __len__(self) -> int:
         return len(self._held)

@@ -29,7 +29,7 @@ class Batching(NamedTuple):
     stacked: bool = False
     """Whether a batch is in TorchIO's layout. Otherwise it is a list of subjects."""
     pinned_for: torch.device | None = None
-    """The device that the caller will pin it for, so that it may as well be made in pinned memory."""
+    """The device that the caller will pin the batch for. The batch can then be made in pinned memory at once."""
 
 
 @dataclass(frozen=True)
@@ -44,48 +44,48 @@ class Request:
 
     @property
     def length(self) -> int:
-        """In patches."""
+        """The number of patches that the request asks for."""
         length = max(0, self.schedule.length - self.start.delivered)
         if self.batching.drop_last:
             length -= length % self.batching.size
         return length
 
     def after(self, batch: Batch) -> Request:
-        """What is left of the request once `batch` has been made."""
+        """Return the part of the request that remains after `batch`."""
         skipped = self.skipped if batch.metrics is None else self.skipped.union(batch.metrics.skipped)
         return Request(self.schedule, batch.position, self.batching, skipped)
 
 
 class Batch(NamedTuple):
-    """What the chain yields: the caller's batch, and all that travels with it."""
+    """The caller's batch, and the information that travels with it."""
 
     content: Any
     position: Position
-    """Where the stream stands once this is delivered."""
+    """The position of the stream after this batch is delivered."""
     subjects: tuple[int, ...]
-    """The dataset indices that its patches come from."""
+    """The dataset indices of the batch's patches."""
     metrics: Metrics | None
-    """What has been done since the batch before, if anything has."""
+    """The work that was done since the previous batch, or None if there was none."""
     buffered: int
-    """Patches in the shuffle buffer."""
+    """The number of patches in the shuffle buffer."""
     ready: int
-    """Those, and the patches that are made and waiting to enter it."""
+    """The number of patches that are in the buffer, or are made and waiting to enter it."""
     error: Exception | None = None
-    """Why there is no content. It ends the stream."""
+    """The error that kept the batch from being made. It ends the stream."""
 
     def converted(self, convert: Callable[[Any], Any]) -> Batch:
         return self if self.error is not None else self._replace(content=convert(self.content))
 
 
 class Chain:
-    """Runs the stages in this process: the trainer's, or with workers the one that makes their batches."""
+    """Runs the stages in one process: the trainer, or the batch process if there are workers."""
 
     def __init__(self, feed: Feed, batcher: Batcher, budget: Budget, *, skips: bool) -> None:
         self._feed, self._batcher, self._budget, self._skips = feed, batcher, budget, skips
 
     def batches(self, request: Request, allocate: Allocate) -> Iterator[Batch]:
-        """Turn to `request` now. Only the latest iterator may be used."""
-        # A stand-in takes over from the first patch that fails, which may be one whose place has been delivered.
+        """Start on `request` now, and return its batches. Only the latest iterator may be used."""
+        # A replacement starts at the first patch that fails, and that patch's place may have been delivered.
         remainder, metrics = request.schedule.after(request.start.delivered, whole_visits=self._skips), Metrics()
         self._feed.start(remainder.visits)
         skipper = Skipper(request.schedule, request.skipped) if self._skips else None
@@ -112,7 +112,7 @@ class Chain:
 def _patches(
     feed: Feed, skipper: Skipper | None, budget: Budget, request: Request, metrics: Metrics
 ) -> Iterator[Patch]:
-    """The feed's patches, with stand-ins for visits that fail. The first shows whether the buffer fits."""
+    """Yield the feed's patches, and replace visits that fail. The first patch shows whether the buffer fits."""
     while True:
         try:
             patch = feed.take(metrics)

@@ -40,7 +40,7 @@ def on_a_thread(convert: Callable[[Any], Any], batches: Iterator[Batch]) -> Iter
 
 
 def pinning_device(device: torch.device | None) -> torch.device:
-    """The CUDA device to pin memory under, so that no rank starts a context on another rank's GPU."""
+    """Return the CUDA device to pin memory under, so that no rank starts a context on another rank's GPU."""
     if device is not None and device.type == "cuda" and device.index is not None:
         return device
     return torch.device("cuda", torch.cuda.current_device())
@@ -59,10 +59,10 @@ def pinned(batch: Any, device: torch.device) -> Any:
 
 
 class Mover:
-    """Starts the copy of a batch's pinned tensors in `send`, and makes the trainer's stream wait for it in `receive`.
+    """Copies batches to a device. `send` starts copying the pinned tensors, and `receive` waits for the copies.
 
-    All else is moved in `receive`, on the trainer's thread and stream: any other tensor, since that stream may still be
-    computing it, and an object with its own `to`, since its tensors cannot be seen.
+    Everything else is moved in `receive`, on the trainer's thread and stream. That stream may still be computing an
+    unpinned tensor, and the tensors inside an object with its own `to` method cannot be seen.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -90,7 +90,7 @@ class Mover:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(copied)
             for tensor in copies:
-                tensor.record_stream(stream)  # Or the copy stream could reuse its memory while it is still read.
+                tensor.record_stream(stream)  # Otherwise the copy stream could reuse memory that is still read.
         return _converted(batch, lambda tensor: tensor.to(self._device), "to", self._by_its_own_method)
 
     def _by_its_own_method(self, thing: Any) -> Any:
@@ -106,7 +106,10 @@ class Mover:
 
 @functools.cache
 def _copy_stream(device: torch.device) -> Any:
-    """One for each device, for good: freed memory serves only its own stream, so each new one reserves more."""
+    """Return the device's one copy stream.
+
+    Freed memory is reused only by its own stream, so new streams cost memory.
+    """
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
@@ -146,9 +149,9 @@ def _same(new: Iterable[Any], old: Iterable[Any]) -> bool:
 
 
 def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
-    """A mapping of the same class with other values, or a dict if that class cannot be rebuilt."""
+    """Return a mapping of the same class with other values, or a dict if that class cannot be rebuilt."""
     if isinstance(mapping, dict) and hasattr(mapping, "__dict__"):
-        # Not copy.copy, by which an image would look for its file. Attributes may mirror the items.
+        # copy.copy would make an image look for its file. Attributes may mirror the items.
         clone: Any = type(mapping).__new__(type(mapping))
         for key, item in items.items():
             clone[key] = item

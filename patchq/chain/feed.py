@@ -1,4 +1,4 @@
-"""The first stage: a feed turns visits into patches, in the plan's order."""
+"""The first stage of the chain: a feed turns visits into patches, in the plan's order."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from patchq.visits.modes import CachedCrops, open_visit
 
 
 class Feed(Protocol):
-    """Makes patches, here or in workers. They keep no volume in memory, unless it is a cache entry."""
+    """Makes patches, in this process or in workers. A patch keeps no volume in memory, except a mapped cache entry."""
 
     @property
     def ready(self) -> int:
-        """How many patches are made and not yet released."""
+        """The number of patches that are made and not yet released."""
 
     def start(self, visits: Visits) -> None:
-        """Turn to `visits`. Work on other visits is dropped."""
+        """Start on `visits`, and drop the work on any other visits."""
 
     def take(self, metrics: Metrics) -> Patch:
-        """The next patch. After a `SubjectError`, `unfinished` and `replace` let the feed go on."""
+        """Return the next patch. After a `SubjectError`, call `unfinished` and `replace` to continue."""
 
     def release(self) -> None:
         """Note that a patch has left the buffer, which makes room for another."""
@@ -34,10 +34,10 @@ class Feed(Protocol):
         """Work as far ahead as the buffer allows, now that it is known to fit in memory."""
 
     def unfinished(self) -> Visit:
-        """What has not been taken of the present visit."""
+        """Return the part of the current visit that has not been taken."""
 
     def replace(self, visit: Visit) -> None:
-        """Let `visit` fill the places of the unfinished one."""
+        """Make the patches of `visit` in place of those of the unfinished visit."""
 
 
 class LocalFeed:
@@ -79,7 +79,7 @@ class LocalFeed:
         self.start(Visits(()))
 
     def fill_buffer(self) -> None:
-        """Nothing is made ahead."""
+        """Do nothing, since this feed makes no patch ahead."""
 
     def _make(self, visit: Visit, metrics: Metrics) -> Iterator[Patch]:
         opened = open_visit(self._maker, visit, metrics)

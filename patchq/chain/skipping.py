@@ -1,4 +1,4 @@
-"""`on_error="skip"`: other subjects stand in for one that fails."""
+"""`on_error="skip"`: replace a subject that fails with other subjects."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from patchq.stats import Metrics
 
 
 class Skipper:
-    """Finds a stand-in for each visit that fails in one epoch.
+    """Chooses a replacement for each visit that fails in one epoch.
 
-    The choice depends on that visit alone, since a run that has resumed knows of no earlier failure.
+    The choice depends only on that visit, because a resumed run does not know of earlier failures.
     """
 
     def __init__(self, schedule: Schedule, failed: Iterable[int]) -> None:
@@ -37,7 +37,7 @@ class Skipper:
                 f"{len(self._failed)} of this rank's {len(self._planned)} subjects have failed, which is over half "
                 f"and too many to skip. Run queue.check() to list every problem. The last: {error}",
             ) from error
-        metrics.skipped[visit.subject] = f"Skipping a subject. Other subjects fill its places. {error}"
+        metrics.skipped[visit.subject] = f"Skipping a subject. Other subjects are served in its place. {error}"
         if visit.key != self._last_key:  # Otherwise a stand-in has failed too, and the next one is due.
             self._candidates = stand_ins(visit, self._planned)
         chosen = next(self._candidates)

@@ -21,12 +21,12 @@ from patchq.plan.world import World
 
 MOST_WORKERS = 4096
 LONGEST_EPOCH = 10**9
-"""In patches, for an epoch of a given length or with weights."""
+"""The most patches in an epoch that has `patches_per_epoch` or `subject_weights`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Arguments:
-    """A queue's arguments, as they stood at one moment."""
+    """The values of a queue's arguments at one moment."""
 
     subjects_dataset: Any
     max_length: int
@@ -54,7 +54,7 @@ class Arguments:
 
 
 def validate(given: Arguments, order: SubjectOrder | None) -> None:
-    """Raise for any argument or combination that cannot work, whatever the dataset."""
+    """Raise an error for any argument or combination of arguments that cannot work with any dataset."""
     whole_number("num_workers", given.num_workers, 0, MOST_WORKERS)
     for name in ("seed", "order_seed"):
         whole_number(name, getattr(given, name))
@@ -85,7 +85,7 @@ def validate(given: Arguments, order: SubjectOrder | None) -> None:
 
 
 def weights_of(value: Any) -> Weights | None:
-    """A copy of `subject_weights` as an array."""
+    """Return a copy of `subject_weights` as an array."""
     if value is None:
         return None
     try:
@@ -121,7 +121,7 @@ def validate_weights(weights: Weights, catalogue: Catalogue, patches_per_epoch: 
 
 
 def _resampling(given: Arguments) -> str:
-    """The names of the given arguments that change the subjects' shares."""
+    """Return the names of the given arguments that change the subjects' shares."""
     return " and ".join(name for name in ("patches_per_epoch", "subject_weights") if getattr(given, name) is not None)
 
 
@@ -158,12 +158,12 @@ def _validate_subject_sampler(given: Arguments, order: SubjectOrder) -> None:
 
 
 def buffer_length(value: Any) -> int:
-    """TorchIO takes 1e3 and infinity too."""
+    """Return `max_length` as an int. TorchIO also accepts floats such as 1e3 and infinity."""
     if isinstance(value, float) and (value.is_integer() or value == math.inf):
         value = int(min(value, sys.maxsize))
     return whole_number("max_length", value, 1)
 
 
 def _is_iterable(value: Any) -> bool:
-    """Without calling `iter`, which would draw a random sampler."""
+    """Tell whether a value is iterable without calling `iter`, which would make a random sampler draw."""
     return hasattr(value, "__iter__") or hasattr(value, "__getitem__")

@@ -1,4 +1,4 @@
-"""How much memory the patches take, and whether they fit."""
+"""Work out how much memory the patches take, and whether they fit."""
 
 from __future__ import annotations
 
@@ -23,25 +23,25 @@ from patchq.workers.slots import WORTH_SHARING
 LARGEST_JOB = 256
 """The most patches of one visit that are placed, or sent to a worker, at a time."""
 BATCHES_AHEAD = 2
-"""How many batches are made before they are asked for, when there are workers."""
+"""The number of batches that a queue with workers makes before they are requested."""
 
 # Bytes of Python objects, beside the voxels and the metadata.
 _PATCH_RECORD, _IMAGE_RECORD, _ARRAY_RECORD = 512, 384, 1280
 
 
 class Footprint(NamedTuple):
-    """The bytes that patches like a given one take."""
+    """The memory, in bytes, that patches of one kind take."""
 
     patch: int
-    """For each patch."""
+    """The bytes for each patch."""
     job: int
-    """For each run of one visit's patches, which share their metadata."""
+    """The bytes for each job, whose patches share their metadata."""
     once: int
-    """For the large arrays in their histories."""
+    """The bytes of the large arrays in the histories, which all patches share."""
 
     @classmethod
     def of(cls, patch: Patch, least_width: int = 1) -> Footprint:
-        """`least_width` is the bytes for each voxel to allow for, if an image's dtype is narrower."""
+        """Measure a patch. Each voxel counts as at least `least_width` bytes, even if its dtype is narrower."""
         images = patch.metadata.images.values()
         size = sum(image.nbytes * max(1, least_width // image.dtype.itemsize) for image in images)
         if size >= WORTH_SHARING:
@@ -55,13 +55,13 @@ class Footprint(NamedTuple):
 
 
 def widest_footprint(maker: PatchMaker, patch: Patch) -> Footprint:
-    """A step that runs only sometimes may turn this patch's integers into float32 in the next."""
+    """Measure a patch, allowing for an optional step that may turn the next patch's integers into float32."""
     return Footprint.of(patch, 4 if any(is_optional(step) for _, step in maker.user_objects()) else 1)
 
 
 @dataclass
 class Budget:
-    """What bounds the patches that a queue holds, and the memory that its rank may use."""
+    """The limits on the patches that a queue holds, and the memory that its rank may use."""
 
     max_length: int
     workers: int
@@ -72,7 +72,7 @@ class Budget:
     is_checked: bool = False
 
     def bound(self, schedule: Schedule, batch_size: int, footprint: Footprint, max_length: int | None = None) -> int:
-        """The most bytes in the buffer, in the workers' jobs beyond it, and in batches not yet handed over."""
+        """Return the most bytes in the buffer, in the workers' further jobs, and in undelivered batches."""
         max_length = self.max_length if max_length is None else max_length
         longest = max(self.largest_count, schedule.visits.longest)
         job = min(longest, max_length, LARGEST_JOB)
@@ -85,7 +85,7 @@ class Budget:
         return patches * footprint.patch + min(patches, jobs) * footprint.job + 2 * footprint.once
 
     def require_room(self, schedule: Schedule, batch_size: int, patch: Patch) -> None:
-        """Refuse a buffer of patches like this one that cannot fit. Boxes in the cache always do."""
+        """Raise an error if a buffer of patches like this one cannot fit. Boxes in the cache always fit."""
         self.is_checked = True
         footprint, room = Footprint.of(patch), self.limit // self.ranks
         batch_size = min(batch_size, schedule.length)
@@ -108,7 +108,7 @@ class Budget:
 
 
 def _size_of(value: Any, seen: set[int]) -> int:
-    """The bytes in a value and in the containers and arrays under it, leaving out what has been `seen`."""
+    """Return the bytes in a value and in everything that it contains, except the objects in `seen`."""
     if id(value) in seen or isinstance(value, type):
         return 0
     seen.add(id(value))

@@ -1,4 +1,4 @@
-"""What would make each step of a dataset cheaper, without changing the kind of patch that the network sees."""
+"""Advice on making each step of a dataset's transform cheaper, without changing the kind of patch that it gives."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from patchq.visits.maker import PatchMaker
 
 
 def remedies(maker: PatchMaker) -> dict[str, str]:
-    """A sentence for each step that has a remedy, by the name that it is timed under."""
+    """Return a sentence of advice for each step that has one, by the step's name in `stats`."""
     found: dict[str, set[str]] = {}
     for base in maker.source.catalogue.distinct_bases():
         for name, remedy in _of_dataset(base, maker):

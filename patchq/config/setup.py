@@ -1,4 +1,4 @@
-"""A queue's arguments, checked and frozen for as long as none of them is replaced."""
+"""A queue's arguments after their checks. They stay fixed until the user replaces one."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from patchq.workers.pool import WorkerOptions
 
 
 class Setup:
-    """All that follows from a queue's arguments: its catalogue, its planner and its patch maker."""
+    """The objects that are built from a queue's arguments: its catalogue, its planner and its patch maker."""
 
     def __init__(self, arguments: Arguments, order: SubjectOrder | None, world: World) -> None:
         validate(arguments, order)
@@ -47,7 +47,10 @@ class Setup:
         self._latest: tuple[Any, Schedule] | None = None
 
     def replanned(self, **shares: Any) -> Setup:
-        """With other `patches_per_epoch` or `subject_weights`. It has the same maker, and so keeps the workers."""
+        """Return a setup with another `patches_per_epoch` or `subject_weights`.
+
+        It keeps the maker, and so the workers.
+        """
         new = copy.copy(self)
         new.arguments, new._latest = dataclasses.replace(self.arguments, **shares), None
         validate(new.arguments, self.planner.order)
@@ -55,7 +58,10 @@ class Setup:
         return new
 
     def schedule(self, position: Position) -> Schedule:
-        """Remembered, so that asking for the length again costs nothing."""
+        """Return the schedule of a position's epoch.
+
+        The latest one is remembered, so a second `len()` costs nothing.
+        """
         position, order = position.on(self.planner.world.size), self.planner.order
         key = position.keyed_epoch, position.earlier, None if order is None else order.snapshot()
         if self._latest is None or self._latest[0] != key:
@@ -67,7 +73,7 @@ class Setup:
         return remedies(self.maker)
 
     def require_working_sampler(self) -> None:
-        """Not a part of construction, since a queue with any sampler has its lengths."""
+        """Raise an error if the sampler can give no patch. The constructor does not, since lengths need no sampler."""
         if (fault := fault_of(self.arguments.sampler)) is not None:
             raise error_like(ArgumentError, *fault)
 
@@ -75,7 +81,7 @@ class Setup:
         return Budget(self.max_length, self.workers, self.arguments.prefetch_factor, int(self.catalogue.counts.max()))
 
     def settings(self) -> dict[str, Any]:
-        """What a saved state must agree on."""
+        """Return the settings that a saved state must match."""
         sampler, count = self.arguments.sampler, self.arguments.samples_per_volume
         return {
             "max_length": self.max_length,

@@ -1,1 +1,1 @@
-"""Folders, tables, and the index of a dataset."""
+"""Read folders and tables of subjects, and index a dataset's subjects."""

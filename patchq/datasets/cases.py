@@ -1,4 +1,4 @@
-"""A dataset as columns, whatever it was listed in, and the subjects that they make."""
+"""A dataset as columns, whether it came from a table, a list or a folder, and the subjects that are made from them."""
 
 from __future__ import annotations
 
@@ -39,17 +39,17 @@ class Choices(NamedTuple):
 
 @dataclass
 class Cases:
-    """What a table, a list or a folder says of each subject."""
+    """The values that a table, a list or a folder gives for each subject."""
 
     source: Path
     places: Sequence[str]
-    """Where in `source` each case is, for messages."""
+    """The position of each case in `source`, for messages."""
     columns: dict[str, list[Any]] = field(default_factory=dict)
-    """None leaves the key out of that subject."""
+    """Each column's values. A None leaves the key out of that subject."""
     images: set[str] = field(default_factory=set)
     """The columns whose cells are lists of files. An empty list is an empty cell."""
     spacings: dict[Path, Spacing] = field(default_factory=dict)
-    """For the files that do not hold their own."""
+    """The spacings of the files that do not store their own."""
 
     def add_images(self, name: str, cells: list[list[Path]]) -> None:
         self.columns[name] = cells
@@ -99,7 +99,7 @@ def _subject(cases: Cases, place: int, choices: Choices) -> Subject:
 
 
 def _image(cases: Cases, place: int, cells: list[list[Path]], grid: Path, is_label: bool) -> Image:
-    """The cells' files as the channels of one image. An empty cell gives one of zeros, on the grid of `grid`."""
+    """Make one image whose channels are the cells' files. An empty cell gives zeros, on the grid of the file `grid`."""
     parts: list[Path | None] = [part for cell in cells for part in cell or [None]]  # type: ignore[list-item]
     files = [part for part in parts if part is not None]
     if None in parts and len(set(files)) < len(files):

@@ -1,4 +1,4 @@
-"""What is known about a dataset's subjects without reading a voxel."""
+"""The facts about a dataset's subjects that are known without reading a voxel."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ IGNORE_LABEL = "ignore_label"
 
 
 class Catalogue:
-    """A snapshot of a dataset's subjects, unloaded. They are None where the dataset does not show them."""
+    """A snapshot of a dataset's unloaded subjects. A subject is None if the dataset does not list it."""
 
     def __init__(self, dataset: Any, samples_per_volume: Any) -> None:
         self.dataset = dataset
@@ -35,7 +35,7 @@ class Catalogue:
             raise ArgumentError("The subjects dataset is empty. Give the queue at least one subject.")
         self.bases = {id(leaf): BaseDataset.of(leaf) for leaf in _nodes(dataset) if not _passes_through(leaf)}
         self.has_counts = any(subject is not None and NUM_SAMPLES in subject for subject in self.subjects)
-        """Whether any subject has `num_samples` among its items, so that batches need it from all."""
+        """Whether any subject has the item `num_samples`. Then every patch needs it, so that batches can be made."""
         counts = list(map(_own_count, self.subjects))
         if any(count is None for count in counts):  # Otherwise it may be anything, as in TorchIO.
             samples_per_volume = whole_number("samples_per_volume", samples_per_volume, 0, sys.maxsize)
@@ -60,7 +60,7 @@ class Catalogue:
         vars(self).update(state, bases={id(base.dataset): base for base in state["bases"]})
 
     def distinct_bases(self) -> list[BaseDataset]:
-        """One for each way in which subjects are transformed, since many datasets may share a transform."""
+        """Return one base dataset for each different transform. Many datasets may share a transform."""
         ways = {id(one.transform if one.stock else type(one.dataset)): one for one in self.bases.values()}
         return list(ways.values())
 
@@ -84,12 +84,12 @@ class Catalogue:
         return f"Subject {index} ({', '.join(files)})" if files else f"Subject {index}"
 
     def mark(self, index: int) -> tuple[object, ...]:
-        """What tells a subject from those of any other dataset."""
+        """Return values that identify a subject across datasets."""
         return tuple(self.files(index) or _traits(self.subjects[index]))
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
-        """What tells this dataset from another, wherever its folder is moved."""
+        """Values that identify this dataset. They stay the same when its folder is moved."""
         files = [list(map(_portable, self.files(index))) for index in range(len(self.subjects))]
         folders = {posixpath.dirname(file) for own in files for file in own}
         root = len(posixpath.commonpath(list(folders)).rstrip("/")) if folders else 0
@@ -108,13 +108,13 @@ def files_in(subject: Subject) -> tuple[str, ...]:
 
 
 def ignored_in(subject: Metadata, name: str) -> int | None:
-    """The value that marks unlabelled voxels in the label map `name`, if the subject says."""
+    """Return the value that marks unlabelled voxels in the label map `name`, or None if the subject names none."""
     value = subject.items.get(IGNORE_LABEL)
     return value if name == "label" and isinstance(value, int) else None
 
 
 def replaceable_parts(dataset: Any) -> list[Any]:
-    """The objects whose replacement changes what `dataset` gives. Their number does not grow with it."""
+    """Return the objects that change a dataset's subjects when they are replaced. There are few, for any size."""
     if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise error_like(
             ArgumentError,
@@ -180,7 +180,7 @@ def _portable(file: str) -> str:
 
 
 def _traits(subject: Any) -> list[str]:
-    """What stands for the names of files in a subject that has none."""
+    """Return values that identify a subject that has no files."""
     return [
         f"{key}={tuple(voxels(value).shape) if isinstance(value, Image) else value}"
         for key, value in ({} if subject is None else subject).items()

@@ -1,4 +1,4 @@
-"""The cases that a description lists one by one."""
+"""Read the cases that a JSON description lists one by one."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _VARIABLE = re.compile(r"\$\{?(\w+)")
 
 
 def cases_of_list(description: Description, listed: list[Any], choices: Choices, first: str = "image") -> Cases:
-    """In the order of their files. nnU-Net has another name for the `first` key, which becomes `image`."""
+    """Return the cases, sorted by their files. `first` is the key that becomes `image`; nnU-Net has another name."""
     files = functools.partial(_files, description.file, variables=first != "image")
     entries = [{first: entry} if isinstance(entry, str) and choices.split == "test" else entry for entry in listed]
     required = [] if choices.zeros else [key for key in (first, "label") if _any_has(entries, key)]
@@ -58,7 +58,7 @@ def _any_has(entries: list[Any], key: str) -> bool:
 
 
 def _files(description: Path, value: Any, *, variables: bool) -> list[Path] | None:
-    """The files that a value would name. None if it cannot."""
+    """Return the files that a JSON value names, or None if it is not a path or a list of paths."""
     names = value if isinstance(value, list) else [] if value in (None, "") else [value]
     if not all(isinstance(name, str) for name in names):
         return None
@@ -87,7 +87,7 @@ def _add_column(cases: Cases, key: str, values: list[Any], files: list[list[Path
 
 
 def _add_further_images(cases: Cases, key: str, cells: list[list[Path]], choices: Choices) -> None:
-    """Nobody has asked for these, so they must not stop a run. Where they would, each subject gets only the path."""
+    """Add images that the user did not ask for. If they could stop a run, each subject gets only the path."""
     firsts = cases.columns.get("image", [[]] * len(cells))
     for place, (cell, first) in enumerate(zip(cells, firsts, strict=True)):
         if not all(map(os.path.exists, cell)) or not (cell or choices.zeros):
@@ -103,7 +103,7 @@ def _add_further_images(cases: Cases, key: str, cells: list[list[Path]], choices
 
 
 def _of_one_kind(cases: Cases, key: str, values: list[Any]) -> list[Any]:
-    """Values that can share a batch. A gap among numbers is NaN, and among texts the empty one."""
+    """Return the values in a form that can share a batch. A missing number is NaN, and a missing text is ""."""
     forms = list(map(_form, values))
     if set(forms) <= {str, None}:
         return [value or "" for value in values]
@@ -119,7 +119,7 @@ def _of_one_kind(cases: Cases, key: str, values: list[Any]) -> list[Any]:
 
 
 def _form(value: Any) -> Hashable:
-    """Values of one form can be collated. One that holds a null is like no other."""
+    """Return a key that is equal for values that can be collated together. A value with a null equals no other."""
     if isinstance(value, dict | list):
         parts = value.items() if isinstance(value, dict) else enumerate(value)
         return frozenset((key, object() if part is None else _form(part)) for key, part in parts)
@@ -129,7 +129,7 @@ def _form(value: Any) -> Hashable:
 
 
 def _with_channel_numbers(cells: list[list[Path]], channels: int | None) -> list[list[Path]]:
-    """nnU-Net's first version lists `a.nii.gz` for the files `a_0000.nii.gz`, `a_0001.nii.gz` and so on."""
+    """Add channel numbers to paths. nnU-Net's first version lists `a.nii.gz` for `a_0000.nii.gz` and so on."""
 
     def numbered(path: Path, number: int) -> Path:
         return path.parent / IMAGE_FILE.sub(rf"_{number:04}\g<0>", path.name)

@@ -17,7 +17,7 @@ MAX_DEPTH = 100
 
 @dataclass(frozen=True)
 class Description:
-    """What the file says. One that does not exist says nothing."""
+    """The content of a description file. It is empty if the file does not exist."""
 
     file: Path
     content: dict[str, Any]
@@ -28,7 +28,7 @@ class Description:
 
     @property
     def ending(self) -> str | None:
-        """Only nnU-Net's second version gives one."""
+        """The `file_ending`, which only nnU-Net's second version gives."""
         return str(self.content["file_ending"]).strip() if "file_ending" in self.content else None
 
     @property
@@ -38,7 +38,7 @@ class Description:
 
     @property
     def label_values(self) -> frozenset[int] | None:
-        """Names map to values or regions in nnU-Net, and values to names in the Decathlon. None if neither fits."""
+        """The declared label values, or None. nnU-Net maps names to values, and the Decathlon maps values to names."""
         if not isinstance(labels := self.content.get("labels"), dict) or not labels:
             return None
         regions = [value for region in labels.values() for value in (region if isinstance(region, list) else [region])]
@@ -53,12 +53,12 @@ class Description:
         return _whole(labels.get("ignore")) if isinstance(labels, dict) else None
 
     def listed(self, split: str) -> list[Any] | None:
-        """The cases of a split, if it lists them."""
+        """Return the cases of a split, or None if the description does not list them."""
         lists = map(self.content.get, ("training",) if split == "train" else ("test", "testing"))
         return max((cases for cases in lists if isinstance(cases, list)), key=len, default=None)
 
     def faults(self, split: str, found: int) -> list[str]:
-        """How it disagrees with itself, and with the number of cases that were found."""
+        """Return a message for each way in which the description disagrees with itself or with the cases `found`."""
         faults, key = [], "numTraining" if split == "train" else "numTest"
         held_out = self.content.get("validation") if split == "train" else None
         with_held_out = found + len(held_out) if isinstance(held_out, list) else None
@@ -85,7 +85,7 @@ def json_object(file: Path, encoding: str | None) -> dict[str, Any]:
     except RecursionError:
         raise ArgumentError(too_deep) from None
     except ValueError as error:
-        raise ArgumentError(f"{file} is not valid JSON: {error}. Mend that line.") from None
+        raise ArgumentError(f"{file} is not valid JSON: {error}. Fix that line.") from None
     if not isinstance(content, dict):
         raise ArgumentError(f"{file} must hold a JSON object, not a {type(content).__name__}.")
     level: list[Any] = [content]
@@ -98,7 +98,7 @@ def json_object(file: Path, encoding: str | None) -> dict[str, Any]:
 
 
 def _whole(value: Any) -> int | None:
-    """A whole number, also as a float or as text."""
+    """Return a value as an int if it is a whole number, also as a float or as text. Otherwise return None."""
     try:
         return int(number) if (number := float(value)).is_integer() else None
     except (TypeError, ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""The cases in an `imagesTr` and a `labelsTr` folder, as nnU-Net and the Decathlon name their files."""
+"""Read the cases in `imagesTr` and `labelsTr` folders, as nnU-Net and the Decathlon name their files."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Pair = tuple[list[Path], Path]
 
 
 def folders_of(description: Description, split: str) -> tuple[Path, Path]:
-    """Those of the images and of the labels."""
+    """Return the folder of the images and the folder of the labels."""
     folder, suffix = description.file.parent, "Tr" if split == "train" else "Ts"
     return folder / f"images{suffix}", folder / f"labels{suffix}"
 
@@ -39,7 +39,7 @@ def cases_of_folders(description: Description, choices: Choices) -> Cases:
 
 
 def other_endings(description: Description, split: str) -> list[str]:
-    """What to say of the image files that `file_ending` leaves out."""
+    """Return warnings about the image files that `file_ending` leaves out."""
     faults, ending = [], description.ending
     for folder in folders_of(description, split) if ending is not None else ():
         names = _image_names(folder)
@@ -54,7 +54,7 @@ def other_endings(description: Description, split: str) -> list[str]:
 
 
 def tiff_spacings(cases: Cases, encoding: str | None) -> dict[Path, Spacing]:
-    """nnU-Net keeps a 3D TIFF's spacing in a JSON file of the case's name. One serves an image and its label."""
+    """Read the spacing of each 3D TIFF from `CASE.json`, as nnU-Net does. An image and its label may share one."""
     spacings: dict[Path, Spacing] = {}
     for cells in zip(*(cases.columns[name] for name in ("image", "label") if name in cases.images), strict=True):
         tiffs = [cell[0] for cell in cells if cell and extension(cell[0]) in (".tif", ".tiff")]
@@ -81,14 +81,14 @@ def _names(folder: Path) -> list[str]:
 
 
 def _image_names(folder: Path) -> set[str]:
-    """An Analyze pair goes by its header's name."""
+    """Return the names of the image files in a folder. An Analyze pair is listed by its header."""
     names = {name for name in _names(folder) if IMAGE_FILE.search(name)}
     headers = {IMAGE_FILE.sub("", name) for name in names if extension(Path(name)) == ".hdr"}
     return {name for name in names if extension(Path(name)) != ".img" or IMAGE_FILE.sub("", name) not in headers}
 
 
 def _numbered_ending(images: Path, labels: Path) -> str | None:
-    """That of the files, if they are named as in nnU-Net although no description says so."""
+    """Return the files' ending if they have channel numbers as in nnU-Net. Otherwise return None."""
     names = _image_names(images)
     numbered = [re.fullmatch(r".+_\d{4}(\..+)", name) for name in sorted(names)]
     if not names or not all(numbered) or names & _image_names(labels):

@@ -1,4 +1,4 @@
-"""From a path to a dataset's subjects, and to what the dataset declares about itself."""
+"""Read a dataset's subjects, and its description, from a path."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Listing:
     subjects: list[Subject]
     description: Description | None
     faults: list[str]
-    """How the folders disagree with the description."""
+    """A message for each way in which the folders disagree with the description."""
 
 
 def load_subjects(
@@ -42,8 +42,8 @@ def load_subjects(
 ) -> list[Subject]:
     """List a dataset's subjects without reading a voxel, in an order that is the same on every rank.
 
-    From a folder the subjects have an `image` and a `label`, and from a table or a datalist every column or key. A
-    file that is missing is reported when its subject is read, or by `check()` together with every other problem.
+    Subjects from a folder have an `image` and a `label`. Subjects from a table or a datalist have every column or
+    key. A missing file is reported when its subject is read, or by `check()` together with every other problem.
 
     Args:
         path: A Medical Segmentation Decathlon folder, an nnU-Net raw folder, a JSON datalist, or a CSV or TSV table.
@@ -52,10 +52,10 @@ def load_subjects(
         labels: The columns or keys that are label maps whatever their names.
         missing: With "zeros", an empty image cell gives zeros on the subject's grid, and every subject gets a
             `has_<column>` for each column of images.
-        encoding: That of the table or description. By default it is detected.
+        encoding: The text encoding of the table or description. By default it is detected.
 
     Raises:
-        ArgumentError: If `path` does not exist, lists no images, lacks a column that is named, is past a limit, or
+        ArgumentError: If `path` does not exist, lists no images, lacks a column that is named, is too large, or
             has a faulty description or row.
 
     Example:
@@ -96,7 +96,7 @@ def listing_of(path: Path, choices: Choices) -> Listing:
 
 
 def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:
-    """Those of the described folders that any of these subjects, given by their files, would be loaded from."""
+    """Return the listings of the dataset folders that contain any of these subjects. Each is given by its files."""
     files, listings = {tuple(own) for own in subjects if own}, []
     for folder in sorted({Path(own[0]).parent for own in files}):
         if (split := {"imagesTr": "train", "imagesTs": "test"}.get(folder.name)) is None:
@@ -110,7 +110,7 @@ def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:
 
 
 def _described_cases(description: Description, choices: Choices) -> tuple[Cases, list[str]]:
-    """The cases, and what to say of files that were left out."""
+    """Return the cases, and warnings about files that were left out."""
     content, listed = description.content, description.listed(choices.split)
     if description.ending is None:
         if listed or (listed is not None and choices.split == "train"):

@@ -1,4 +1,4 @@
-"""A table's header and rows, however it was saved."""
+"""Find a table's header and rows, in any of the forms that users save tables in."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class ParsedTable(NamedTuple):
 
 
 class _Reading(NamedTuple):
-    """A text as one delimiter parts it."""
+    """The rows of a text when it is split at one delimiter."""
 
     delimiter: str
     rows: list[TableRow]
@@ -52,7 +52,7 @@ def column_name(cell: str) -> str:
 
 
 def table_of(file: Path, text: str, known: Collection[str]) -> ParsedTable:
-    """`known` are the names that mark the header, beside `image`."""
+    """Parse a table. The header is the row with `image`, or else with one of the `known` names."""
     if sum(map(text.count, "\n\r" + _DELIMITERS)) > 2 * MAX_CELLS:
         raise _too_large(file)
     reading, start = _with_header(file, text, known)
@@ -76,7 +76,7 @@ def table_of(file: Path, text: str, known: Collection[str]) -> ParsedTable:
 
 
 def _with_header(file: Path, text: str, known: Collection[str]) -> tuple[_Reading, int]:
-    """The reading that gives the widest header, and that header's place among its rows."""
+    """Return the reading that gives the widest header, and the header's index among its rows."""
     readings = [_read(text, delimiter) for delimiter in _DELIMITERS if delimiter == "," or delimiter in text]
     by_name = [[(one, _first_with(one.rows, names)) for one in readings] for names in ({"image"}, {*known, "label"})]
     for candidates in (*by_name, [(one, _above_the_files(one.rows)) for one in readings]):
@@ -101,7 +101,7 @@ def _above_the_files(rows: list[TableRow]) -> int | None:
 
 
 def _looks_like_data(row: TableRow, above: TableRow) -> bool:
-    """A row whose images are all missing is still narrower than its header, and a title is not."""
+    """Tell whether a row is data with its images missing. Such a row is narrower than the header above it."""
     return sum(map(bool, row.cells)) < sum(map(bool, above.cells))
 
 
@@ -132,12 +132,12 @@ def _without_macos_files(file: Path, names: list[str], rows: list[TableRow]) -> 
 
 
 def _even_out(file: Path, names: list[str], rows: list[TableRow], delimiter: str) -> None:
-    """Give each row as many cells as there are names, and announce the rows that do not look like the rest."""
+    """Give each row as many cells as there are names, and warn about the rows that do not look like the rest."""
     if len(marked := [row for row in rows if row.cells[0].startswith("#")]) < len(rows):
-        _warn(file, marked, "it starts with #, and is read as a subject all the same. Remove the row, or the #.")
+        _warn(file, marked, "it starts with #, and is read as a subject anyway. Remove the row, or the #.")
     named = max(place for place, name in enumerate(names, 1) if name)
     short = [row for row in rows if len(row.cells) < named]
-    _warn(file, short, "it has fewer cells than the header, and the last are taken to be empty. Fill it up.")
+    _warn(file, short, "it has fewer cells than the header, so its last cells are read as empty. Add them.")
     for row in rows:
         if extra := next((cell for cell in row.cells[len(names) :] if cell), None):
             raise _fault(file, row.line, f"{extra!r} lies past the last column. Quote cells that hold {delimiter!r}.")

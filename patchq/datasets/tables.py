@@ -1,4 +1,4 @@
-"""What a CSV or TSV table's cells mean: files, numbers or text."""
+"""Decide whether a CSV or TSV table's cells are files, numbers or text."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
 
 
 def cases_of_table(file: Path, choices: Choices) -> Cases:
-    """The names in `choices` must be as `column_name` gives them."""
+    """Read a table's cases. The names in `choices` must be in the form that `column_name` returns."""
     names, rows, delimiter = table_of(file, text_of(file, choices.encoding), (*choices.channels, *choices.labels))
     cases = Cases(file, [f"row {row.line}" for row in rows])
     columns = {name: [row.cells[place] for row in rows] for place, name in enumerate(names) if name}
@@ -73,7 +73,7 @@ def _count(cases: Cases, place: int, cell: str) -> int | None:
 
 
 def _values(cases: Cases, name: str, cells: list[str], *, decimal_comma: bool) -> list[Any]:
-    """Numbers if every cell is one or is empty, and otherwise text."""
+    """Return a column as numbers if every cell is a number or is empty, and otherwise as text."""
     filled = {place: cell for place, cell in enumerate(cells) if cell.lower() not in _NOTHING}
     if not filled or re.search(r"(^|_)id$", name):
         return cells
@@ -84,7 +84,7 @@ def _values(cases: Cases, name: str, cells: list[str], *, decimal_comma: bool) -
         # Leading zeros mark a column of codes.
         if 2 * len(odd) <= len(filled) and not all(cells[place].isdigit() for place in odd):
             cause = f"{name} is {cells[odd[0]]!r}, so the numbers in that column are read as text."
-            cases.warn(odd[0], f"{cause} If they are numbers, mend the cell or leave it empty.")
+            cases.warn(odd[0], f"{cause} If they are numbers, fix the cell or leave it empty.")
         return cells
     commas = [place for place, cell in filled.items() if "," in cell]
     if unsure := [place for place in commas if _MAY_BE_THOUSANDS.fullmatch(cells[place])]:

@@ -1,4 +1,4 @@
-"""The text of a table or a description."""
+"""Read the text of a table or a description."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def text_of(file: Path, encoding: str | None) -> str:
 
 
 def _detected(file: Path, data: bytes) -> str:
-    # Paths and codes look like a mess to it, so no reading is ruled out for that.
+    # Paths and codes look like garbled text to the detector, so its threshold for that is turned off.
     if (best := from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()) is None:
         raise ArgumentError(f"{file} is in an unknown encoding. Save it as UTF-8, or pass encoding=.")
     if best.encoding == _CODE_PAGE:

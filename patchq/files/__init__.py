@@ -1,1 +1,1 @@
-"""Which files make up an image, and whether they are whole."""
+"""Find the files that make up an image, and check that they are complete."""

@@ -1,4 +1,4 @@
-"""A folder of DICOM slices: which files are its volume, what is doubtful about them, and their true values."""
+"""Read a folder of DICOM slices: find the volume's files, warn about doubtful ones, and get the true voxel values."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from patchq.files.gzipped import COPY_AGAIN
 from patchq.files.members import Stamp, members, stamps
 
 _NOT_SCANS = ("RTDOSE", "RTIMAGE", "SEG", "DOC", "PR")  # Modalities that may have pixels.
-_UNEVEN = 0.2  # Of a step. One lost slice moves another by a third at least, and rounding by much less.
+_UNEVEN = 0.2  # In slice steps. A lost slice moves another by at least a third, and rounding by much less.
 
 
 class Series(NamedTuple):
-    """What a folder's headers say."""
+    """The facts in the headers of a DICOM folder."""
 
     files: tuple[str, ...]
     """The slices of the volume, in order."""
     warnings: tuple[str, ...] = ()
     is_first: bool = True
-    """Whether it is the series that ITK takes by itself."""
+    """Whether this is the series that ITK would choose by itself."""
     scalings: int = 1
-    """How many different slopes and intercepts its slices have."""
+    """The number of different slopes and intercepts among the slices."""
 
     @property
     def itk_may_misread(self) -> bool:
@@ -36,25 +36,25 @@ class Series(NamedTuple):
 
 
 class _Header(NamedTuple):
-    """The few facts that are needed of one file. Those that it lacks are None."""
+    """The few facts that are needed about one file. A fact that the file lacks is None."""
 
     kind: str | None = None
-    """The SOP class, if the file is whole enough to be sure of it."""
+    """The SOP class, if enough of the file is intact to be sure of it."""
     modality: str | None = None
     has_preamble: bool = False
     position: tuple[float, ...] | None = None
     orientation: tuple[float, ...] | None = None
     scalings: frozenset[tuple[Any, ...]] = frozenset()
-    """The slope and intercept, or those of each frame."""
+    """The slope and intercept of the file, or of each of its frames."""
 
 
 def series_in(folder: Path) -> Series:
-    """Raises if a slice is damaged. The headers are read again only once a file has changed."""
+    """Return a folder's series, or raise if a slice is damaged. The headers are read again only if a file changes."""
     return _series_in(folder, stamps(folder))
 
 
 def read_series(series: Series) -> sitk.Image:
-    """ITK rounds every slice to the type that the first one needs, so where that loses values they stay floats."""
+    """Read a series. ITK rounds all slices to the first one's type, so they stay floats if that would lose values."""
     reader = sitk.ImageSeriesReader()
     reader.SetFileNames(series.files)
     if series.scalings == 1:
@@ -67,7 +67,7 @@ def read_series(series: Series) -> sitk.Image:
 
 @functools.lru_cache(maxsize=1024)
 def frame_warnings(file: Path, _version: tuple[Stamp, ...]) -> tuple[str, ...]:
-    """For a volume in one file."""
+    """Return the warnings about a DICOM volume that is stored in one file."""
     return tuple(_frames_scaled_apart(file, _header(file)))
 
 
@@ -97,7 +97,10 @@ def _series_in(folder: Path, _version: tuple[Stamp, ...]) -> Series:
 
 
 def _left_out(file: Path, header: _Header, kinds: set[str | None]) -> Iterator[str]:
-    """ITK passes over a slice that it cannot parse. Reports and structure sets are of another class."""
+    """Check a file that ITK left out.
+
+    It may be a damaged slice, or a report or structure set, which has another class.
+    """
     if header.kind is not None and header.kind not in kinds:
         return
     if file.suffix.lower() == ".dcm" or (header.kind is not None and header.has_preamble):
@@ -111,7 +114,7 @@ def _left_out(file: Path, header: _Header, kinds: set[str | None]) -> Iterator[s
 
 
 def _misplaced(folder: Path, slices: dict[str, _Header]) -> Iterator[str]:
-    """ITK spreads the slices evenly, and squarely, between the first and the last."""
+    """Yield a warning if the slices are not evenly and squarely stacked, which ITK assumes."""
     names, first = list(slices), next(iter(slices.values()))
     if len(names) < 2 or first.orientation is None or any(one.position is None for one in slices.values()):
         return
@@ -146,7 +149,7 @@ def _frames_scaled_apart(file: Path, header: _Header) -> Iterator[str]:
 
 
 def _header(file: Path) -> _Header:
-    import pydicom  # Here, since it takes a fifth of a second and most datasets have no use for it.
+    import pydicom  # Imported here, since it takes a fifth of a second and most datasets do not need it.
 
     with open(file, "rb") as stream:
         start = stream.read(132)
@@ -155,7 +158,7 @@ def _header(file: Path) -> _Header:
         return _Header()
     header = _Header(has_preamble=has_preamble)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of values that stray from the standard, which ITK takes.
+        warnings.simplefilter("ignore")  # pydicom warns of non-standard values that ITK accepts.
         try:
             data = pydicom.dcmread(file, stop_before_pixels=True, force=True, defer_size=1 << 20)
             kind = data.file_meta.get("MediaStorageSOPClassUID") or data.get("SOPClassUID")

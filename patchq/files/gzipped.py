@@ -12,7 +12,7 @@ from patchq.errors import SubjectError
 
 MAGIC = b"\x1f\x8b"
 DEFLATE_AT_BEST = 1032
-"""No deflate stream unpacks to more than this many times its size."""
+"""The highest compression ratio that a deflate stream can have."""
 COPY_AGAIN = "Copy or export it again."
 
 
@@ -22,7 +22,7 @@ def is_gzip(path: Path) -> bool:
 
 
 def unpacked(path: Path, start: int = 0, block: int = 1 << 18) -> Iterator[bytes]:
-    """The stream at `start`, in pieces of at most `block` bytes. Like zlib, it ignores what follows the last member."""
+    """Yield the gzip stream at `start`, unpacked, in pieces of at most `block` bytes. Data after its end is ignored."""
     with open(path, "rb") as file:
         file.seek(start)
         pending = b""
@@ -31,7 +31,7 @@ def unpacked(path: Path, start: int = 0, block: int = 1 << 18) -> Iterator[bytes
 
 
 def unpacked_zlib(path: Path, starts: list[int], block: int = 1 << 16) -> Iterator[bytes]:
-    """The zlib streams at `starts`, in pieces."""
+    """Yield the zlib streams at `starts`, unpacked, in pieces."""
     with open(path, "rb") as file:
         for start in starts:
             file.seek(start)
@@ -39,7 +39,7 @@ def unpacked_zlib(path: Path, starts: list[int], block: int = 1 << 16) -> Iterat
 
 
 def _member(file: BufferedIOBase, path: Path, kind: str, pending: bytes, block: int) -> Generator[bytes, None, bytes]:
-    """One stream that begins with `pending`. It returns what it has read past the end."""
+    """Yield one unpacked stream that begins with `pending`. Return the bytes that were read past its end."""
     member = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP if kind == "gzip" else igzip_lib.DECOMP_ZLIB)
     while not member.eof:
         if member.needs_input and not (pending := pending or file.read(block)):
@@ -53,7 +53,7 @@ def _member(file: BufferedIOBase, path: Path, kind: str, pending: bytes, block: 
 
 
 def first_bytes(path: Path, size: int) -> bytes:
-    """The start of a file, unpacked if it is gzipped."""
+    """Return the start of a file, unpacked if it is gzipped."""
     if not is_gzip(path):
         with open(path, "rb") as file:
             return file.read(size)

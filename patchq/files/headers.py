@@ -1,4 +1,4 @@
-"""How many bytes a file's header promises, for the formats that ITK reads on past the end of."""
+"""Work out a file's size from its header. For these formats, ITK does not notice that a file is too short."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class ExpectedSizes(NamedTuple):
 
     voxel_bytes: int
     file_bytes: int
-    """The least that the data files can hold, after undoing a gzip of the whole file."""
+    """The smallest size that the data files can have, after unpacking a file that is gzipped as a whole."""
 
 
 def expected_sizes(path: Path) -> ExpectedSizes | None:
-    """Read the header in `path`. None means that it is not of a format known here."""
+    """Read the sizes from the header in `path`. Return None for a format that is not known here."""
     kind = extension(path)
     if kind in (".nii", ".hdr"):
         return _nifti(path, attached=kind == ".nii")
@@ -58,7 +58,7 @@ def expected_sizes(path: Path) -> ExpectedSizes | None:
 
 
 def nifti_header(path: Path) -> nibabel.Nifti1Header | None:
-    """A NIfTI or Analyze header as it stands, with none of nibabel's repairs. None if it is of no known make."""
+    """Return a NIfTI or Analyze header without nibabel's repairs, or None if the file has neither."""
     head = first_bytes(path, nibabel.Nifti2Header.sizeof_hdr)
     for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
         for order in "<>" if len(head) >= kind.sizeof_hdr else "":
@@ -69,7 +69,7 @@ def nifti_header(path: Path) -> nibabel.Nifti1Header | None:
 
 
 def itk_dtype(facts: sitk.ImageFileReader) -> np.dtype[Any]:
-    """That of the voxels which ITK would give, or of their components."""
+    """Return the dtype that ITK would give the voxels, or their components."""
     return np.asarray(sitk.GetArrayFromImage(sitk.Image([1, 1], facts.GetPixelID()))).dtype
 
 
@@ -92,12 +92,12 @@ def _mgh(path: Path) -> ExpectedSizes | None:
 
 
 def channels_in(path: Path) -> int:
-    """How many values each voxel has. 1 if ITK cannot tell."""
+    """Return the number of values in each voxel, or 1 if ITK cannot tell."""
     return 1 if (reader := itk_header(path)) is None else int(reader.GetNumberOfComponents())
 
 
 def on_one_grid(one: Path, other: Path) -> bool:
-    """By their headers, and as strictly as TorchIO's samplers. True if ITK cannot tell."""
+    """Compare two files' grids by their headers, as strictly as TorchIO's samplers. Return True if ITK cannot tell."""
     headers = itk_header(one), itk_header(other)
     grids = [[*h.GetSize()[:3], *h.GetOrigin()[:3], *_axes(h).ravel()] for h in headers if h is not None]
     return len(grids) < 2 or (len(grids[0]) == len(grids[1]) and np.allclose(grids[0], grids[1], 1e-6, 1e-6))
@@ -108,7 +108,7 @@ def _axes(header: sitk.ImageFileReader) -> Array:
 
 
 def itk_header(path: Path, image_io: str = "") -> sitk.ImageFileReader | None:
-    """None if ITK cannot read it."""
+    """Return ITK's reading of a file's header, or None if ITK cannot read it."""
     reader = sitk.ImageFileReader()
     reader.SetImageIO(image_io)
     reader.SetFileName(str(path))

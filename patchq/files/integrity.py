@@ -15,7 +15,7 @@ from patchq.machine import memory_limit, pretty_size
 
 
 def verify(path: Path) -> list[str]:
-    """Raise if `path` holds less than it should, or more than fits in memory, and return any warnings."""
+    """Raise an error if a file is shorter than its header says, or too large for memory. Return any warnings."""
     if path.is_dir():
         return list(dicom.series_in(path).warnings)
     if extension(path) == ".dcm":

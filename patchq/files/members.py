@@ -1,4 +1,4 @@
-"""Which files on disk make up one image."""
+"""Find the files on disk that make up one image."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ Stamp = tuple[str, int, int, int]
 
 @functools.lru_cache(maxsize=1 << 16)  # It is asked several times at every visit.
 def extension(path: Path | str) -> str:
-    """The format's suffix in lower case, without `.gz`."""
+    """Return the format's suffix in lower case, without `.gz`."""
     return os.path.splitext(os.path.basename(path).lower().removesuffix(".gz"))[1]
 
 
 def members(path: Path) -> list[Path]:
-    """Every file that reading `path` draws on. A header comes before its data."""
+    """Return every file that is read for the image at `path`. A header comes before its data."""
     kind = extension(path)
     if kind in (".hdr", ".img"):
         return _pair(path)
@@ -42,18 +42,18 @@ def members(path: Path) -> list[Path]:
 
 
 def has_known_members(path: Path) -> bool:
-    """Whether it is of a format whose `members` are sure to hold its voxels. Another may only point to them."""
+    """Tell whether a format's `members` are sure to hold its voxels. Other formats may only point to them."""
     return extension(path) in _KNOWN
 
 
 def stamps(path: Path) -> tuple[Stamp, ...]:
-    """What changes whenever the image does. The change time catches copies that keep the size and mtime."""
+    """Return values that change whenever the image does. The change time catches copies that keep the mtime."""
     stats = ((os.path.abspath(file), os.stat(file)) for file in members(path))
     return tuple((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
 
 
 def is_shadowed(path: Path) -> bool:
-    """Whether another NIfTI file has the same stem. ITK may then read that one's voxels instead."""
+    """Tell whether another NIfTI file has the same stem. ITK may then read the other file's voxels."""
     if not (match := _NIFTI.fullmatch(str(path))):
         return False
     own = {str(file).lower() for file in members(path)}
@@ -63,7 +63,7 @@ def is_shadowed(path: Path) -> bool:
 
 
 def text_header(path: Path) -> bytes:
-    """The text at the start of an NRRD or MetaImage file."""
+    """Return the text at the start of an NRRD or MetaImage file."""
     with open(path, "rb") as file:
         lines = [file.readline()]
         last = rb"\r?\n" if lines[0].startswith(b"NRRD") else rb"(?i)\s*ElementDataFile *= *LOCAL\s*"

@@ -19,9 +19,9 @@ _FIRST_VECTOR_INTENT = 1004
 
 
 def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
-    """The (C, W, H, D) voxels in the file's memory order, and ITK's reading of the header, which has the geometry.
+    """Return the (C, W, H, D) voxels in the file's memory order, and ITK's header, which has the geometry.
 
-    None leaves the file to ITK: any other format, vectors and colours, NaNs, and a header that is odd in any way.
+    Return None to let ITK read the file. That is done for other formats, vectors, colours, NaNs and unusual headers.
     """
     if extension(path) != ".nii" or not path.is_file() or (header := nifti_header(path)) is None:
         return None
@@ -50,13 +50,13 @@ def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
 
 
 def _scaling(header: nibabel.Nifti1Header) -> tuple[float, float]:
-    """The slope and the intercept. A header may leave either unset, as 0 or NaN."""
+    """Return the slope and the intercept. A header may leave either unset, as 0 or NaN."""
     slope, intercept = (float(np.nan_to_num(header[field])) for field in ("scl_slope", "scl_inter"))
     return (slope, intercept) if slope or intercept else (1, 0)
 
 
 def _bytes_of(path: Path, count: int) -> Array:
-    """At most the first `count`. A gzip stream is followed to its end all the same, where its checksum is."""
+    """Return at most the first `count` bytes. A gzip stream is still read to its end, where its checksum is."""
     if not is_gzip(path):
         return np.fromfile(path, np.uint8, count)
     raw, filled = np.empty(count, np.uint8), 0
@@ -68,7 +68,7 @@ def _bytes_of(path: Path, count: int) -> Array:
 
 
 def _scaled(flat: Array, slope: float, intercept: float) -> Array:
-    """ITK converts to float32, and scales that in float64."""
+    """Scale the voxels as ITK does: convert them to float32, and multiply in float64."""
     floats = flat.astype(np.float32)
     for part in np.array_split(floats, 1 + len(floats) // 32768):
         part[:] = part.astype(np.float64) * slope + intercept

@@ -1,4 +1,4 @@
-"""Verify an image's compressed streams, since ITK gives voxels from damaged ones."""
+"""Verify an image's compressed streams, because ITK returns voxels even from damaged ones."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _PACKED = re.compile(rb"encoding: *gz|compresseddata *= *true", re.IGNORECASE)
 
 
 def verify_checksums(path: Path) -> None:
-    """Raise if a compressed stream of this image is damaged. An image that has passed is not unpacked again."""
+    """Raise an error if a compressed stream of this image is damaged. An image that passed is not checked again."""
     if not path.is_dir():
         _verify(path, stamps(path))
 
 
 @functools.lru_cache(maxsize=16384)
 def unpacked_size(file: Path, _version: tuple[Stamp, ...]) -> int:
-    """That of a gzipped file, whose checksums are verified on the way."""
+    """Return the size of a gzipped file after unpacking. This also verifies its checksums."""
     return sum(map(len, unpacked(file)))
 
 
@@ -48,7 +48,7 @@ def _verify(path: Path, _version: tuple[Stamp, ...]) -> None:
 
 
 def _size_after(header: bytes, file: Path, *, attached: bool) -> int:
-    """What the data of an NRRD or MetaImage file unpacks to."""
+    """Return the unpacked size of the data in an NRRD or MetaImage file."""
     with open(file, "rb") as stream:
         stream.seek(len(header) if attached else 0)
         if lines := re.search(rb"line ?skip: *(\d+)", header, re.IGNORECASE):
@@ -63,7 +63,7 @@ def _size_after(header: bytes, file: Path, *, attached: bool) -> int:
 
 
 def _ends_in_a_scan(data: bytes) -> bool:
-    """JPEG has no checksum, only a marker at its end. Segments before the first scan may hold a whole thumbnail."""
+    """Tell whether a JPEG file lacks its end marker. A thumbnail before the first scan has a marker of its own."""
     place = 2
     while data[place : place + 1] == b"\xff" and data[place + 1 : place + 2] != b"\xda":
         place += 2 + int.from_bytes(data[place + 2 : place + 4], "big")

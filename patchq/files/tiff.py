@@ -1,4 +1,4 @@
-"""Where a TIFF file keeps its pixels."""
+"""Find where a TIFF file keeps its pixels."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ _PIECES = ((273, 279), (324, 325))  # The tags for the offsets and the sizes of 
 
 
 class TiffLayout(NamedTuple):
-    """What the chain of pages points to."""
+    """The parts of a TIFF file that its pages point to."""
 
     end: int
-    """The furthest byte."""
+    """The offset of the end of the last part."""
     deflated: list[int]
-    """Where each zlib stream starts."""
+    """The offset of each zlib stream."""
 
 
 def tiff_layout(file: BufferedIOBase) -> TiffLayout:

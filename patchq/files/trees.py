@@ -1,4 +1,4 @@
-"""Every file in a folder, at any depth."""
+"""List every file in a folder, at any depth."""
 
 from __future__ import annotations
 

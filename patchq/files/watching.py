@@ -1,4 +1,4 @@
-"""Which files a piece of work has read, so that work done ahead can be dropped if they change."""
+"""Record which files a piece of work has read, so that work done ahead can be dropped if those files change."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from patchq.files import trees
 from patchq.files.members import stamps
 
 Reads = dict[str, tuple[float, int | None, bool]]
-"""For each file: the monotonic time just before it was read, a digest of its stamps then, and whether it is temporary.
+"""For each file: the monotonic time before it was read, a digest of its stamps, and whether it is temporary.
 
-A temporary file did not exist before the work, or no longer did after it. That it has gone is no change.
+A file is temporary if it did not exist before the work, or did not exist after it. Its removal is not a change.
 """
 
 _NOT_DATA = (".py", ".pyc", ".nbi", ".nbc", ".patchq", ".patchq.source")
-"""Code, and the cache's own files, whose times change as they are used."""
+"""The endings of files that are not watched: code, and the cache's own files, whose times change with use."""
 
 _FOR_WRITING = os.O_WRONLY | os.O_RDWR
 _CLOCK_TICK = 20_000_000  # Nanoseconds by which a file's time may lag.
@@ -32,7 +32,7 @@ _began = 0
 
 @contextlib.contextmanager
 def watching(reads: Reads) -> Iterator[None]:
-    """Gather what Python opens for reading in this block, and what is passed to `note`. It is for workers alone."""
+    """Record the files that Python opens for reading in this block, and those passed to `note`. Only workers use it."""
     global _reads, _began
     _watch_opens()
     _reads, _began = reads, time.time_ns() - _CLOCK_TICK
@@ -44,14 +44,14 @@ def watching(reads: Reads) -> Iterator[None]:
 
 
 def note(path: str | Path) -> None:
-    """Say that an image's file is about to be read, which Python may not see."""
+    """Record that an image's file is about to be read. Python does not see a read by a C library."""
     if _reads is not None and (name := os.path.abspath(path)) not in _reads:
         _reads[name] = 0, None, False  # Stamping may open the file, and come back here.
         _reads[name] = time.monotonic(), _digest(name), _is_new(name)
 
 
 def have_changed(reads: Reads, before: float) -> bool:
-    """Whether any file that was read `before` that time is no longer as it was."""
+    """Tell whether any file that was read `before` this time has changed since."""
     return any(
         read_at < before and _digest(name) not in (digest, None if is_temporary else digest)
         for name, (read_at, digest, is_temporary) in reads.items()

@@ -1,1 +1,1 @@
-"""Whole volumes out of a network that takes patches: volumes -> windows -> slabs -> the scan's own grid."""
+"""Predict whole volumes with a network that takes patches: volumes -> windows -> slabs -> the scan's own grid."""

@@ -1,4 +1,4 @@
-"""A user's model, called on batches of windows and left as it was found."""
+"""Call a user's model on batches of windows, and restore the model's settings afterwards."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Network:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No gradients, eval mode, and no word to other ranks."""
+        """Run a block without gradients, in eval mode, and without communication between ranks."""
         parts = [part for module in self._modules for part in module.modules()]
         with contextlib.ExitStack() as stack:
             for part in parts:
@@ -54,7 +54,7 @@ class Network:
                 yield
 
     def results(self, image: Voxels, windows: Windows) -> Iterator[tuple[Window, torch.Tensor]]:
-        """Each window with its (classes, W, H, D) logits."""
+        """Yield each window with its (classes, W, H, D) logits."""
         if any(n < p for n, p in zip(windows.shape, windows.size, strict=True)):
             image = PaddedVoxels(image, torch.zeros((), dtype=image.dtype))
         waiting = iter(windows)
@@ -79,9 +79,9 @@ class Network:
         if not isinstance(logits, torch.Tensor):
             found = f"a {type(logits).__name__}. Pass a function that picks them, such as lambda x: model(x)[0]"
         elif not logits.is_floating_point():
-            found = f"{logits.dtype} values. Leave the choice of labels to predict"
+            found = f"{logits.dtype} values. Return the logits, and let predict choose the labels"
         elif logits.shape[:1] + logits.shape[2:] != (batch, *size) or not logits.numel():
-            found = f"{dimensions(logits.shape)}. Choose a patch_size that the model keeps, or wrap it to restore that"
+            found = f"{dimensions(logits.shape)}. Choose a patch_size that the model keeps, or resize its output"
         elif self._classes not in (None, logits.shape[1]):
             found = f"{logits.shape[1]} classes after {self._classes}. Give it a fixed number"
         else:
@@ -92,7 +92,7 @@ class Network:
 
 
 def _device_among(devices: set[torch.device], given: Any) -> torch.device:
-    """The device for the inputs of a model whose parameters are on `devices`."""
+    """Return the device for the inputs of a model whose parameters are on `devices`."""
     if given is None:
         return next(iter(devices)) if len(devices) == 1 else torch.device("cpu")
     try:

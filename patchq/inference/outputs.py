@@ -1,4 +1,4 @@
-"""What a voxel's logits become in the result: themselves, or a label."""
+"""Turn a voxel's logits into its value in the result: the logits themselves, or a label."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ _RULED_OUT = -100.0  # A logit whose softmax beside 0, and whose sigmoid, is 0 f
 
 
 class OutputKind(Protocol):
-    """One kind of result, for a network with so many classes."""
+    """One kind of result, for a network with a given number of classes."""
 
     background: torch.Tensor
     """Each channel's value where the network saw nothing, in the result's dtype."""
 
     def of(self, logits: torch.Tensor) -> torch.Tensor:
-        """The result's channels from (classes, ...) logits."""
+        """Return the result's channels from (classes, ...) logits."""
 
 
 class Logits:
@@ -34,7 +34,7 @@ class Logits:
 
 
 class Labels:
-    """The first class with the highest logit. A single logit gives 1 where it is above 0."""
+    """The label is the first class with the highest logit. A single logit gives 1 where it is above 0."""
 
     def __init__(self, classes: int) -> None:
         dtype = next(kind for kind in (torch.uint8, torch.int16, torch.int32) if classes - 1 <= torch.iinfo(kind).max)
@@ -50,7 +50,10 @@ class Labels:
 
 
 def _highest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`logits.max(0, keepdim=True)`. On the CPU only pooling does that with vector instructions, in half the time."""
+    """Return `logits.max(0, keepdim=True)`.
+
+    On the CPU, pooling does this in half the time, with vector instructions.
+    """
     if logits.device.type != "cpu":
         return logits.max(0, keepdim=True)
     voxels_as_channels = logits.contiguous().view(1, len(logits), 1, -1).permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""One scan through the whole chain, in the memory that there is."""
+"""Predict one scan, within the memory that is available."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from patchq.machine import memory_limit, pretty_size
 from patchq.voxels import Triple, dimensions
 
 ProgressCallback = Callable[[float], None]
-"""Is told the share of a scan's windows that are done."""
+"""A function that is called with the share of a scan's windows that are done."""
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """Holds all that is the same for every scan."""
+    """Predicts scans with one network and one set of window settings."""
 
     network: Network
     size: Triple
@@ -34,7 +34,7 @@ class Predictor:
     gives_labels: bool
 
     def predict(self, scan: Scan, progress: ProgressCallback) -> torch.Tensor:
-        """The result on the scan's original grid. The slab is on the network's device if both fit there."""
+        """Return the result on the scan's original grid. The slab is on the network's device if it fits there."""
         with self.network.evaluating():
             if self.network.device.type != "cpu":
                 try:

@@ -1,4 +1,4 @@
-"""Carry finished planes of logits back to the scan's own grid: interpolate them, and only then choose."""
+"""Bring finished planes of logits back to the scan's own grid. They are interpolated before a label is chosen."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from patchq.inference.slab import Planes
 from patchq.records import Grid
 from patchq.voxels import Array
 
-_ROUNDING = 1e-3  # Of a voxel. Files keep their affines in float32.
+_ROUNDING = 1e-3  # In voxels. Files keep their affines in float32.
 _AT_ONCE = 1 << 20  # Logits, which then stay in the processor's cache. An accelerator takes `_AT_ONCE << 5`.
 
 
 def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: OutputKind) -> torch.Tensor:
-    """The result on the `scan`'s grid, from the `planes` of a volume on `grid`."""
+    """Return the result on the `scan`'s grid, from the `planes` of a volume on `grid`."""
     result = output.background.view(-1, 1, 1, 1).expand(-1, *scan.shape).clone(memory_format=torch.contiguous_format)
     grid_map = _GridMap(grid, scan)
     carry = _carry_oblique if grid_map.scan_axes is None else _carry_aligned
@@ -33,7 +33,7 @@ def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: OutputKi
 
 
 class _GridMap:
-    """Where each voxel of the scan lies in the volume that the network saw."""
+    """The position of each voxel of the scan in the volume that the network saw."""
 
     def __init__(self, grid: Grid, scan: Grid) -> None:
         matrix = np.linalg.solve(grid.affine, scan.affine)
@@ -45,19 +45,22 @@ class _GridMap:
         drift = np.abs(self.steps) * np.subtract(scan.shape, 1)
         drift[range(3), along] = 0
         self.scan_axes: list[int] | None = along.tolist() if len(set(along)) == 3 and drift.max() < _ROUNDING else None
-        """The scan's axis along each of the volume's, unless they are oblique."""
+        """For each axis of the volume, the scan's axis that is parallel to it. None if the grids are oblique."""
 
     def is_inside(self, axis: int, places: Array) -> Array:
         return np.asarray((places > -self.margin[axis]) & (places < self.shape[axis] - 1 + self.margin[axis]))
 
     def clamped(self, axis: int, places: Array) -> Array:
-        """Those within rounding of a voxel are put on it, so that a crop or a flip changes no value."""
+        """Limit positions to the volume.
+
+        One within rounding of a voxel is put on it, so that a crop changes no value.
+        """
         nearest = places.round()
         return np.asarray(np.where(abs(places - nearest) < _ROUNDING, nearest, places).clip(0, self.shape[axis] - 1))
 
 
 class _AxisSamples(NamedTuple):
-    """Neighbouring voxels of the scan along one axis, and their rising places in the volume."""
+    """Neighbouring voxels of the scan along one axis, and their positions in the volume, in rising order."""
 
     indices: Array
     places: Array
@@ -80,14 +83,14 @@ class _AxisSamples(NamedTuple):
 
 
 def _select(logits: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tensor:
-    """`index_select`, which on the CPU is slow along the last axis."""
+    """Return `logits.index_select(dim, indices)`, avoiding its slow CPU path along the last axis."""
     if dim < logits.ndim - 1:
         return logits.index_select(dim, indices)
     return logits.gather(dim, indices.expand(*logits.shape[:-1], -1))
 
 
 def _carry_aligned(planes: Planes, grid_map: _GridMap, output: OutputKind, result: torch.Tensor) -> int:
-    """Interpolate along one axis after another. Returns the voxels written."""
+    """Interpolate along one axis after another. Return the number of voxels written."""
     assert grid_map.scan_axes is not None
     taps = []
     for axis, scan_axis in enumerate(grid_map.scan_axes):
@@ -111,7 +114,7 @@ def _carry_aligned(planes: Planes, grid_map: _GridMap, output: OutputKind, resul
 
 
 def _carry_oblique(planes: Planes, grid_map: _GridMap, output: OutputKind, result: torch.Tensor) -> int:
-    """Interpolate each voxel of the scan that lies between these planes. Returns the voxels written."""
+    """Interpolate each voxel of the scan that lies between these planes. Return the number of voxels written."""
     written, logits = 0, planes.logits[None]
     last = np.maximum(np.subtract(logits.shape[2:], 1), 1)
     for indices in _near(planes, grid_map):
@@ -131,7 +134,7 @@ def _carry_oblique(planes: Planes, grid_map: _GridMap, output: OutputKind, resul
 
 
 def _near(planes: Planes, grid_map: _GridMap) -> Iterator[Array]:
-    """(3, n) indices of the scan's voxels in a band around these planes, a few columns across the band at a time."""
+    """Yield the (3, n) indices of the scan's voxels in a band around these planes, a few columns at a time."""
     steps = grid_map.steps[planes.axis]
     across = int(np.abs(steps).argmax())
     others = [axis for axis in range(3) if axis != across]
@@ -149,10 +152,10 @@ def _near(planes: Planes, grid_map: _GridMap) -> Iterator[Array]:
 
 
 def _is_ready(places: Array, planes: Planes) -> Array:
-    """Whether the later of a place's two planes is among the new ones."""
+    """Tell, for each position, whether the later of its two neighbouring planes is one of the new planes."""
     return np.asarray((places > planes.new.start - 1) & (places <= planes.new.stop - 1))
 
 
 def _at_once(planes: Planes) -> int:
-    """In voxels."""
+    """Return the number of voxels to interpolate at a time."""
     return (_AT_ONCE if planes.logits.is_cpu else _AT_ONCE << 5) // max(4, len(planes.logits))

@@ -1,4 +1,4 @@
-"""Subjects made ready for the network, here or in workers that keep ahead of it."""
+"""Load and transform subjects for the network, in this process or in workers that run ahead of it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Scan(NamedTuple):
     voxels: Voxels
     grid: Grid
     original: Grid
-    """Before the transform."""
+    """The image's grid before the transform."""
     warnings: list[str]
 
 
@@ -49,7 +49,7 @@ class ScanReader:
             return Scan(volume.voxels[name], grid, self._original(index, volume.metadata) or grid, metrics.warnings)
 
     def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> Any:
-        """The error, or the scan with the layout of its voxels if those are in the slot."""
+        """Read a scan in a worker. Return the error, or the scan. Voxels in the slot are given by shape and dtype."""
         index, slot = request
         try:
             scan = self.read(index)
@@ -70,7 +70,7 @@ class ScanReader:
         return [(name_of(step), step) for base in bases for step in steps_of(base.transform)]
 
     def _original(self, index: int, transformed: Metadata) -> Grid | None:
-        """The image's grid before the transform. None if the dataset shows only a subject that it has not changed."""
+        """Return the image's grid before the transform, or None if that is unknown and no transform has run."""
         source = self._source.catalogue.subjects[index]
         history = transformed.history[0 if source is None else len(source.applied_transforms) :]
         for fault in grids.faults_in_history(history, self._image_name):
@@ -88,7 +88,7 @@ class ScanReader:
 def scans_in_order(
     reader: ScanReader, indices: Sequence[int], workers: int, options: WorkerOptions
 ) -> Generator[Scan, None, None]:
-    """The scans in order. Each worker has one ready, and all end as soon as the last has been taken."""
+    """Yield the scans in order. Each worker keeps one ready, and the workers end when the last one is taken."""
     if not (workers := min(workers, len(indices))):
         yield from map(reader.read, indices)
         return

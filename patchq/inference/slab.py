@@ -13,29 +13,29 @@ from patchq.voxels import empty
 
 
 class Planes(NamedTuple):
-    """Blended logits that no further window reaches. They are valid until the next are asked for."""
+    """Planes of blended logits that no later window overlaps. They are valid until the next planes are requested."""
 
     logits: torch.Tensor
-    """(classes, W, H, D), cut along `axis` to the `new` planes and the one before them, if there is one."""
+    """The (classes, W, H, D) logits of the `new` planes along `axis`, and of the plane before them if there is one."""
     axis: int
     new: range
 
     @property
     def first(self) -> int:
-        """The volume's plane that `logits` begins with."""
+        """The index in the volume of the first plane in `logits`."""
         return max(0, self.new.start - 1)
 
 
 def slab_shape(windows: Windows, classes: int) -> tuple[int, ...]:
-    """As thick as a window, with one more plane for interpolating across the slab's moves."""
+    """Return the slab's shape. It is one plane thicker than a window, for interpolating across its moves."""
     return classes, *(min(n, windows.size[a] + 1) if a == windows.axis else n for a, n in enumerate(windows.shape))
 
 
 class Slab:
-    """The sums of a run of a volume's planes along one axis.
+    """The sums of the logits in some neighbouring planes of a volume.
 
-    It moves on by beginning later in its memory: the planes that it leaves in one row are then the new ones of the
-    row before. So nothing is copied until its spare memory is used up.
+    To move forward, the slab starts later in its memory. The planes that it drops from one row become the new planes of
+    the row before. So nothing is copied until its spare memory is used up.
     """
 
     def __init__(self, shape: tuple[int, ...], axis: int, device: torch.device) -> None:
@@ -47,7 +47,7 @@ class Slab:
         self._memory = empty(room, torch.float32) if is_here else torch.empty(room, dtype=torch.float32, device=device)
 
     def part(self, box: Sequence[slice]) -> torch.Tensor:
-        """The sums in a box of the volume."""
+        """Return the sums in a box of the volume."""
         own = [
             slice(at.start - self.first, at.stop - self.first) if a == self._axis else at for a, at in enumerate(box)
         ]
@@ -58,7 +58,7 @@ class Slab:
         return Planes(self.part(box), self._axis, new)
 
     def move_to(self, first: int) -> None:
-        """The planes that it gains hold anything."""
+        """Move the slab so that it begins at the plane `first`. The new planes are not cleared."""
         self._offset, self.first = self._offset + (first - self.first) * self._plane, first
         if self._offset + self._size > len(self._memory):
             kept = self._memory[self._offset :]

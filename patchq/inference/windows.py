@@ -1,4 +1,4 @@
-"""Where a volume's windows lie, and how much each of their voxels counts."""
+"""Place the windows of a volume, and give each of their voxels a weight."""
 
 from __future__ import annotations
 
@@ -12,32 +12,32 @@ import torch
 
 from patchq.voxels import Triple, padding_for
 
-_DEVIATIONS = 8  # Of the Gaussian, across a window.
+_DEVIATIONS = 8  # Standard deviations of the Gaussian across one window.
 
 
 class WindowSpan(NamedTuple):
     """A window along one axis."""
 
     start: int
-    """Below 0 where the volume is padded."""
+    """The window's first index. It is below 0 where the volume is padded."""
     in_volume: slice
     in_window: slice
     unseen: slice
     """The part of `in_volume` that no earlier span covers."""
     weights: torch.Tensor
-    """Of the voxels in the volume. Those of all spans add up to 1 at each voxel, so no sum needs dividing."""
+    """The weight of each voxel in the volume. At each voxel the weights of all spans add up to 1."""
 
 
 Window = tuple[WindowSpan, ...]
 
 
 class Windows:
-    """The windows of one volume, in an order that leaves its planes along `axis` behind one by one."""
+    """The windows of one volume, in an order that finishes its planes along `axis` one after another."""
 
     def __init__(self, shape: Triple, size: Triple, overlap: float) -> None:
         self.shape, self.size = shape, size
         self.axis = min(range(3), key=lambda axis: size[axis] / shape[axis])
-        """The one that makes a slab smallest."""
+        """The axis along which the slab moves. It is the one that makes the slab smallest."""
         self._spans = [_spans(length, width, overlap) for length, width in zip(shape, size, strict=True)]
 
     def __len__(self) -> int:
@@ -49,7 +49,7 @@ class Windows:
 
 
 def _spans(length: int, width: int, overlap: float) -> list[WindowSpan]:
-    """The fewest that overlap by at least this share, spread evenly from end to end."""
+    """Return the fewest windows that overlap by at least this share, spread evenly from end to end."""
     if length <= width:
         ((before, _),) = padding_for([length], [width])
         whole, ones = slice(0, length), torch.ones(length, dtype=torch.float32)

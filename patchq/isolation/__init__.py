@@ -1,1 +1,1 @@
-"""Keeps the trainer's state and a patch's apart while users' code runs. It knows nothing of TorchIO."""
+"""Keep the trainer's state apart from a patch's while users' code runs. This package knows nothing of TorchIO."""

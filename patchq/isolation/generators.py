@@ -1,6 +1,6 @@
-"""Random generators that users' objects hold, as MONAI's transforms do.
+"""Seed the random generators that users' objects hold, as MONAI's transforms do.
 
-Left alone, each worker would have a copy of them, and all would make the same draws.
+Otherwise each worker would have a copy of each generator, and all workers would make the same draws.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _GLOBAL = (np.random.mtrand._rand, random.seed.__self__, torch.default_generator
 
 
 class Controls(NamedTuple):
-    """One way to handle a generator, whichever library it is from."""
+    """The functions that save, restore and seed a random generator of any library."""
 
     get_state: Callable[[], Any]
     set_state: Callable[[Any], Any]
@@ -31,27 +31,27 @@ class Controls(NamedTuple):
 
 
 class OwnGenerator(NamedTuple):
-    """A generator, and what sets its draws apart from the others'."""
+    """A user's random generator, and the key that makes its draws differ from those of other generators."""
 
     controls: Controls
     key: int
 
 
 def generators_in(name: str, root: Any, opaque: tuple[type, ...] = ()) -> dict[str, Any]:
-    """The generators that `root` can draw from, but for the global ones, each by the way that leads to it."""
+    """Return the random generators that `root` can reach, except the global ones, by their attribute paths."""
     found = reachable(name, root, _KINDS, opaque)
     return {path: generator for path, generator in found if not any(generator is other for other in _GLOBAL)}
 
 
 class GeneratorFinder:
-    """Finds one object's generators anew for each visit, since its user may replace them."""
+    """Finds one object's random generators again for each visit, because the user may replace them."""
 
     def __init__(self, name: str, root: Any, opaque: tuple[type, ...] = ()) -> None:
         self._name, self._root, self._opaque = name, root, opaque
         self._first_found: set[str] | None = None
 
     def find(self, warnings: list[str]) -> list[OwnGenerator]:
-        """Those that can be seeded. A warning names any whose draws have not followed the seed."""
+        """Return the generators that can be seeded. Add a warning about any whose draws do not follow the seed."""
         found = generators_in(self._name, self._root, self._opaque)
         if self._first_found is None:
             self._first_found = set(found)
@@ -61,7 +61,7 @@ class GeneratorFinder:
             if (controls := _controls_of(generator)) is None or path not in self._first_found:
                 unseeded.append(path)
             if controls is not None:
-                # Two that are in one state stay so: that is how an image's draws are tied to its label's.
+                # Generators in the same state get the same seed, so an image and its label get the same draws.
                 key = int.from_bytes(hashlib.sha256(path.encode(errors="replace")).digest()[:4], "little")
                 own.append(OwnGenerator(controls, keys.setdefault(_frozen(controls.get_state()), key)))
         if unseeded:
@@ -74,7 +74,7 @@ class GeneratorFinder:
 
 @contextlib.contextmanager
 def seeded(generators: Sequence[OwnGenerator], seeds: np.random.SeedSequence) -> Iterator[None]:
-    """Seed each generator for the block, and then leave it as it was."""
+    """Seed each generator for the block, and then restore its state."""
     states = [generator.controls.get_state() for generator in generators]
     try:
         for controls, key in generators:
@@ -87,7 +87,7 @@ def seeded(generators: Sequence[OwnGenerator], seeds: np.random.SeedSequence) ->
 
 @contextlib.contextmanager
 def noting_draws(name: str, root: Any, opaque: tuple[type, ...] = ()) -> Iterator[list[str]]:
-    """Give a list that, after the block, has the way to each of `root`'s generators that was drawn from in it."""
+    """Yield a list. After the block, it holds the path of each of `root`'s generators that was used in the block."""
     found = ((path, _controls_of(generator)) for path, generator in generators_in(name, root, opaque).items())
     before = [(path, controls, _frozen(controls.get_state())) for path, controls in found if controls is not None]
     drawn: list[str] = []
@@ -96,7 +96,7 @@ def noting_draws(name: str, root: Any, opaque: tuple[type, ...] = ()) -> Iterato
 
 
 def _controls_of(generator: Any) -> Controls | None:
-    """None for one that has no seed, or lies on a device that the trainer uses."""
+    """Return a generator's controls, or None if it cannot be seeded or is on a device that the trainer uses."""
     if isinstance(generator, np.random.BitGenerator):
         put = functools.partial(setattr, generator, "state")
         return Controls(lambda: generator.state, put, lambda seeds: put(type(generator)(seeds).state))

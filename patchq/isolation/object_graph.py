@@ -1,4 +1,4 @@
-"""What a user's object can reach when it is called: its attributes, and what its code names."""
+"""Find the objects that a user's object can reach when it is called: its attributes, and what its code names."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ import torch
 _ATOMS = (type(None), str, bytes, int, float, PurePath, np.ndarray, np.generic, torch.Tensor)
 _PLUMBING = frozenset({"logging", "threading", "multiprocessing", "concurrent", "asyncio"})
 _PLAIN_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch", "torchio", "SimpleITK", "patchq"})
-"""Their classes and modules hold nothing of a user's."""
+"""The libraries whose classes and modules hold no objects of a user."""
 _LIBRARIES = _PLAIN_LIBRARIES | {"monai", "lightning", "pytorch_lightning", "nibabel", "pandas", "skimage"}
 
 _ONLY_FOR_CONSTRUCTION = ("__init__", "__annotations__", "__dataclass_fields__")
@@ -32,7 +32,7 @@ Parts = Iterator[tuple[str, Any]]
 
 
 def reachable(name: str, root: Any, kinds: tuple[type, ...], opaque: tuple[type, ...]) -> Parts:
-    """Each object of these `kinds` once, with the shortest way to it. Nothing that is `opaque` is looked into."""
+    """Yield each object of these `kinds` once, with the shortest path to it. `opaque` objects are not entered."""
     waiting, seen, closed = deque([(name, root)]), {id(root): root}, (*_ATOMS, *opaque)
     for _ in range(_MOST_OBJECTS):
         if not waiting:

@@ -1,4 +1,4 @@
-"""The block that users' code runs in: seeded, on one thread, and untouched by the trainer's settings."""
+"""The block that users' code runs in: seeded, on one thread, and independent of the trainer's settings."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from patchq import system
 from patchq.isolation.generators import OwnGenerator, seeded
 
 _seeding_lock = threading.RLock()
-"""Seeding is process-wide, so threads take turns."""
+"""The lock that makes threads take turns, because seeding affects the whole process."""
 _thread = threading.local()
 
 
 @contextlib.contextmanager
 def isolated(seeds: np.random.SeedSequence, own: Sequence[OwnGenerator] = ()) -> Iterator[None]:
-    """Run users' code as a new worker would, with the global generators and its `own` seeded. Then put all back."""
+    """Run users' code as in a new worker, with the global generators and its `own` seeded. Then restore them."""
     with reproducible_arithmetic(), _seeding_only_the_cpu(), seeded(own, seeds):
         states = torch.get_rng_state(), np.random.get_state(), random.getstate()
         try:
@@ -37,13 +37,13 @@ def isolated(seeds: np.random.SeedSequence, own: Sequence[OwnGenerator] = ()) ->
 
 @contextlib.contextmanager
 def reproducible_arithmetic() -> Iterator[None]:
-    """Make arithmetic round as it does in a new worker. It is all that code which draws nothing needs."""
+    """Make arithmetic round as it does in a new worker. Code that draws no random numbers needs only this."""
     with _seeding_lock, _one_thread(), _plain_arithmetic():
         yield
 
 
 def reseed(seeds: np.random.SeedSequence) -> None:
-    """Seed the global generators of torch's CPU, NumPy and `random`. CUDA's are the trainer's."""
+    """Seed the global generators of torch's CPU, NumPy and `random`. The CUDA generators belong to the trainer."""
     words = seeds.generate_state(8)
     torch.default_generator.manual_seed(int(words[0]) | int(words[1]) << 32)
     np.random.seed(words[2:5])
@@ -52,7 +52,7 @@ def reseed(seeds: np.random.SeedSequence) -> None:
 
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
-    """It matters as much as the seed: a parallel sum rounds differently for each thread count."""
+    """Run a block on one thread, because a parallel sum rounds differently for each number of threads."""
     threads = torch.get_num_threads()
     try:
         if threads > 1:
@@ -66,7 +66,7 @@ def _one_thread() -> Iterator[None]:
 
 @functools.cache
 def _blas() -> Any:
-    """The BLAS libraries of this process. Finding them is slow, so it is done once."""
+    """Return the BLAS libraries of this process. Finding them is slow, so it is done once."""
     return ThreadpoolController().select(user_api="blas")
 
 
@@ -75,7 +75,7 @@ def _plain_arithmetic() -> Iterator[None]:
     """Undo autocast, a lowered float32 precision and a default device. A forked worker inherits them too."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autocast("cpu", enabled=False))
-        if torch.overrides.has_torch_function((None,)):  # A default device is such a mode. Each slows every call.
+        if torch.overrides.has_torch_function((None,)):  # A default device is such a mode, and slows each call.
             stack.enter_context(torch.device("cpu"))
         if hasattr(torch.backends, "fp32_precision"):
             for operation in (getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv")):
@@ -89,7 +89,7 @@ def _plain_arithmetic() -> Iterator[None]:
 
 
 def _restore_precision(operation: Any, precision: str) -> None:
-    """One that was inherited from a wider setting goes on following it."""
+    """Restore an operation's precision. If it was inherited from a wider setting, it is inherited again."""
     operation.fp32_precision = "none"
     if operation.fp32_precision != precision:
         operation.fp32_precision = precision
@@ -97,7 +97,7 @@ def _restore_precision(operation: Any, precision: str) -> None:
 
 @contextlib.contextmanager
 def _seeding_only_the_cpu() -> Iterator[None]:
-    """`tio.RandomNoise` calls `torch.manual_seed`, which would reseed the trainer's accelerators at every call."""
+    """Make `torch.manual_seed` seed only the CPU. `tio.RandomNoise` calls it, and would reseed the trainer's GPUs."""
     original, was_isolated = torch.manual_seed, getattr(_thread, "is_isolated", False)
 
     def manual_seed(seed: Any) -> torch.Generator:
@@ -113,5 +113,5 @@ def _seeding_only_the_cpu() -> Iterator[None]:
         torch.manual_seed, torch.random.manual_seed, _thread.is_isolated = original, in_module, was_isolated
 
 
-# Another thread may have the turn at the moment of a fork.
+# Another thread may hold the lock at the moment of a fork.
 system.at_fork(after_in_child=lambda: globals().update(_seeding_lock=threading.RLock()))

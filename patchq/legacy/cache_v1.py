@@ -43,7 +43,7 @@ class FingerprintV1(Fingerprint):
         return parameters.legacy_digest
 
     def _note_repeat(self, number: int) -> None:
-        """Version 1 left no mark for an object that it met again."""
+        """Do nothing, since version 1 left no mark for an object that it met again."""
 
     def _note_class(self, name: str) -> None:
         self._note(name)

@@ -37,20 +37,20 @@ _MOVED = {
 
 
 def _queue(old: Attributes) -> Attributes:
-    """The first release had four arguments fewer, and kept its private attributes on the queue itself."""
+    """Upgrade a queue. The first release had four arguments fewer, and kept its private attributes on the queue."""
     if "_patchq" not in old:
         old["_patchq"] = {name: old.pop(f"_{name}") for name in ("clock", "order", "prefetch_factor", "worker_init_fn")}
     return {"patches_per_epoch": None, "subject_weights": None, "evaluation": False, "cache_compression": False} | old
 
 
 def _clock(old: Attributes) -> Attributes:
-    """The latest pass had two other names, and the first release had no rounds."""
+    """Upgrade a clock. Its latest pass had two other names, and the first release had no rounds."""
     renamed = {"latest" if name in ("_lap", "_pass") else name: value for name, value in old.items()}
     return {**vars(_find("passes.clock:Clock")()), **renamed}
 
 
 def _progress(old: Attributes) -> Attributes:
-    """A pass had flags in place of a state. A pickled pass is never open."""
+    """Upgrade the record of a pass, which had flags in place of a state. A pickled pass is never open."""
     if "state" in old:
         return old
     is_claimed = old.get("has_claim") or old["served"] > (old["batch_size"] or old["served"])
@@ -62,7 +62,7 @@ def _progress(old: Attributes) -> Attributes:
 
 
 def _stats(old: Attributes) -> Attributes:
-    """The first release kept the totals in `Stats` itself."""
+    """Upgrade a `Stats`. The first release kept the totals in the `Stats` itself."""
     if "_tally" in old:
         return old
     totals = {name.removeprefix("_"): value for name, value in old.items()}

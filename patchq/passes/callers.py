@@ -1,7 +1,7 @@
-"""Reading the call stack, for what loaders and frameworks know and do not pass on.
+"""Read the call stack, to learn what loaders and frameworks know and do not pass on.
 
-Each function here has a test against the real framework. If one stops recognising its caller, the queue
-behaves as it does for a caller that it has never heard of.
+Each function here has a test against the real framework. If one stops recognising its caller, the queue behaves as it
+does for any unknown caller.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ from patchq.workers.process import in_a_loaders_worker
 
 
 def outer_batching(queue: object) -> tuple[int, bool]:
-    """The `batch_size` and `drop_last` of a stock loader that is fetching from `queue`.
+    """Return the `batch_size` and `drop_last` of a stock loader that is fetching from `queue`.
 
-    Without them, its first batch could not be told from a pass that is well under way.
+    Without them, the loader's first batch would look like several steps of a pass, and not like a peek.
     """
     for frame in _frames("torch.utils.data._utils.fetch", depth=8):
         fetcher, indices = frame.f_locals.get("self"), frame.f_locals.get("possibly_batched_index")
@@ -45,23 +45,23 @@ def refuse_second_split() -> None:
 
 
 def called_by_getitem(queue: object) -> bool:
-    """Whether a subclass's `__getitem__` is reading an iterator over its own queue, which must not call it back."""
+    """Tell whether a subclass's `__getitem__` is iterating over its own queue. The iterator must not call it back."""
     frames = _frames("", depth=4)
     return any(frame.f_code.co_name == "__getitem__" and frame.f_locals.get("self") is queue for frame in frames)
 
 
 def called_by_fabric() -> bool:
-    """Fabric sets the epoch to its count of iterators, which a peek raises and a restart sets back to 0."""
+    """Tell whether Fabric is setting the epoch. Its count rises with each peek, and is 0 again after a restart."""
     return any(frame.f_code.co_name == "__iter__" for frame in _frames("fabric.wrappers", depth=4))
 
 
 def called_by_lightning() -> bool:
-    """Its trainer sets each epoch once, and may then restart a loader that is shorter than its others."""
+    """Tell whether Lightning's trainer is setting the epoch. It may then restart a short loader within the epoch."""
     return any(frame.f_code.co_name == "_set_sampler_epoch" for frame in _frames("utilities.data", depth=4))
 
 
 def lightnings_training_step() -> int:
-    """The steps that Lightning's trainer has taken, if it is now asking a stock loader for a training batch."""
+    """Return Lightning's step count if its trainer is asking a stock loader for a training batch, or else 0."""
     for frame in _frames("loops.training_epoch_loop", depth=30):
         trainer = getattr(frame.f_locals.get("self"), "trainer", None)
         if getattr(trainer, "training", False) and any(_frames("torch.utils.data._utils.fetch", depth=20)):

@@ -1,4 +1,4 @@
-"""The private side of a queue: from its attributes as they are now to its passes."""
+"""The private side of a queue. It reads the queue's attributes, and begins its passes."""
 
 from __future__ import annotations
 
@@ -51,10 +51,10 @@ class QueueAttributes(Protocol):
 
 
 class Engine:
-    """Reads a queue's public attributes, and keeps all else. A subclass's own names then clash with none of ours."""
+    """Holds all of a queue's private state, so that the names in a user's subclass cannot clash with patchq's."""
 
     def __init__(self, queue: QueueAttributes, changed: Overrides, saved: dict[str, Any] | None = None) -> None:
-        """`saved` is what another engine's `for_a_copy` gave."""
+        """Serve `queue`. For a copy of a queue, `saved` is the result of the original engine's `for_a_copy`."""
         saved = saved or {}
         self._queue: QueueAttributes = weakref.proxy(queue)  # With no cycle, dropping the queue ends the workers.
         self.overrides = changed
@@ -64,7 +64,7 @@ class Engine:
         self.prefetch_factor: int = saved.get("prefetch_factor", 2)
         self.worker_init_fn: Callable[[int], None] | None = saved.get("worker_init_fn")
         self.batch_size: int = saved.get("batch_size", 1)
-        """The largest that it has been asked for, for `get_max_memory`."""
+        """The largest batch size that the queue has been asked for. `get_max_memory` uses it."""
         self._order: WatchedOrder | None = saved.get("order")
         self._frozen: tuple[list[Any], Setup] | None = None
         self._cursor: tuple[Pass, Iterator[Subject]] | None = None
@@ -74,13 +74,16 @@ class Engine:
         return self._clock.latest.stats
 
     def for_a_copy(self) -> dict[str, Any]:
-        """All that a copy or a pickle of the queue keeps."""
+        """Return the state that a copy or a pickle of the queue keeps."""
         state = None if self._clock.reached.at_start else self._resumer.state(self.setup())
         plain = {name: getattr(self, name) for name in (*_SET_BY_LOADER, "batch_size")}
         return {**plain, "order": self._order, "clock": copy.copy(self._clock), "state": state}
 
     def setup(self) -> Setup:
-        """The arguments as they are now. The world is looked up each time, as the group may come later."""
+        """Return the setup for the current arguments.
+
+        The rank is looked up each time, as a process group may come later.
+        """
         order, shard = self._subject_order(), self._queue.shard
         world = shard if isinstance(shard, World) else World.detect() if order is None else order.world()
         values = {name: getattr(self if name in _SET_BY_LOADER else self._queue, name) for name in _OTHER_ARGUMENTS}
@@ -96,14 +99,14 @@ class Engine:
         return self._frozen[1]
 
     def clock(self) -> Clock:
-        """The clock, told of any `set_epoch` on the subject sampler."""
+        """Return the clock, after telling it of any `set_epoch` call on the subject sampler."""
         order = self._subject_order()
         if order is not None and (epoch := order.requested_epoch()) is not None:
             self._clock.set_epoch(epoch)
         return self._clock
 
     def schedule(self) -> Schedule:
-        """That of the epoch last set or begun."""
+        """Return the current epoch's schedule."""
         setup, current = self.setup(), self.clock().current
         return setup.schedule(current) if current.at_start else self._resumer.settings_at(setup, current).schedule
 
@@ -125,13 +128,13 @@ class Engine:
         self._resumer.load(self.setup(), state)
 
     def forget(self) -> None:
-        """Drop all that was worked out from the arguments."""
+        """Drop everything that was worked out from the arguments."""
         self._frozen = None
         if self._order is not None:
             self._order.drawn = {}
 
     def begin_pass(self, batching: Batching, *, is_cursor: bool = False, again: bool = False) -> Pass:
-        """Begin the next pass, or `again` a further round of the latest epoch."""
+        """Begin the next pass. With `again`, begin a further round of the latest epoch."""
         with self.runners.lock:
             setup = self.setup()
             if setup.planner.splits and setup.planner.world.size > 1:
@@ -151,7 +154,7 @@ class Engine:
             return new_pass
 
     def patches(self, queue: Any) -> Iterator[Subject]:
-        """One pass, a patch at a time. It keeps the `queue` alive."""
+        """Yield the patches of one pass, one at a time. The generator keeps `queue` alive."""
         batching = Batching(*callers.outer_batching(queue))
         if not self.overrides.by_index or callers.called_by_getitem(queue):
             yield from self.begin_pass(batching).deliver(one_by_one)
@@ -166,7 +169,7 @@ class Engine:
         )
 
     def next_patch(self) -> Subject:
-        """The next of the cursor behind `queue[i]`."""
+        """Return the next patch of the cursor behind `queue[i]`."""
         with self.runners.lock:
             self.clock()  # The cursor ends if the subject sampler has been given another epoch.
             cursor, self._cursor = self._cursor, None
@@ -181,7 +184,7 @@ class Engine:
         return patch
 
     def _indices(self, length: int, start: Position, batching: Batching) -> range:
-        """Those that a loader would ask a queue of this `length` for, less what a loaded position has delivered."""
+        """Return the indices that a loader would ask a queue of this `length` for, without those already delivered."""
         setup, done = self.setup(), 0
         if not start.at_start:
             start = start.on(setup.planner.world.size)
@@ -203,7 +206,7 @@ class Engine:
 
 
 def _has_shares(arguments: Arguments, length: Any, weights: Weights | None) -> bool:
-    """Weights go by their values, since a list or a tensor of them may be changed in place."""
+    """Tell whether the arguments have this length and these weights. Weights may change in place, so values count."""
     before = arguments.subject_weights
     same_weights = before is weights if before is None or weights is None else np.array_equal(before, weights)
     return same_weights and _same([length], [arguments.patches_per_epoch])

@@ -1,7 +1,7 @@
-"""The hook on a subject sampler's `set_epoch`, by which the queue learns of a call on the sampler alone.
+"""A hook on a subject sampler's `set_epoch`, so that the queue learns of a call on the sampler alone.
 
-`sampler.epoch` does not show a call with the value that it has. The hook is on the class, and acts only for the
-very objects that a queue watches. So a sampler holds nothing of ours, and its copies and pickles are its own.
+Reading `sampler.epoch` would miss a call that sets the same epoch again. The hook is on the sampler's class, and acts
+only for the objects that a queue watches. So the sampler holds nothing of patchq's, and can be copied and pickled.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 from patchq.plan.subject_order import SubjectOrder
 
 _watches: weakref.WeakValueDictionary[int, EpochWatch] = weakref.WeakValueDictionary()
-"""By the id of their samplers, which they keep alive."""
+"""The watches, by the id of their samplers. A watch keeps its sampler alive."""
 
 
 class EpochWatch:
@@ -44,7 +44,7 @@ class EpochWatch:
         return result
 
     def poll(self) -> None:
-        """Count an epoch that was assigned, or set before the watch began, as a call."""
+        """Count it as a call if the sampler's epoch was assigned directly, or was set before the watch began."""
         if isinstance(getattr(self.sampler, "__dict__", {}).get("set_epoch"), EpochWatch):
             del self.sampler.set_epoch  # The first release put its watch there, and its pickles have it.
         epoch = getattr(self.sampler, "epoch", None)
@@ -60,7 +60,7 @@ class EpochWatch:
 
 
 class _Hook:
-    """Stands for the method in its class. All but a watched sampler get the method itself."""
+    """Replaces the `set_epoch` method in its class. A sampler that is not watched gets the original method."""
 
     def __init__(self, method: Any) -> None:
         self._method = method

@@ -39,7 +39,7 @@ class EpochSettings:
         planner = self.planner
         if not (planner.evaluation and planner.splits):
             return False
-        first_rank = dataclasses.replace(planner, world=World(0, planner.world.size))  # Under shard it has the most.
+        first_rank = dataclasses.replace(planner, world=World(0, planner.world.size))  # With shard, it has the most.
         lengths = (
             [first_rank.schedule(position).length] if planner.shard else planner.rank_lengths(position.keyed_epoch)
         )

@@ -1,4 +1,4 @@
-"""What a queue tells its user, once each."""
+"""The warnings and log messages that a queue gives about its passes."""
 
 from __future__ import annotations
 
@@ -38,10 +38,10 @@ class Notices:
         self._said: set[object] = set()
         self._setup: Setup | None = None
         self._lengths: set[int] = set()
-        """Those of this rank's epochs under that set-up."""
+        """The lengths of this rank's epochs under the current setup."""
 
     def warn(self, message: str, topic: object = None) -> None:
-        """Warn once for each topic, which is the message unless it is given."""
+        """Warn once for each topic. By default the topic is the message itself."""
         if (topic := topic or message) not in self._said:
             self._said.add(topic)
             warnings.warn(message, stacklevel=2)
@@ -53,7 +53,10 @@ class Notices:
                 logging.getLogger("patchq").log(level, "%s", message)
 
     def before_pass(self, setup: Setup, start: Position, length: int, delivering: int) -> None:
-        """Say what the user should know before a pass that is `delivering` so many of its epoch's `length` patches."""
+        """Give the warnings that are due before a pass.
+
+        It is `delivering` this many of its epoch's `length` patches.
+        """
         if self._setup is not setup:
             self._setup, self._lengths = setup, set()
             self.log_cache(setup)
@@ -80,7 +83,7 @@ class Notices:
             )
 
     def about_clock(self, setup: Setup, clock: Clock) -> None:
-        """Say what the passes so far have done to the order of epochs."""
+        """Warn if the passes so far have skipped subjects or repeated an epoch."""
         if setup.planner.evaluation:  # Its epochs are all alike.
             return
         if clock.abandoned >= 2 and not setup.planner.shuffles:
@@ -112,7 +115,7 @@ def about_torchio(source: VolumeSource, patch_transform: Any = None) -> Iterator
 
 
 def about_cache(source: VolumeSource) -> Iterator[tuple[int, str]]:
-    """Log levels and messages."""
+    """Yield a log level and a message about what is cached for each dataset."""
     if source.cache is None:
         return
     for base in source.catalogue.bases.values():
@@ -128,7 +131,7 @@ def about_cache(source: VolumeSource) -> Iterator[tuple[int, str]]:
 
 
 def _about_epoch(setup: Setup, epoch: int, lengths: set[int], said: Container[object]) -> Iterator[tuple[str, str]]:
-    """Topics and warnings. `lengths` are those of this rank's epochs so far."""
+    """Yield the topic and the text of each warning about an epoch. `lengths` has this rank's epoch lengths so far."""
     planner, total = setup.planner, setup.planner.length
     if planner.order is None and setup.arguments.shard is None and planner.world.size > 1:
         what = "a whole epoch" if planner.is_resampled else "every subject"

@@ -1,6 +1,6 @@
-"""Passes over a user's subclass of the queue, which go through its overrides as they did under `tio.Queue`.
+"""Serve a pass through the methods of a user's subclass of the queue, as `tio.Queue` would.
 
-There a loader asked for `queue[i]` for each `i` below `len(queue)`, and the queue gave its next patch each time.
+With `tio.Queue`, a loader asks for `queue[i]` for each `i` below `len(queue)`, and gets the next patch each time.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ _NEVER_CALLED = (
 )
 
 _asking: ContextVar[tuple[object, _Supply] | None] = ContextVar("asking", default=None)
-"""The queue whose `__getitem__` a pass is calling in this thread, and where its patches are to come from."""
+"""The queue whose `__getitem__` a pass is calling in this thread, and the supply of its patches."""
 
 
 class Overrides:
-    """What a subclass has changed about how the `base` class serves."""
+    """Records which methods of the `base` queue a subclass has overridden."""
 
     def __init__(self, kind: type, base: type) -> None:
         self._kind = kind
@@ -66,13 +66,13 @@ def by_index(queue: Any, indices: Callable[[], range], begin: Callable[[bool], P
 
 
 def supply_for(queue: object) -> _Supply | None:
-    """Where the base class's `__getitem__` takes its patch from, if a pass is behind the call."""
+    """Return the supply that `Queue.__getitem__` must take its patch from, or None if no pass made the call."""
     asking = _asking.get()
     return asking[1] if asking is not None and asking[0] is queue else None
 
 
 class _Supply:
-    """One pass's patches, and fresh ones after them: an override may take several for each that it gives."""
+    """Gives one pass's patches, and then fresh ones. An override may take several patches for each that it returns."""
 
     def __init__(self, begin: Callable[[bool], Pass]) -> None:
         self._begin = begin
@@ -88,6 +88,6 @@ class _Supply:
         return patch
 
     def finish(self, *, was_empty: bool) -> None:
-        """End the pass. One that had no patch to give ends too, or a state loaded at its end would never be left."""
+        """End the pass. An empty pass must end too, or a queue that was resumed at an epoch's end would stay there."""
         if (last := self._begin(False) if was_empty else self._pass) is not None:
             last.finish()

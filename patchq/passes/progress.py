@@ -38,7 +38,7 @@ class Progress:
     length: int
     """The number of patches that the pass delivers if it is not abandoned."""
     batch_size: int | None
-    """None for the cursor behind `queue[i]`, which never claims its epoch."""
+    """The batch size. It is None for the cursor behind `queue[i]`, which never claims its epoch."""
     settings: EpochSettings | None = None
     """The settings that the pass began with. A copy of a queue has none."""
     stats: Stats = field(default_factory=Stats)
@@ -67,7 +67,7 @@ class Progress:
 
     @property
     def is_over(self) -> bool:
-        """Whether the pass has reached its end, by either sign."""
+        """Whether every patch has been delivered, or the caller's loop has ended."""
         return self.is_complete or self.state is PassState.FINISHED
 
     @property

@@ -1,4 +1,4 @@
-"""Between a queue's position and its saved state."""
+"""Save a queue's position as a state, and check and load a state."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Resumer:
 
 
 def check_state(setup: Setup, state: State, warn: Callable[[str], None]) -> None:
-    """Raise unless the queue can go on from `state`, and warn if it can only come close."""
+    """Raise an error unless the queue can continue from `state`. Warn if it cannot continue exactly."""
     planner, position, order = setup.planner, state.position, setup.planner.order
     own = _is_own(planner, state)
     saved, here = dict(state.settings), setup.settings()
@@ -78,8 +78,8 @@ def check_state(setup: Setup, state: State, warn: Callable[[str], None]) -> None
         _require_within_epoch(setup, state)
     if not _with_weights_of(setup, state).planner.has_same_shares(planner):
         warn(
-            "The state was saved under other subject_weights. An epoch that it has begun keeps those, and any later "
-            'one takes the queue\'s. To go on with the saved ones, set subject_weights to its "subject_weights".'
+            "The state was saved under other subject_weights. An unfinished epoch keeps the saved weights, and later "
+            'epochs use the queue\'s. To keep the saved weights, set subject_weights to state["subject_weights"].'
         )
     if order is not None:
         recorded = own and state.subjects is not None
@@ -87,9 +87,9 @@ def check_state(setup: Setup, state: State, warn: Callable[[str], None]) -> None
         order.drawn_for = state.seed, planner.world.rank
         if (position.epoch or not position.at_start) and (generators := order.own_generators()):
             warn(
-                f"A state does not hold {', '.join(generators)}, so the epochs that begin from here will not be the "
-                "unbroken run's, and may repeat its first ones. Leave the subject sampler without a generator of its "
-                "own, or save and restore that too."
+                f"A state does not hold {', '.join(generators)}, so the epochs that begin from here will differ "
+                "from an uninterrupted run, and may repeat the first epochs. Give the subject sampler no generator of "
+                "its own, or save and restore that generator too."
             )
     # Lists, and orders that come from one seed for all, are the same as when the state was saved.
     if not (own or position.at_start or (planner.predictable and (order is not None or state.seed == planner.seed))):
@@ -101,7 +101,7 @@ def check_state(setup: Setup, state: State, warn: Callable[[str], None]) -> None
 
 
 def _is_own(planner: Planner, state: State) -> bool:
-    """Whether a state describes this rank's dataset and order."""
+    """Tell whether a state describes this rank's dataset and order."""
     return planner.splits or state.rank == planner.world.rank
 
 

@@ -43,7 +43,7 @@ class _RunnerHolder:
     def __init__(self) -> None:
         self.user: Progress | None = None
         self._start: Position | None = None
-        """The user's start when the runner turned to it. A claim may move that start."""
+        """The start of that pass when the runner began on it. A claim may move the pass to another start."""
         self._runner: LocalRunner | BackgroundRunner | None = None
         self._made_for: tuple[PatchMaker, int] | None = None
         self._batches: Iterator[Batch] = iter(())
@@ -95,7 +95,7 @@ class Runners:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        """Held while a pass begins or takes a step, since two threads may each have a pass."""
+        """The lock that a pass holds while it begins or takes a step, since two threads may each have a pass."""
         self.buffered = 0
         """The number of patches in the shuffle buffer when the latest batch was made."""
         self._shared = _RunnerHolder()
@@ -114,7 +114,7 @@ class Runners:
         """Take back the runner that a pass has kept, if it has kept one, and close whichever runner is spare."""
         if (spare := self._kept.pop(user, None)) is not None:
             other = self._shared.user
-            if other is None or other.is_complete or not other.is_open:  # The kept one has read into the next epoch.
+            if other is None or other.is_complete or not other.is_open:  # The kept runner has read ahead.
                 spare, self._shared = self._shared, spare
             spare.close()
 

@@ -21,7 +21,7 @@ Stages = Callable[[Iterator[Batch]], Iterator[Batch]]
 
 
 class Pass:
-    """Owns one pass: its position, its frozen settings, its figures and its use of a runner. Making one begins it."""
+    """Owns one pass: its position, its frozen settings, its stats and its use of a runner. It begins when built."""
 
     def __init__(
         self, clock: Clock, runners: Runners, notices: Notices, settings: EpochSettings, request: Request, cursor: bool

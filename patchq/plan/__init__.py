@@ -1,1 +1,1 @@
-"""Who serves what, and when: integer work, with no I/O and no TorchIO."""
+"""Plan which rank serves which patches, and in which order. This package works on integers, with no I/O or TorchIO."""

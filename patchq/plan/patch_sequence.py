@@ -1,4 +1,4 @@
-"""An epoch as a line of patches, of which any part can be worked out without the rest."""
+"""An epoch as one sequence of patches. Any part of it can be worked out without the rest."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from patchq.plan.shuffle import Ints, key_of, permutation
 
 
 class VisitPart(NamedTuple):
-    """Patches of one visit that lie side by side on a line."""
+    """Patches of one visit that are next to each other in a sequence."""
 
     subject: int
     numbers: range
     place: int
     """The place of the first patch, from the start of the epoch."""
     turn: int
-    """The number of visits before this one on the line."""
+    """The number of visits before this one in the sequence."""
 
 
 class Section(NamedTuple):
-    """Whole visits that follow each other on a line, few enough to be held at once."""
+    """Whole visits that follow each other in a sequence, and are few enough to hold in memory."""
 
     subjects: Ints
     bounds: Ints
@@ -41,12 +41,12 @@ class Section(NamedTuple):
 
 
 class PatchSequence(abc.ABC):
-    """The base of the lines. A subclass says how the section around a place is made."""
+    """The base class of the patch sequences. A subclass says how the section around a place is made."""
 
     _latest: Section | None = None  # Neighbouring ranks and neighbouring calls ask for the same one.
 
     def __init__(self, counts: Ints, *settings: object) -> None:
-        """The `settings` are all else that tells this line from another of its class."""
+        """Keep the subjects' `counts`. Two sequences of one class are equal if their counts and `settings` are."""
         self.counts, self._settings = counts, settings
 
     def __eq__(self, other: object) -> bool:
@@ -67,7 +67,7 @@ class PatchSequence(abc.ABC):
                 )
 
     def part_at(self, place: int) -> VisitPart:
-        """Return the run of the one patch at this place."""
+        """Return the one patch at this place, as a part of its visit."""
         return next(self.parts(range(place, place + 1)))
 
     def subjects_at(self, places: range) -> set[int]:
@@ -93,10 +93,10 @@ class PatchSequence(abc.ABC):
 
 
 class Cycles(PatchSequence):
-    """The dataset over and over, from the point where `passed` patches are gone. Each cycle is a section."""
+    """The dataset again and again, starting after `passed` patches. Each cycle through the dataset is a section."""
 
     def __init__(self, counts: Ints, passed: int, seed: int | None, *rank: int) -> None:
-        """With a `seed`, each cycle has an order of its own."""
+        """Set up the cycles. With a `seed`, each cycle has its own order."""
         super().__init__(counts, passed, seed, rank)
         self._passed, self._seed, self._rank, self._total = passed, seed, rank, int(counts.sum())
 

@@ -1,4 +1,4 @@
-"""From patch counts and settings to one rank's schedule for any epoch."""
+"""Work out one rank's schedule for any epoch, from the patch counts and the settings."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from patchq.plan.world import World
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """Every rank has one of these and consults no other rank."""
+    """Plans one rank's epochs. Every rank has its own planner, and they never communicate."""
 
     counts: Ints
     world: World
@@ -40,12 +40,12 @@ class Planner:
 
     @functools.cached_property
     def length(self) -> int:
-        """An epoch's patches where there is no subject sampler. Under `shard` they are the whole job's."""
+        """The number of patches in an epoch without a subject sampler. With `shard`, it is for the whole job."""
         return self.patches_per_epoch or int(self.counts.sum())
 
     @property
     def is_resampled(self) -> bool:
-        """Whether an epoch may be anything other than each subject's count."""
+        """Whether an epoch may differ from serving each subject's count exactly once."""
         return self.patches_per_epoch is not None or self.weights is not None
 
     @property
@@ -64,12 +64,12 @@ class Planner:
 
     @property
     def splits(self) -> bool:
-        """Whether ranks divide the subjects in a way that each of them knows."""
+        """Whether the ranks divide the subjects in a way that every rank can work out."""
         return self.shard or (self.order is not None and self.order.splits)
 
     @property
     def ranks_need_one_epoch(self) -> bool:
-        """Whether the ranks' shares fit together only while all are in one epoch."""
+        """Whether the ranks' shares cover the dataset only if all ranks are in the same epoch."""
         may_split = self.order is not None and not (self.order.constant or self.order.is_stock_random)
         return self.world.size > 1 and (self.shard or may_split) and not self.evaluation
 
@@ -80,7 +80,7 @@ class Planner:
         return bool(self.order.sampler.shuffle) if self.order.splits else not self.order.constant
 
     def schedule(self, position: Position) -> Schedule:
-        """The schedule that `position.delivered` counts in."""
+        """Return the schedule of a position's epoch. `position.delivered` counts the patches of this schedule."""
         if self.shard:
             return self._sharded(position)
         epoch, rank = position.keyed_epoch, self.world.rank
@@ -94,19 +94,19 @@ class Planner:
         return Schedule(self.world, visits, self.window, key_of("mixing", seed, epoch, rank))
 
     def full_length(self, schedule: Schedule) -> int:
-        """The epoch's length, which is more than the schedule's after a change of world."""
+        """Return the length of the whole epoch. After a change of world size, the schedule holds only the rest."""
         if not self.shard:
             return schedule.length
         return len(even_part(self.length, self.world)) if self.evaluation else -(-self.length // self.world.size)
 
     def has_same_shares(self, other: Planner) -> bool:
-        """Whether both give the subjects the same shares of an epoch of the same length."""
+        """Tell whether two planners have the same epoch length and the same subject weights."""
         if self.weights is None or other.weights is None:
             return self.weights is other.weights and self.length == other.length
         return np.array_equal(self.weights, other.weights) and self.length == other.length
 
     def rank_lengths(self, epoch: int) -> list[int]:
-        """Each rank's length, where a subject sampler can make them differ. Otherwise nothing."""
+        """Return each rank's length if a subject sampler can make them differ. Otherwise return an empty list."""
         if self.order is None or not self.order.splits or self.uneven != "keep":
             return []
         if self._uniform and getattr(self.order.sampler, "pad", True):
@@ -114,7 +114,7 @@ class Planner:
         return [int(self.counts[share].sum()) for share in self.order.shares(0 if self.evaluation else epoch)]
 
     def describe(self) -> dict[str, Any]:
-        """The settings that decide the order."""
+        """Return the settings that decide the order."""
         sampler = {"subject_sampler": None} if self.order is None else self.order.describe()
         names = ("shard", "shuffle_subjects", "uneven", "order_seed")
         # Left out where they are not used, so that such a state opens in any release.
@@ -132,7 +132,7 @@ class Planner:
 
     @functools.cached_property
     def _even_length(self) -> int:
-        """One length for all ranks and epochs, so that "pad" never drops and "drop" never pads."""
+        """The one length for all ranks and epochs under `uneven`. With it, "pad" never drops and "drop" never pads."""
         assert self.order is not None
         fewest, most = self.order.length_range(self.counts)
         if self.uneven == "drop" and not fewest:
@@ -143,14 +143,14 @@ class Planner:
         return fewest if self.uneven == "drop" else most
 
     def _sequence(self, epoch: int, seed: int, *rank: int) -> PatchSequence:
-        """The epoch's line: the whole job's, or else that of one `rank`."""
+        """Return an epoch's patch sequence: for the whole job, or for one `rank` if that is given."""
         if self.weights is not None:
             key = key_of("weights", seed, *rank)
             return weighted(self.counts, self.weights, self.length, epoch, key, shuffle=self.shuffle_subjects)
         return Cycles(self.counts, epoch * self.length, seed if self.shuffle_subjects else None, *rank)
 
     def _own_turns(self, epoch: int) -> Iterable[tuple[int, range]]:
-        """Each subject and its patch numbers, on a rank that has an order of its own."""
+        """Return each subject with its patch numbers, for a rank that has its own order of subjects."""
         rank = self.world.rank
         if self.order is None:
             key = key_of("subjects", self.seed, epoch, rank)
@@ -165,7 +165,7 @@ class Planner:
         return zip(subjects.tolist(), map(range, counts.tolist()), strict=True)
 
     def _evened(self, subjects: Ints, counts: Ints, epoch: int) -> tuple[Ints, Ints]:
-        """Scale `counts` to the even length. Who gains from the rounding changes with the epoch."""
+        """Scale `counts` to the even length. The rounding favours other subjects in each epoch."""
         if not counts.any():
             lender = np.argmax(self.counts[: len(self.order.sampler.dataset)])  # type: ignore[union-attr]
             subjects, counts = np.append(subjects, lender), np.append(counts, 1)
@@ -191,7 +191,7 @@ class Planner:
         return part(self.world, len(position.earlier))
 
     def _cut(self, sequence: PatchSequence, epoch: int, world: World) -> Visits:
-        """One rank's part of the job's line. A visit is keyed on where it starts there."""
+        """Return one rank's part of the job's sequence. A visit's key is its first place in that sequence."""
         keys, places = EpochKeys(self.seed, epoch, self.evaluation), even_part(self.length, world)
         visits = Visits.of([LazyVisits(sequence, places, keys, None, places.start)])
         if self.evaluation:
@@ -203,7 +203,7 @@ class Planner:
 
 
 def stand_ins(failed: Visit, planned: list[int]) -> Iterator[Visit]:
-    """Visits to the other `planned` subjects that can fill the places of `failed`, in the order to try."""
+    """Yield visits to the other `planned` subjects that can replace the `failed` visit, in the order to try them."""
     for turn in permutation(len(planned), key_of("stand-in", failed.seed, *failed.key)).tolist():
         if planned[turn] != failed.subject:
             # A quota of 0 makes every patch padding, so a sampler that runs out starts again.

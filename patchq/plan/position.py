@@ -1,4 +1,4 @@
-"""A point in the stream."""
+"""A position in the stream of patches."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ class Position:
 
     epoch: int
     delivered: int = 0
-    """Patches that each rank has delivered since the epoch began, or since the world last changed."""
+    """The patches that each rank has delivered since the epoch began, or since the world size last changed."""
     world_size: int = 1
     earlier: tuple[tuple[int, int], ...] = ()
-    """The size of each earlier world in this epoch, and what each of its ranks delivered."""
+    """For each earlier world of this epoch: its size, and the patches that each of its ranks delivered."""
     round: int = 0
-    """Above 0 for a further pass within one epoch, which has an order and draws of its own."""
+    """The round of the epoch. It is above 0 for a further pass, which has its own order and random draws."""
 
     @property
     def at_start(self) -> bool:
@@ -26,14 +26,17 @@ class Position:
 
     @property
     def keyed_epoch(self) -> int:
-        """The number that keys the order and the draws. A subject sampler knows only epochs, so it is one too."""
+        """One number for the epoch and the round.
+
+        It seeds the order and the draws, and is a subject sampler's epoch.
+        """
         return self.epoch + self.round * _ROUND_STRIDE
 
     def after(self, patches: int) -> Position:
         return Position(self.epoch, self.delivered + patches, self.world_size, self.earlier, self.round)
 
     def on(self, world_size: int) -> Position:
-        """The same point, seen from a world of `world_size` ranks."""
+        """Return the same position for a world of `world_size` ranks."""
         if world_size == self.world_size:
             return self
         earlier = () if self.at_start else (*self.earlier, (self.world_size, self.delivered))

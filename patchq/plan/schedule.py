@@ -34,24 +34,24 @@ class Plan:
 
 
 class Remainder(NamedTuple):
-    """What is left of a schedule. A patch's place is its position when the visits are laid end to end."""
+    """The rest of a schedule. A patch's *place* is its index when the visits are laid end to end."""
 
     visits: Visits
-    """They may include visits that have no patches."""
+    """The remaining visits. Some may have no patches."""
     arrivals: Iterator[int]
-    """The place of each patch of `visits`, in the order that they are cut. `DELIVERED` stands for one to drop."""
+    """The place of each patch of `visits`, in the order that they are cut. `DELIVERED` marks a patch to drop."""
     departures: Iterator[int]
-    """The same places, in the order that they are served."""
+    """The place of each patch, in the order that they are served."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Everything about one rank's epoch that is known without a voxel."""
+    """Everything about one rank's epoch that is known without reading a voxel."""
 
     world: World
     visits: Visits
     window: int
-    """How many patches are mixed at a time. 1 keeps them in order."""
+    """The number of patches that are shuffled at a time. With 1 they stay in order."""
     mixing_key: int
 
     @property
@@ -63,7 +63,7 @@ class Schedule:
         return Plan([subject for subject, _ in visits], [count for _, count in visits])
 
     def has_same_order(self, other: Schedule) -> bool:
-        """Whether a count of delivered patches means the same patches of the same subjects in both."""
+        """Tell whether two schedules serve the same patches of the same subjects in the same order."""
 
         def mixing(one: Schedule) -> tuple[int, int, int]:
             window = min(one.window, one.length)
@@ -72,7 +72,7 @@ class Schedule:
         return mixing(self) == mixing(other) and self.visits.has_same_order(other.visits)
 
     def after(self, delivered: int, *, whole_visits: bool = False) -> Remainder:
-        """Leave out the first `delivered` patches. With `whole_visits`, a visit that has any left keeps all."""
+        """Return the rest after `delivered` patches. With `whole_visits`, an unfinished visit keeps all its patches."""
         buffered, departures = mixed_after(self.length, self.window, self.mixing_key, delivered)
         if not delivered:
             return Remainder(self.visits, iter(range(self.length)), departures)

@@ -1,4 +1,4 @@
-"""Randomness that depends on the seed, the epoch, the visit and the patch, and on nothing else."""
+"""Random numbers that depend only on the seed, the epoch, the visit and the patch."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from patchq.plan.visits import Visit
 
 
 class Use(enum.IntEnum):
-    """What a draw is for. No two uses share a key."""
+    """The purposes of random draws. Each purpose has its own seeds."""
 
     LOAD = 0
     TRANSFORM = 1
@@ -22,12 +22,12 @@ class Use(enum.IntEnum):
 
 
 def seeds_for(visit: Visit, use: Use, number: int = 0) -> np.random.SeedSequence:
-    """The key of one use in one visit. `number` is the patch's, or the transform step's."""
+    """Return the seeds for one use in one visit. `number` is the patch's number, or the transform step's."""
     return np.random.SeedSequence(visit.seed, spawn_key=(int(use), number, *visit.key))
 
 
 def uniforms(visit: Visit, numbers: Sequence[int]) -> list[list[float]]:
-    """Four draws from [0, 1) for each patch: the visit's key, hashed with the patch's number."""
+    """Return four numbers in [0, 1) for each patch, by hashing the visit's key with the patch's number."""
     counters = 4 * np.array(numbers, np.uint64)[:, None] + np.arange(4, dtype=np.uint64)
     words = hashed(counters.astype(np.uint64), int(seeds_for(visit, Use.PLACE).generate_state(1, np.uint64)[0]))
     draws: list[list[float]] = ((words >> np.uint64(11)) * 2.0**-53).tolist()

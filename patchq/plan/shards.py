@@ -1,4 +1,4 @@
-"""Split items among ranks, at a cost in proportion to one rank's share."""
+"""Split items among ranks. The cost grows only with one rank's share."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BLOCK = 16384
 
 
 def even_part(size: int, world: World) -> range:
-    """This rank's run of `range(size)`. The first ranks get the longer runs."""
+    """Return this rank's contiguous part of `range(size)`. The first ranks get the longer parts."""
     length, longer = divmod(size, world.size)
     start = world.rank * length + min(world.rank, longer)
     return range(start, start + length + (1 if world.rank < longer else 0))
@@ -28,8 +28,8 @@ def even_part(size: int, world: World) -> range:
 def take_shard(iterable: Iterable[T], rank: int, world_size: int) -> list[T]:
     """Return every `world_size`-th item from item `rank` on, padded to the same length on all ranks.
 
-    It makes one pass and holds only its own share. A short rank repeats its own last item, and a rank with
-    none takes the stream's last.
+    It reads the items once and keeps only this rank's share. A rank that is one item short repeats its last item,
+    and a rank with no items gets the last item of all.
 
     Args:
         iterable: The same items on every rank. It needs no length.
@@ -60,12 +60,12 @@ class ShardSampler(DistributedSampler[int]):
 
     Args:
         dataset: Anything with a length.
-        num_replicas: The number of ranks. By default the job's, looked up when needed.
-        rank: This rank. By default the job's.
+        num_replicas: The number of ranks. By default the job's size, which is looked up when needed.
+        rank: This rank. By default this process's rank in the job.
         shuffle: Whether each epoch has its own order.
         seed: The order's seed, the same on every rank.
         drop_last: Cut the longer ranks by one item, instead of padding the shorter ones.
-        layout: `"strided"` deals items out in turn, and `"contiguous"` gives each rank one run.
+        layout: `"strided"` deals items out in turn, and `"contiguous"` gives each rank one contiguous part.
         pad: Whether a short rank repeats its last item. `False` serves each item exactly once.
         static: Keep each rank's items for all epochs, and shuffle within them.
 
@@ -136,7 +136,7 @@ class ShardSampler(DistributedSampler[int]):
         return -(-self._count // world.size) if self.pad else len(self._places(world))
 
     def _places(self, world: World) -> range:
-        """The places that a rank owns in the order of all items."""
+        """Return the positions that belong to a rank, in the order of all items."""
         if self.layout == "strided":
             return range(world.rank, self._count, world.size)
         return even_part(self._count, world)
@@ -153,12 +153,12 @@ class ShardSampler(DistributedSampler[int]):
 
 
 def share_of(sampler: ShardSampler, rank: int, epoch: int) -> Ints:
-    """What `sampler` gives on `rank` in `epoch`."""
+    """Return the indices that `sampler` gives on `rank` in `epoch`."""
     world = World(rank, sampler.num_replicas)
     return sampler._items(np.arange(sampler._length(world)), world, epoch)
 
 
 def owned_by(sampler: ShardSampler, rank: int) -> Ints:
-    """Every item that a static `sampler` may give on `rank`."""
+    """Return every item that a static `sampler` may give on `rank`."""
     world = World(rank, sampler.num_replicas)
     return sampler._items(np.arange(max(1, len(sampler._places(world)))), world, 0)

@@ -1,7 +1,7 @@
-"""Keyed shuffles.
+"""Shuffles that depend only on a key.
 
-A saved state names a place in these orders, so they are part of the state format. That is why they rest on
-a hash of our own: NumPy and torch may change their generators' streams in any release.
+A saved state is a position in these orders, so they are part of the state format. They use a hash of our own, because
+NumPy and torch may change their random streams in any release.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def key_of(*parts: int | str) -> int:
 
 
 def permuted(positions: Ints, size: int, key: int) -> Ints:
-    """What a permutation of `range(size)` holds at `positions`, at a cost in proportion to `positions`."""
+    """Return the values at `positions` in a permutation of `range(size)`. The cost grows only with `positions`."""
     if size <= _SORTED_UP_TO:
         return np.argsort(hashed(np.arange(size, dtype=np.uint64), key), kind="stable")[positions]
     bits = (size - 1).bit_length()
@@ -42,14 +42,14 @@ def permuted(positions: Ints, size: int, key: int) -> Ints:
 
 
 def permutation(size: int, key: int) -> Ints:
-    """The whole of the permutation that `permuted` looks into."""
+    """Return the whole permutation that `permuted` takes its values from."""
     return permuted(np.arange(size), size, key)
 
 
 def mixed_after(size: int, capacity: int, key: int, delivered: int = 0) -> tuple[list[int], Iterator[int]]:
-    """Pass `range(size)` through a buffer that gives a random item and refills at once.
+    """Pass `range(size)` through a buffer that gives out a random item and refills at once.
 
-    Return the items in the buffer once so many have been `delivered`, and the order in which all the rest leave.
+    Return the items that are in the buffer after `delivered` items have left, and the order in which the rest leave.
     """
     capacity = min(size, capacity)
     refills = min(delivered, size - capacity)
@@ -82,7 +82,7 @@ def _departures(held: list[int], turn: int, size: int, key: int) -> Iterator[int
 
 
 def hashed(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
-    """SplitMix64, with `values` as its counter."""
+    """Hash each value with SplitMix64."""
     bits = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> np.uint64(shift)

@@ -14,7 +14,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class State:
-    """A position, with all that a queue must agree on to go on from it."""
+    """A position, and the facts that a queue must match to continue from it."""
 
     position: Position
     seed: int
@@ -22,11 +22,11 @@ class State:
     dataset: dict[str, Any]
     settings: dict[str, Any]
     subjects: list[int] | None
-    """The epoch's draw, kept only for a subject sampler that cannot be asked for it again."""
+    """The epoch's subject indices. They are kept only for a subject sampler that cannot repeat its draw."""
     rounds_before: int = 0
-    """At an epoch's start, the rounds that the one before has had, if a framework may ask for more of them."""
+    """At the start of an epoch, the number of rounds of the previous epoch, if a framework may ask for more."""
     weights: list[float] | None = None
-    """The subjects' weights, since those may be replaced as training goes on."""
+    """The subjects' weights. They are kept because the user may replace them during training."""
 
     def to_dict(self) -> dict[str, Any]:
         optional = {"round": self.position.round, "rounds_before": self.rounds_before, "subject_weights": self.weights}
@@ -71,7 +71,7 @@ class State:
 
 
 def require_same(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    """Refuse a state from another queue, with all that differs."""
+    """Raise an error that lists every difference, if a state was saved by a different queue."""
     differences = [
         f"  {name}: {saved.get(name)!r} in the state, {own.get(name)!r} here"
         for name in {**saved, **own}

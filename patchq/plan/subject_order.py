@@ -1,4 +1,4 @@
-"""A user's subject sampler: what it gives, on which ranks, and when its epoch is set."""
+"""Draw the subject indices of each epoch and each rank from a user's subject sampler."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class SubjectOrder:
     """Draws a subject sampler once an epoch."""
 
     drawn_for: tuple[int, int] | None = None
-    """The seed and the rank that `drawn` was drawn for. A released pickle does not say."""
+    """The seed and the rank that the draws in `drawn` belong to. Pickles of earlier releases lack it."""
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
@@ -51,23 +51,23 @@ class SubjectOrder:
 
     @property
     def is_stock_random(self) -> bool:
-        """Whether it is known to be random and not to split, so that each rank needs a draw of its own."""
+        """Whether the sampler is one of torch's random samplers. They do not split, so each rank needs its own draw."""
         return getattr(type(self.sampler), "__iter__", None) in _RANDOM
 
     @property
     def is_exact(self) -> bool:
-        """Whether it is known never to pad, drop or draw subjects."""
+        """Whether the sampler is known never to pad, drop or draw subjects at random."""
         sampler = self.sampler
         return self.constant or (self.splits and not (getattr(sampler, "pad", True) or sampler.drop_last))
 
     def snapshot(self) -> Any:
-        """The present indices of a list or an array, which may be changed in place. None for other samplers."""
+        """Return a copy of the indices of a list or an array, which may change in place. Other samplers give None."""
         if isinstance(self.sampler, np.ndarray | torch.Tensor):
             return self.sampler.tolist()
         return self.sampler.copy() if type(self.sampler) is list else None
 
     def own_generators(self) -> list[str]:
-        """The names of the generators that it keeps, whose progress no state holds."""
+        """Return the names of the sampler's own random generators, which a saved state does not hold."""
         if self.predictable:
             return []
         name = type(self.sampler).__name__
@@ -84,7 +84,7 @@ class SubjectOrder:
         """Tell the sampler which epoch is about to be drawn. The subclass that a queue uses does this."""
 
     def draw(self, epoch: int, seed: int, rank: int, size: int) -> Ints:
-        """This rank's indices for `epoch`, checked against a dataset of `size`."""
+        """Return this rank's indices for `epoch`, checked against a dataset of `size`."""
         len(self)  # This refuses a sampler that has no length.
         if isinstance(self.sampler, ShardSampler) and self.splits:
             indices = share_of(self.sampler, self.sampler.rank, epoch)
@@ -108,7 +108,7 @@ class SubjectOrder:
         return indices % size
 
     def draw_once_each(self, size: int) -> Ints:
-        """This rank's indices for an evaluation, which are the same in every epoch."""
+        """Return this rank's indices for an evaluation, which are the same in every epoch."""
         indices = self.draw(0, 0, 0, size)
         distinct, times = np.unique(indices, return_counts=True)
         if len(distinct) < len(indices):
@@ -119,13 +119,13 @@ class SubjectOrder:
         return distinct if self.splits else indices
 
     def on_rank(self, rank: int) -> SubjectOrder:
-        """The same order, as another rank has it."""
+        """Return this order as another rank sees it."""
         sampler = copy.copy(self.sampler)
         setattr(sampler, "_rank" if isinstance(sampler, ShardSampler) else "rank", rank)
         return SubjectOrder(sampler)
 
     def shares(self, epoch: int) -> list[Ints]:
-        """Every rank's indices for `epoch`."""
+        """Return every rank's indices for `epoch`."""
         ranks = self.sampler.num_replicas
         if isinstance(self.sampler, ShardSampler):
             return [share_of(self.sampler, rank, epoch) for rank in range(ranks)]
@@ -135,7 +135,7 @@ class SubjectOrder:
         return [dealt[rank::ranks] for rank in range(ranks)]
 
     def length_range(self, counts: Ints) -> tuple[int, int]:
-        """The fewest and the most patches that any rank can get in any epoch."""
+        """Return the fewest and the most patches that any rank can get in any epoch."""
         sampler, shares = self.sampler, self.shares(0)
         if not sampler.shuffle:
             sums = [int(counts[share].sum()) for share in shares]
@@ -152,7 +152,10 @@ class SubjectOrder:
         return min(fewest), max(most)
 
     def describe(self) -> dict[str, Any]:
-        """What a saved state must agree on. Lists may differ by rank, so they are left to the state."""
+        """Return the settings that a saved state must match.
+
+        A list's indices are not among them, as ranks may differ.
+        """
         if not self.splits:
             return {"subject_sampler": type(self.sampler).__name__}
         names = ["shuffle", "seed", "drop_last"]

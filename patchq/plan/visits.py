@@ -1,4 +1,4 @@
-"""A rank's visits in order. Those of a long epoch are not listed, but worked out as they are needed."""
+"""A rank's visits in order. The visits of a long epoch are not listed, but worked out when they are needed."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ _MOST_LISTED = 10_000
 
 
 class Visit(NamedTuple):
-    """A subject's turn on one rank in one epoch. Its patches depend on its seed, its key and their numbers."""
+    """One subject's turn on one rank in one epoch. Each patch depends on the seed, the key and the patch's number."""
 
     subject: int
-    """The dataset index."""
+    """The subject's index in the dataset."""
     numbers: Sequence[int]
-    """The patches to cut, rising. Those from `quota` up are padding."""
+    """The numbers of the patches to cut, in rising order. Numbers from `quota` up are padding."""
     quota: int
     """The subject's `num_samples`, or else `samples_per_volume`."""
     seed: int
     key: tuple[int, ...]
-    """What sets its draws apart from those of other visits, in any epoch and on any rank."""
+    """The key that makes this visit's draws differ from those of all other visits, in any epoch and on any rank."""
     epoch: int = 0
 
 
@@ -38,22 +38,25 @@ class EpochKeys(NamedTuple):
     evaluation: bool
 
     def visit(self, subject: int, numbers: range, quota: int, rank: int | None, position: int) -> Visit:
-        """Make the visit at a `position`: its turn on a `rank`, or with no rank its place on the whole job's line."""
+        """Make a visit.
+
+        `position` is its turn on `rank`, or its place in the whole job's sequence if `rank` is None.
+        """
         key = (subject,) if self.evaluation else (self.epoch, 0 if rank is None else 1 + rank, position)
         return Visit(subject, numbers, quota, self.seed, key, self.epoch)
 
 
 @dataclass(frozen=True)
 class LazyVisits:
-    """The visits at a range of a line's places."""
+    """The visits in a range of places of a patch sequence. They are worked out when they are needed."""
 
     sequence: PatchSequence
     places: range
     keys: EpochKeys
     rank: int | None
-    """The rank that has this line to itself, or None for the whole job's line."""
+    """The rank that has this sequence to itself, or None for the whole job's sequence."""
     origin: int
-    """Where the rank's part of the line began before any cut, so that a cut leaves the keys as they were."""
+    """The place where the rank's part began before it was cut, so that a cut does not change the visits' keys."""
 
     def __iter__(self) -> Iterator[Visit]:
         first_turn = self.sequence.part_at(self.origin).turn if self.places else 0
@@ -78,7 +81,7 @@ class Visits:
 
     @classmethod
     def of(cls, pieces: Iterable[Visit | LazyVisits]) -> Visits:
-        """Join these pieces. A short span is listed, which is faster to go through and to send."""
+        """Join these pieces. A few lazy visits are listed, since a list is faster to go through and to send."""
         lists = (one if isinstance(one, LazyVisits) and len(one) <= _MOST_LISTED else [one] for one in pieces)
         return cls(tuple(itertools.chain.from_iterable(lists)))
 
@@ -94,7 +97,7 @@ class Visits:
 
     @property
     def longest(self) -> int:
-        """A bound on the patches of one visit."""
+        """An upper bound on the number of patches in one visit."""
         lengths = (
             int(one.sequence.counts.max()) if isinstance(one, LazyVisits) else len(one.numbers) for one in self.pieces
         )
@@ -112,7 +115,7 @@ class Visits:
         def order(piece: Visit | LazyVisits | None) -> object:
             return (piece.sequence, piece.places) if isinstance(piece, LazyVisits) else piece and piece[:2]
 
-        ways = ((self.pieces, other.pieces), (self, other))  # The first is enough for equal spans, however long.
+        ways = ((self.pieces, other.pieces), (self, other))  # The first way is enough for equal lazy pieces.
         return any(all(order(a) == order(b) for a, b in itertools.zip_longest(*both)) for both in ways)
 
     def cut(self, start: int, stop: int) -> Visits:
@@ -132,7 +135,7 @@ class Visits:
         return first + (piece.start_of_visit(place - first) if isinstance(piece, LazyVisits) else 0)
 
     def padded(self, total: int, world: World) -> Visits:
-        """If this rank's part of `total` patches is short, cut one more from a volume that it opens anyway."""
+        """If this rank's part of `total` patches is one short, add a patch from a volume that it opens anyway."""
         if len(even_part(total, world)) * world.size >= total:
             return self
         *others, last = self.pieces

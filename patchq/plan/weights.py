@@ -1,8 +1,8 @@
-"""`subject_weights`: how many patches each subject gives in an epoch, and where its visits lie.
+"""Work out `subject_weights`: how many patches each subject gives in an epoch, and where its visits lie.
 
-Rounding each epoch's shares to patches would open a volume for a patch or two, and rounding them to visits at
-random would starve some subjects by chance. So a *block* of epochs is shared out once, and halved until one epoch is
-left. Each halving gives each subject half of its patches, rounded to whole visits.
+Rounding each epoch's shares to patches would open a volume for only a patch or two. Rounding them to visits at random
+would leave some subjects out by chance. So a *block* of epochs is shared out once, and is then halved until one epoch
+is left. Each halving gives each subject half of its patches, rounded to whole visits.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _SECTION = 1 << 16  # Visits that are put in order at a time, at the least.
 
 
 def weighted(counts: Ints, weights: Weights, length: int, epoch: int, key: int, *, shuffle: bool) -> PatchSequence:
-    """One epoch's line of `length` patches. A whole visit to a subject has its count of them."""
+    """Return one epoch's sequence of `length` patches. A whole visit to a subject gives that subject's count."""
     subjects = np.flatnonzero((weights > 0) & (counts > 0))
     sizes = np.minimum(counts[subjects], length)
     halvings = min(_MOST_HALVINGS, (_CYCLES * int(sizes.sum()) // length).bit_length())
@@ -37,14 +37,14 @@ def weighted(counts: Ints, weights: Weights, length: int, epoch: int, key: int, 
 
 
 def _shared_out(total: int, weights: Weights, key: int) -> Ints:
-    """Each one's share of `total`, rounded up or down without bias, so that they add up to it."""
+    """Divide `total` by the weights. The shares are rounded without bias, and add up to `total`."""
     ends = np.cumsum(weights / weights.max())
     rounded = np.minimum(ends / ends[-1] * total + _fractions(np.zeros(1, np.int64), key), total).astype(np.int64)
     return np.asarray(np.diff(rounded, prepend=0))
 
 
 def _first_half(patches: Ints, sizes: Ints, key: int) -> Ints:
-    """Exactly half of all `patches`, and to within one visit half of each subject's."""
+    """Return each subject's patches in the first half. The total is exactly half, and each is half within one visit."""
     pairs, rest = np.divmod(patches, 2 * sizes)
     in_both = np.maximum(0, rest - sizes)
     # What is left of each subject goes to one half or the other: lay it all end to end, and cut in the middle.
@@ -56,9 +56,10 @@ def _first_half(patches: Ints, sizes: Ints, key: int) -> Ints:
 
 
 class _Spread(PatchSequence):
-    """Gives each visit a time from 0 to 1, so that a subject with n visits has one in each nth of the epoch.
+    """A sequence that spreads each subject's visits evenly through the epoch.
 
-    The line has the visits in the order of their times. Its sections are equal spans of time.
+    Each visit gets a time from 0 to 1, so that a subject with n visits has one in each nth of the epoch. The visits are
+    sorted by their times, and the sections are equal spans of time.
     """
 
     def __init__(self, counts: Ints, subjects: Ints, patches: Ints, sizes: Ints, key: int | None) -> None:

@@ -1,4 +1,4 @@
-"""This process's place in the job."""
+"""This process's rank, and the number of ranks in the job."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from patchq.launchers import rank_and_size
 
 @dataclass(frozen=True)
 class World:
-    """One rank among `size` ranks. Pass it as a queue's `shard` to split as that rank would.
+    """One rank among `size` ranks. Pass it as a queue's `shard` to get that rank's share.
 
     Args:
-        rank: From 0 to `size - 1`.
+        rank: The rank, from 0 to `size - 1`.
         size: The number of ranks.
 
     Raises:
@@ -38,7 +38,7 @@ class World:
 
     @classmethod
     def detect(cls) -> World:
-        """Ask the process group, else the variables of torchrun, of `mpirun`, or of an `srun` step."""
+        """Return this process's world, from the process group or else the variables of torchrun, `mpirun` or `srun`."""
         return _assumed.get() or cls(*rank_and_size())
 
 

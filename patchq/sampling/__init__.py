@@ -1,1 +1,1 @@
-"""Where patches lie."""
+"""Choose where patches lie in a volume."""

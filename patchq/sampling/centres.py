@@ -1,7 +1,8 @@
-"""Where patches lie: the distributions of TorchIO's samplers, exactly, without a map of the whole volume.
+"""Draw patch centres with exactly the distributions of TorchIO's samplers, without a map of the whole volume.
 
-A centre is drawn in three steps: a stratum (a class, say), a plane along the first axis, and a voxel in that
-plane. Only each plane's total weight is kept, so a draw reads one plane at most.
+A *rule* is how one kind of sampler places patches. It draws a centre in three steps: a *stratum* (such as a class), a
+plane along the first axis, and a voxel in that plane. Only each plane's total weight is kept, so a draw reads at most
+one plane.
 """
 
 from __future__ import annotations
@@ -22,11 +23,11 @@ _BAND, _LISTED = 16384, 4096  # Voxels.
 
 
 class Index(NamedTuple):
-    """All that a rule needs to know of an image before it draws."""
+    """The totals that a rule needs from an image before it can draw."""
 
     strata: Array
     shares: Array
-    """Running total of the strata's probabilities."""
+    """The running total of the strata's probabilities."""
     planes: Array
     """For each stratum, the running total of its planes' weights."""
 
@@ -39,11 +40,11 @@ class Uniform:
 
     @property
     def pad_value(self) -> float | str | None:
-        """What fills the images of a volume that is smaller than the patch. None if such a volume is refused."""
+        """The value that pads a volume that is smaller than the patch. It is None if such a volume is refused."""
         return None
 
     def warnings_for(self, metadata: Metadata) -> list[str]:
-        """What the user should be told about how it treats such a volume."""
+        """Return the warnings about how this rule treats a volume with this metadata."""
         return []
 
     def anywhere(self, shape: Sequence[int], draws: Sequence[float]) -> Triple:
@@ -61,7 +62,7 @@ class Weighted(Uniform):
     name: str | None
 
     def image_name(self, metadata: Metadata) -> str:
-        """The image that the rule follows."""
+        """Return the name of the image that decides where the patches lie."""
         images = metadata.images
         if self.name is None:
             for name, image in images.items():
@@ -83,11 +84,11 @@ class Weighted(Uniform):
         return Index(np.array(strata, float), np.cumsum(shares, dtype=float), np.cumsum(planes, 1, dtype=float))
 
     def narrowed(self, index: Index, metadata: Metadata) -> Index:
-        """The index to draw from. What is decided only here needs no index of its own in the cache."""
+        """Return the index to draw from. Settings that act only here can share one stored index in the cache."""
         return index
 
     def place(self, image: Voxels, index: Index, draws: Sequence[float]) -> Triple:
-        """A patch's start. With the borders cut off, a centre's position is its patch's start."""
+        """Return a patch's start. It equals the centre's index in the image without its borders."""
         return self._voxel(image, index, draws)
 
     def _voxel(self, image: Voxels, index: Index, draws: Sequence[float]) -> Triple:
@@ -105,7 +106,10 @@ class Weighted(Uniform):
         return plane, row, column
 
     def _nth_voxel(self, rows: Array, stratum: float, n: int, count: int) -> int:
-        """The flat index of the nth of a plane's `count` voxels in a stratum, read in bands from the nearer end."""
+        """Return the flat index of the nth of a plane's `count` voxels in a stratum.
+
+        It searches from the nearer end.
+        """
         height, depth = rows.shape[1:]
         band, backwards = max(1, _BAND // depth), 2 * n > count
         firsts = range(0, height, band)
@@ -118,7 +122,7 @@ class Weighted(Uniform):
         raise SubjectError("Its label changed while patches were being placed. Copy it before changing it in place.")
 
     def _centres(self, shape: Sequence[int]) -> Box:
-        """Where a patch's centre may lie in an image of this (C, W, H, D) shape."""
+        """Return the box where a patch's centre may lie, in an image of this (C, W, H, D) shape."""
         (_, width, height, depth), (p, q, r) = shape, self.size
         return Box((p // 2, q // 2, r // 2), (width - p + 1, height - q + 1, depth - r + 1))
 
@@ -130,7 +134,7 @@ class Weighted(Uniform):
             raise error_like(SubjectError, ValueError, message)
 
     def _tally(self, data: Array) -> list[tuple[float, float, Array]]:
-        """Each stratum, its share, and its planes' weights."""
+        """Return each stratum, its share, and its planes' weights."""
         return [(0, 1, self._totals(data, 0))]
 
     def _weights(self, plane: Array, stratum: float) -> Array:
@@ -180,18 +184,18 @@ class ByClass(Weighted):
 
 
 def exactly(label: float) -> float:
-    """A whole label as an int, which NumPy compares without converting the plane to floats."""
+    """Return a whole label as an int, which NumPy can compare without converting the plane to floats."""
     return int(label) if label == int(label) else label
 
 
 def _pick(running_total: Array, draw: float) -> int:
-    """Never an item of weight 0, even if the product rounds up."""
+    """Return the item that a draw falls on. It is never an item of weight 0, even if the product rounds up."""
     total = float(running_total[-1])
     return int(running_total.searchsorted(min(draw * total, math.nextafter(total, 0)), side="right"))
 
 
 def _nth_true(mask: Array, rank: int) -> int:
-    """Counting is many times faster than listing, so halve the mask until little is left to list."""
+    """Return the index of a mask's nth True. The mask is halved first, as counting is much faster than listing."""
     offset = 0
     while len(mask) > _LISTED:
         half = len(mask) // 2

@@ -1,4 +1,4 @@
-"""Crops of a volume, which is padded first if it is smaller than they are."""
+"""Make crops of a volume. A volume that is smaller than the crops is padded first."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from patchq.voxels import PaddedVoxels, Triple, Voxels, tensor_of
 def crops(
     subject: int, volume: Volume, padding: Mapping[str, PaddedVoxels], rule: Uniform, starts: Sequence[Triple]
 ) -> list[Patch]:
-    """Patches that are not cut yet, and so cost nothing but keep their volume in memory.
+    """Return patches that are not cut yet. They cost no copy, but keep their volume in memory.
 
-    `padding` is what `padded` gave.
+    `padding` is the result of `padded`.
     """
     value, images = rule.pad_value or 0, volume.metadata.images
     fills = {
@@ -31,7 +31,7 @@ def crops(
 
 
 def padded(volume: Volume, rule: Uniform) -> dict[str, PaddedVoxels]:
-    """The images that the rule's patches overhang."""
+    """Return a padded form of each image that is smaller than the rule's patches."""
     value = rule.pad_value
     return {
         name: PaddedVoxels(volume.voxels[name], _fill(name, volume.voxels[name], 0 if image.is_label else value))
@@ -41,7 +41,7 @@ def padded(volume: Volume, rule: Uniform) -> dict[str, PaddedVoxels]:
 
 
 def _fill(name: str, voxels: Voxels, value: float | str) -> torch.Tensor:
-    """The padding of each channel, or one for all."""
+    """Return the pad value of each channel, or one value for all channels."""
     if isinstance(value, str):
         data = tensor_of(voxels)
         # torch finds no minimum of its wider unsigned types, and a NaN would be every minimum.

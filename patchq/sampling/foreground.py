@@ -44,10 +44,10 @@ class Foreground(Weighted):
 
     share: float
     weights: Mapping[float, float]
-    """Of the classes that do not weigh 1."""
+    """The weight of each class whose weight is not 1."""
     fill: float | str
     heeds_dataset: bool
-    """Whether it ignores the class that a subject names as its `ignore_label`."""
+    """Whether the rule avoids the class that a subject names as its `ignore_label`."""
 
     @property
     def pad_value(self) -> float | str:
@@ -119,7 +119,7 @@ class Foreground(Weighted):
 class ForegroundSampler(PatchSampler):  # type: ignore[misc]
     """Centres a share of the patches on the foreground, and places the rest uniformly.
 
-    A class is picked among those present, then one of its voxels. Near the border the patch is moved inside the
+    It picks a class that is present, and then a voxel of it. Near the border the patch is moved inside the
     volume. A label with no class to pick gives uniform patches, and a volume smaller than the patch is padded on
     both sides, which makes `location` start below 0.
 
@@ -127,14 +127,14 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         patch_size: One size or three, in voxels.
         label_name: The label map to follow. By default the subject's first.
         foreground: The share of patches centred on the foreground. With 0, a subject needs no label.
-        class_weights: Each label value's or channel's weight among the classes present. Those not listed weigh 1.
+        class_weights: Each label value's or channel's weight among the classes present. The default is 1.
         ignore: A label value or channel, or several, that is never picked. By default the subject's
             `ignore_label`, which `load_subjects` takes from an nnU-Net description.
         pad_value: What intensity images are padded with: a number, or each channel's "minimum". Labels get 0.
 
     Raises:
         ArgumentError: If `patch_size` is not one or three positive integers, `foreground` is not from 0 to 1, a
-            class is not an integer, a weight is negative, or `pad_value` is neither of its kinds.
+            class is not an integer, a weight is negative, or `pad_value` is not a number or "minimum".
 
     Example:
         >>> import torch, torchio as tio
@@ -169,7 +169,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         self.class_weights = class_weights
         self.ignore = list(ignore) if isinstance(ignore, Iterator) else ignore
         self.pad_value = pad_value
-        rule_of(self)  # This checks them.
+        rule_of(self)  # This checks the arguments.
 
     def __call__(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
         subject.load()
@@ -228,7 +228,7 @@ def _class(argument: str, value: Any) -> float:
 
 
 def _plain(value: Any) -> Any:
-    """Python's own form of a NumPy or torch value."""
+    """Convert a NumPy or torch value to a plain Python value."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -237,5 +237,5 @@ def _is_finite(value: Any) -> bool:
 
 
 def classes_of(labels: Array) -> Array:
-    """An interpolated label has a value for every voxel of its edges. Those are not classes."""
+    """Round a label to whole classes. An interpolated label has fractional values at its edges."""
     return np.rint(np.nan_to_num(labels, posinf=0)) if labels.dtype.kind == "f" else labels

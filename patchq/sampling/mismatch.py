@@ -1,7 +1,7 @@
-"""Why two images of a subject lie in different spaces, and the fix that keeps the label.
+"""Explain why two images of a subject lie in different spaces, and give the fix that keeps the label correct.
 
-`CopyAffine` keeps the voxels and drops the header, and `Resample` does the reverse. Each ruins the label where the
-other is right, so the cause decides.
+`CopyAffine` trusts the voxels and replaces the header, and `Resample` trusts the header. Each one ruins the label where
+the other is right, so the fix depends on the cause.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from patchq.voxels import Array, Voxels, dimensions, tensor_of
 
 
 class _ComparedImage(NamedTuple):
-    """One of the two images."""
+    """One of the two images that are compared."""
 
     name: str
     image: ImageMetadata
@@ -33,14 +33,14 @@ class _ComparedImage(NamedTuple):
 
     @property
     def blankness(self) -> int:
-        """2 for what a file gets when saved from a bare array, 1 if it has a spacing and no more, and else 0."""
+        """How much geometry the image lacks: 2 if saved from a bare array, 1 if it has only a spacing, or else 0."""
         axes = np.abs(self.affine[:3, :3])
         if self.affine[:3, 3].any() or (axes != np.diag(axes.diagonal())).any():
             return 0
         return 2 if (axes.diagonal() == 1).all() else 1
 
     def conflicting_forms(self) -> list[Array]:
-        """Its file's qform and sform, if they disagree and it still lies where one of them says."""
+        """Return the file's qform and sform, if they disagree and the image still lies where one of them says."""
         forms = [form for file in files_of(self.image)[:1] for form in conflicting_forms(file, self.shape)]
         return forms if any(agree(self.shape, form, self.affine) for form in forms) else []
 
@@ -59,7 +59,7 @@ def explain_mismatch(volume: Volume, first: str, second: str) -> str:
 
 
 def _wrong_header(scan: _ComparedImage, other: _ComparedImage) -> str | None:
-    """For two images of one shape, the reason to think that their voxels match."""
+    """For two images of one shape, return the reason to think that their voxels match, or None."""
     if agree(scan.shape, scan.affine, other.affine):
         return f"That is only rounding. {_add('CopyAffine', scan)}"
     for one, two in ((scan, other), (other, scan)):
@@ -79,7 +79,7 @@ def _wrong_header(scan: _ComparedImage, other: _ComparedImage) -> str | None:
 
 
 def _lost_geometry(scan: _ComparedImage, other: _ComparedImage) -> str | None:
-    """For two images of different shapes, the reason why nothing can be done."""
+    """For two images of different shapes, return the reason why no transform can align them, or None."""
     blank, placed = sorted((other, scan), key=lambda side: -side.blankness)
     is_transposed = sorted(scan.shape) == sorted(other.shape)
     if not blank.blankness or _cover_same_box(scan, other) or (placed.blankness and not is_transposed):
@@ -102,7 +102,7 @@ def _other_grid(scan: _ComparedImage, other: _ComparedImage) -> str:
     if inside == 0 or (other.image.is_label and inside < 0.5):
         return (
             f"Only {inside:.0%} of the {what} of {other.name!r} lies within {scan.name!r}, so resampling would lose "
-            "it. See that the files are of one scan, and then mend the header or register them."
+            "it. Check that the files are of one scan, and then fix the header or register them."
         )
     if other.image.is_label and inside < 1:
         return (
@@ -117,14 +117,14 @@ def _add(transform: str, target: _ComparedImage) -> str:
 
 
 def _cover_same_box(one: _ComparedImage, other: _ComparedImage) -> bool:
-    """Whether both cover the same part of the world, to within a voxel, which no accident would bring about."""
+    """Tell whether two images cover the same part of the world to within a voxel, which is never an accident."""
     ours, theirs = (corners(side.shape, side.affine) for side in (one, other))
     gap = np.abs([ours.min(0) - theirs.min(0), ours.max(0) - theirs.max(0)]).max()
     return bool(gap <= 0.51 * max(np.linalg.norm(side.affine[:3, :3], axis=0).max() for side in (one, other)))
 
 
 def _share_inside(one: _ComparedImage, other: _ComparedImage) -> float:
-    """Of a label's foreground, or of any other image's voxels."""
+    """Return the share of `one` that lies inside `other`. For a label, only its foreground counts."""
     to_other, inside, total = np.linalg.pinv(other.affine) @ one.affine, 0, 0
     data = tensor_of(one.voxels) if one.image.is_label else None
     for plane in range(0, one.shape[0], 1 if data is not None else 1 + one.shape[0] // 16):

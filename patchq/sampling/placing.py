@@ -1,4 +1,4 @@
-"""The fast path of the samplers that are known here: from a volume to its patches' starts."""
+"""Place the patches of the samplers that patchq knows, without calling those samplers."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Stored = tuple[CacheEntry, Cache]
 
 
 def rule_for(sampler: Any) -> Uniform | None:
-    """The rule that `sampler` places patches by. None for an unknown class, a subclass included."""
+    """Return the rule that `sampler` places patches by. Return None for an unknown class, even a subclass."""
     if type(sampler) is ForegroundSampler and not has_replaced_methods(sampler):
         return rule_of(sampler)
     if (stock := settings_of(sampler)) is None:
@@ -46,7 +46,7 @@ def rule_for(sampler: Any) -> Uniform | None:
 
 
 def followed_by(sampler: Any) -> str | None:
-    """The image that a sampler has been told to follow, which a subclass of a known one says too."""
+    """Return the name of the image that a sampler was told to use. This also works for a subclass of a known one."""
     return getattr(sampler, "label_name", None) or name_of_map(sampler)
 
 
@@ -71,7 +71,7 @@ class Placer:
 
 
 def _stored_index(rule: Weighted, image: Voxels, entry: CacheEntry, cache: Cache, metrics: Metrics) -> Index:
-    """An index depends on the sampler, so it has a small file of its own and samplers share the voxels."""
+    """Return a rule's index from the cache, or build it. Each index has its own file, so samplers share the voxels."""
     purpose = repr(("foreground", rule.name) if isinstance(rule, Foreground) else rule)
     if purpose not in entry.indexes:
         name = f"{entry.key}.{hashlib.sha256(purpose.encode()).hexdigest()[:16]}"

@@ -1,4 +1,4 @@
-"""Whether a volume's images lie in one space, and have room for a patch."""
+"""Check that a volume's images lie in one space, and that a patch fits in them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from patchq.voxels import Triple, dimensions
 
 
 def patch_size_of(value: Any) -> Triple:
-    """A user's `patch_size`, checked."""
+    """Check a user's `patch_size`, and return it as three ints."""
     sizes = np.ravel(np.array(value, object)).tolist()
     if len(sizes) not in (1, 3) or not all(hasattr(n, "__index__") and 0 < n < 1 << 16 for n in sizes):
         raise ArgumentError(
@@ -28,7 +28,7 @@ def patch_size_of(value: Any) -> Triple:
 
 
 def common_shape(volume: Volume) -> tuple[int, ...]:
-    """The spatial shape of a volume, whose images must lie in one space by TorchIO's tolerances."""
+    """Return a volume's spatial shape. Raise an error unless its images lie in one space, by TorchIO's tolerances."""
     (first_name, first), *others = volume.metadata.images.items()
     shape = first.shape[1:]
     for name, image in others:

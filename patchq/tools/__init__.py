@@ -1,1 +1,1 @@
-"""What users run beside training: preflight, cache filling, pictures."""
+"""The tools that users run beside training: checking the data, filling the cache, and plotting."""

@@ -27,7 +27,7 @@ def missing_file(path: Path) -> Finding:
 
 
 def grouped(findings: Mapping[int, list[Finding]], files: Callable[[int], list[str]]) -> Iterator[Grouped]:
-    """In the order of the subjects. `findings` has every subject that was read."""
+    """Yield the findings grouped by cause, in the subjects' order. `findings` must have every subject that was read."""
     why_missing = _MissingFiles(findings, files)
     groups: dict[tuple[str, object], list[tuple[int, Finding]]] = defaultdict(list)
     for index in sorted(findings):
@@ -62,11 +62,11 @@ class _MissingFiles:
 
 
 def _absent_folder(path: Path) -> Path | None:
-    """The highest of its folders that does not exist."""
+    """Return the highest folder of a path that does not exist, or None."""
     return next((folder for folder in reversed(path.parents) if not os.path.isdir(folder)), None)
 
 
 def _endings_in(folder: Path) -> dict[str, str]:
-    """Of the image files, by their names without them."""
+    """Return the ending of each image file in a folder, by the file's name without its ending."""
     found = filter(None, map(IMAGE_FILE.search, sorted(os.listdir(folder)) if os.path.isdir(folder) else ()))
     return {match.string[: match.start()]: match[0] for match in found}

@@ -1,4 +1,4 @@
-"""Count a dataset's figures. Each subject gives samples, which add up in memory that does not grow with the voxels."""
+"""Compute a dataset's statistics. Each subject gives samples, which are added up in a bounded amount of memory."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from patchq.tools.figures import ChannelFigures, ClassFigures, ImageFigures, Spr
 from patchq.voxels import Array, tensor_of, values_of
 
 _DROPPED_BITS = 8
-"""Of a float32, for its bin. The 16 that remain keep any 16-bit integer exact, and all else to 1 part in 65,000."""
+"""The low bits of a float32 that a histogram bin drops. 16-bit integers stay exact, and others within 1 in 65,000."""
 _OCTAVE = 1 << (23 - _DROPPED_BITS)
 _CHUNK = 1 << 20
 _MOST_CLASSES = 1 << 16
 
 
 class _Intensities(NamedTuple):
-    """One subject's foreground in one channel."""
+    """The moments of one subject's foreground in one channel."""
 
     voxels: int
     mean: float
@@ -33,14 +33,14 @@ class _Intensities(NamedTuple):
 
 
 class _Histogram(NamedTuple):
-    """The bins that are not empty, in order."""
+    """The bins of a histogram that are not empty, in order, and their counts."""
 
     bins: Array
     counts: Array
 
 
 class _Geometry(NamedTuple):
-    """What is counted of one image's geometry."""
+    """The spacing, shape and orientation of one image."""
 
     spacing: list[float]
     shape: list[int]
@@ -48,17 +48,20 @@ class _Geometry(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What one image of one subject adds."""
+    """The statistics of one image of one subject."""
 
     grid: _Geometry
     channels: dict[int, tuple[_Intensities, _Histogram]]
     classes: dict[int, int]
     width: int
-    """How many channels of intensities it has."""
+    """The number of intensity channels in the image."""
 
 
 def samples_of(volume: Volume, followed: str | None, zeros: Mapping[str, Sequence[bool]]) -> dict[str, Sample]:
-    """The foreground is that of the `followed` label, and without one every voxel. `zeros` marks stand-in channels."""
+    """Return each image's sample. The foreground is that of the label `followed`, or every voxel if that is None.
+
+    `zeros` marks the channels that stand for missing files, which are left out.
+    """
     images = volume.metadata.images
     data = {name: values_of(tensor_of(volume.voxels[name])) for name in images}
     mask = None if followed is None else _foreground(data[followed], ignored_in(volume.metadata, followed))
@@ -77,7 +80,7 @@ def samples_of(volume: Volume, followed: str | None, zeros: Mapping[str, Sequenc
 
 
 class Census:
-    """Adds up samples. The figures do not depend on the order in which those come."""
+    """Adds up samples. The result does not depend on their order."""
 
     def __init__(self) -> None:
         self._images: dict[str, _ImageCensus] = defaultdict(_ImageCensus)
@@ -91,7 +94,7 @@ class Census:
 
 
 class _ImageCensus:
-    """The samples of one name."""
+    """Adds up the samples of the images that have one name."""
 
     def __init__(self) -> None:
         self._grids: list[_Geometry] = []
@@ -120,7 +123,7 @@ class _ImageCensus:
 
 
 class _ChannelCensus:
-    """One channel's moments, and its histogram, of which an octave takes memory only once it has a value."""
+    """Adds up one channel's moments and histogram. Each power of two takes memory only once it has a value."""
 
     def __init__(self) -> None:
         self._parts: list[_Intensities] = []
@@ -142,7 +145,7 @@ class _ChannelCensus:
         ends = np.concatenate([self._octaves[octave][within] for octave, within in used.items()])[order].cumsum()
 
         def percentile(share: float) -> float:
-            """As NumPy's, between the two nearest ranks."""
+            """Interpolate between the two nearest ranks, as NumPy does."""
             rank = share * (voxels - 1)
             low, high = values[order[ends.searchsorted([math.floor(rank), math.ceil(rank)], "right")]].tolist()
             return float(low + (high - low) * (rank % 1))
@@ -161,7 +164,7 @@ def _grid(image: ImageMetadata) -> _Geometry:
 
 
 def _foreground(label: Array, ignored: int | None) -> Array:
-    """As `ForegroundSampler` has it."""
+    """Return a label's foreground mask, as `ForegroundSampler` defines it."""
     if len(label) > 1:
         first = 1 if (label > 0).any(axis=0).all() else 0
         return np.asarray((label[[n for n in range(first, len(label)) if n != ignored]] >= 0.5).any(axis=0))
@@ -200,7 +203,7 @@ def _intensities(channel: Array, mask: Array | None) -> tuple[_Intensities, _His
 
 
 def _joined(parts: Sequence[_Intensities]) -> _Intensities:
-    """`fsum` rounds once, so the order of the parts does not matter."""
+    """Combine the moments of several parts. `fsum` rounds only once, so the order of the parts does not matter."""
     voxels = sum(part.voxels for part in parts)
     mean = math.fsum(part.voxels * part.mean for part in parts) / voxels
     return _Intensities(voxels, mean, math.fsum(p.squares + p.voxels * (p.mean - mean) ** 2 for p in parts))

@@ -1,4 +1,4 @@
-"""Preflight: every problem of a dataset at once, and what a run on it will take."""
+"""Check a dataset before training: find all its problems at once, and estimate what a run will need."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Problem:
     files: list[str]
     message: str
     subjects: list[int] = field(default_factory=list)
-    """All that have it. `subject` and `files` are those of the first."""
+    """All the subjects that have this problem. `subject` and `files` describe the first of them."""
 
     def __str__(self) -> str:
         who = "" if self.subject is None else f"Subject {self.subject}"
@@ -55,18 +55,18 @@ class Problem:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `Queue.check` found. `print()` shows it, and `to_dict()` gives all of it as JSON types.
+    """The result of `Queue.check`. `print()` shows it, and `to_dict()` gives all of it as JSON types.
 
     Attributes:
         ok: Whether there are no problems.
         num_subjects: How many subjects were read.
         problems: Each has a `kind`, a `subject`, its `files` and a `message`. One cause is one problem, and its
-            `subjects` are all that it touches.
+            `subjects` lists every subject that has it.
         ranks: Each rank's `rank`, `subjects`, `counts`, `patches` and `steps`.
-        memory_bytes: The bound on one rank's patches.
+        memory_bytes: An upper bound on the memory of one rank's patches.
         cache_bytes: About how much disk a cache would take.
         images: For each image's name, its `spacing`, `shape` and `orientations`, the foreground's intensities in
-            its `channels`, and its `classes`. They are those after the dataset's transform.
+            its `channels`, and its `classes`. They are measured after the dataset's transform.
 
     Example:
         >>> import patchq
@@ -110,7 +110,7 @@ class Report:
 
 
 def _printed(problems: list[Problem]) -> Iterator[str]:
-    """Many that differ only in their numbers are printed as one, so that they do not bury the others."""
+    """Yield the problems as text. Many problems that differ only in their numbers are printed as one."""
     alike = defaultdict(list)
     for problem in problems:
         alike[problem.kind, _NUMBER.sub("", problem.message)].append(problem)
@@ -124,7 +124,7 @@ def _printed(problems: list[Problem]) -> Iterator[str]:
 
 
 def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = None) -> Report:
-    """Without the `listing` that the subjects came from, their description is looked for beside their folders."""
+    """Check every subject. Without a `listing`, the dataset's description is looked for beside the image folders."""
     setup.require_working_sampler()
     catalogue, planner = setup.catalogue, setup.planner
     counts = zip(planner.eligible.tolist(), catalogue.counts[planner.eligible].tolist(), strict=True)
@@ -152,7 +152,7 @@ def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = N
 
 
 def _declared(catalogue: Catalogue, listings: list[Listing]) -> dict[int, Declared]:
-    """For the subjects that have just the files that their description gives them."""
+    """Return what the description declares for each subject whose files are exactly those that it lists."""
     by_files: dict[tuple[str, ...], Declared] = {}
     for listing in listings:
         if listing.description is not None:

@@ -35,7 +35,7 @@ _PATCHES_TRIED = 4
 
 @dataclass
 class Findings:
-    """What examining one subject has shown."""
+    """The results of examining one subject."""
 
     problems: list[Finding] = field(default_factory=list)
     samples: dict[str, Sample] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Findings:
 
 
 class Examiner(VisitHandler):
-    """Reads, transforms and samples one subject in a worker, and notes all that is wrong with it."""
+    """Reads, transforms and samples one subject in a worker, and records everything that is wrong with it."""
 
     def __init__(self, maker: PatchMaker, compression: bool, declared: Mapping[int, Declared]) -> None:
         super().__init__(maker)
@@ -98,19 +98,19 @@ class Examiner(VisitHandler):
         return found
 
     def _zeros(self, visit: Visit) -> dict[str, tuple[bool, ...]]:
-        """The channels that stand in for missing files."""
+        """Return, for each image, which channels are zeros that stand for missing files."""
         source = self.maker.source.catalogue.subjects[visit.subject]
         readers = {name: added_to_files(image) for name, image in ({} if source is None else images_of(source)).items()}
         return {name: reader.zeros for name, reader in readers.items() if reader is not None and reader.parts}
 
     def _label_of(self, volume: Volume) -> str | None:
-        """The label map that says what the foreground is: the sampler's own, or else `label`, or else the first."""
+        """Return the label that defines the foreground: the sampler's, or else `label`, or else the first."""
         labels = [name for name, image in volume.metadata.images.items() if image.is_label]
         named = self.maker.rule.name if isinstance(self.maker.rule, Weighted) else None
         return next((name for name in (named, "label", *labels) if name in labels), None)
 
     def _implausible_findings(self, visit: Visit, volume: Volume) -> list[Finding]:
-        """Those that the files have, and that the transform does not mend."""
+        """Return the implausible values that are in the files, and that the transform does not correct."""
         catalogue, declared = self.maker.source.catalogue, self._declared.get(visit.subject)
         probability_map = followed_by(self.maker.sampler)
         found, (base, _) = implausible_findings(volume, declared, probability_map), catalogue.locate(visit.subject)
@@ -124,7 +124,7 @@ class Examiner(VisitHandler):
         return []
 
     def _packed_size(self, visit: Visit, volume: Volume) -> int:
-        """That of the volume after the head, since a random step such as noise changes it several times over."""
+        """Return the compressed size after the cached steps only. Later noise would make it several times as large."""
         reader = self.maker.source.reader
         steps = steps_of(reader.catalogue.locate(visit.subject)[0].transform)
         if reader.stock_subject(visit) is not None and len((prefix := CachedPrefix.of(steps)).steps) < len(steps):
@@ -150,7 +150,7 @@ class Examiner(VisitHandler):
                 require_fit(rule, next(iter(volume.voxels.values())).shape[1:])
         placeable = len(found.problems) == before
         if rule is not None and rule.pad_value is not None:
-            return placeable  # It is made for empty labels.
+            return placeable  # This sampler accepts empty labels.
         followed = None
         with contextlib.suppress(SubjectError):
             followed = rule.image_name(volume.metadata) if isinstance(rule, Labelled | ByClass) else None

@@ -1,4 +1,4 @@
-"""Where each step runs, and why."""
+"""Explain where each step of the transforms runs, and why."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from patchq.visits.maker import PatchMaker
 
 
 class Row(NamedTuple):
-    """One step, where it runs, and why there."""
+    """One step, where it runs, and the reason."""
 
     step: str
     where: str
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 class Explanation(tuple[Row, ...]):
-    """The rows in the order in which their steps run. It prints as a table."""
+    """The rows of all steps, in the order in which the steps run. It prints as a table."""
 
     def __str__(self) -> str:
         return text_table(["Step", "Where", "Why"], self) or "There are no transforms."
@@ -47,7 +47,7 @@ def _on_volumes(base: BaseDataset, has_cache: bool) -> Iterator[Row]:
     for number, step in enumerate(steps):
         for part in leaf_steps(step):
             if number < len(prefix.steps) and has_cache:
-                why = "cacheable() vouches for it" if isinstance(part, MarkedDeterministic) else "it is deterministic"
+                why = "it is marked cacheable()" if isinstance(part, MarkedDeterministic) else "it is deterministic"
                 yield Row(name_of(part), "cached", why)
                 continue
             reasons = [_why_not_cached(steps, number, prefix), fault := why_no_fast_form(part, on_patch=False)]

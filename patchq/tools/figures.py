@@ -12,7 +12,7 @@ _CLASSES_SHOWN = 20
 
 @dataclass(frozen=True)
 class Spread:
-    """A figure for each spatial axis, over the subjects."""
+    """The minimum, median and maximum over the subjects, for each spatial axis."""
 
     min: list[float]
     median: list[float]
@@ -32,7 +32,7 @@ class ChannelFigures:
 
 @dataclass(frozen=True)
 class ClassFigures:
-    """One label value, or one channel of a label that has several."""
+    """The voxels and the subjects that have one label value, or one channel of a label with several channels."""
 
     value: int
     voxels: int
@@ -41,13 +41,13 @@ class ClassFigures:
 
 @dataclass(frozen=True)
 class ImageFigures:
-    """One image or label map, over all subjects."""
+    """The statistics of one image or label map, over all subjects."""
 
     spacing: Spread
     shape: Spread
     orientations: dict[str, int]
     channels: list[ChannelFigures | None]
-    """None for a channel with no foreground. A label map has no channels here."""
+    """The statistics of each intensity channel, or None for one with no foreground. A label map has none."""
     classes: list[ClassFigures]
 
 

@@ -1,4 +1,4 @@
-"""The bound on a queue's memory, worked out from one patch."""
+"""Work out an upper bound on a queue's memory from one patch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from patchq.visits.source import VolumeSource
 
 
 def max_memory(setup: Setup, schedule: Schedule, batch_size: int, subject: Subject | None) -> int:
-    """For subjects like this one, or the schedule's first. One that is not the dataset's is not transformed."""
+    """Return the bound for subjects like this one, or like the first.
+
+    One from outside the dataset is not transformed.
+    """
     maker, catalogue = setup.maker, setup.catalogue
     if subject is None:
         index = next((visit.subject for visit in schedule.visits if visit.numbers), int(catalogue.counts.argmax()))

@@ -1,4 +1,4 @@
-"""Hold a subject's images against what its dataset declares, and against sense."""
+"""Check a subject's images for implausible values, and for values that the dataset's description does not declare."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ class Finding(NamedTuple):
     kind: str
     message: str
     cause: str | None = None
-    """Findings of one kind with the same cause are reported as one."""
+    """A key for the cause. Findings of one kind with the same cause are reported as one."""
 
 
 class Declared(NamedTuple):
-    """What a description says of every subject."""
+    """The label values and the number of channels that a description declares for every subject."""
 
     file: Path
     label_values: frozenset[int] | None
@@ -44,7 +44,7 @@ class Declared(NamedTuple):
 def implausible_findings(
     volume: Volume, declared: Declared | None, probability_map: str | None
 ) -> dict[tuple[str, str], Finding]:
-    """By kind and image. Images that were made in memory are taken to be as they were meant."""
+    """Return the findings by kind and image name. Images that were made in memory are not checked."""
     found: dict[tuple[str, str], Finding] = {}
     for name, image in volume.metadata.images.items():
         if files := files_of(image):
@@ -79,13 +79,13 @@ def _of_label(name: str, data: Array, files: list[Path], declared: Declared | No
         yield Finding(
             "undeclared label",
             f"The label has the value{'s' * (len(stray) > 1)} {_listed(stray)}, and {declared.file} declares only "
-            f"{_listed(sorted(values))}. Map them to those, with tio.RemapLabels for one, or declare them.",
+            f"{_listed(sorted(values))}. Change the other values with tio.RemapLabels, or declare them.",
             _listed(stray),
         )
 
 
 def _has_layers(file: Path, data: Array) -> bool:
-    """Whether its channels are label maps of their own, as 3D Slicer saves segments that overlap."""
+    """Tell whether each channel is a label map of its own. 3D Slicer saves overlapping segments that way."""
     if extension(file) in (".nrrd", ".nhdr") and b"_Layer:=1" in text_header(file):
         return True
     return bool(data.max() > 1) and any(len(class_counts(layer[None]).keys() - {0}) > 1 for layer in data)

@@ -1,4 +1,4 @@
-"""A picture of what the network is fed."""
+"""Plot the patches that the network receives."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _BOX = "gold"
 
 
 def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
-    """Each patch above its place in its volume. They are the epoch's first, made again apart from the stream."""
+    """Draw the epoch's first patches, each above its place in its volume. They are made apart from the stream."""
     departures = schedule.after(0).departures
     if not (places := list(itertools.islice(departures, count))):
         raise ArgumentError("This rank has no patches to plot in this epoch.")
@@ -61,7 +61,7 @@ def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
 
 
 class _Overlay:
-    """Colours the label map that the sampler follows, or else the first, and remembers what it has shown."""
+    """Colours the sampler's label map, or else the first one, and remembers the classes for the legend."""
 
     def __init__(self, followed: str | None) -> None:
         self._followed = followed
@@ -72,7 +72,7 @@ class _Overlay:
         return self._followed if self._followed in labels else next(iter(labels), None)
 
     def colours(self, name: str, plane: Array) -> Array:
-        """RGBA for a plane of (C, H, W) label values. Of channels that overlap, the last is shown."""
+        """Return RGBA colours for a (C, H, W) plane of a label. Where channels overlap, the last one is shown."""
         if len(plane) == 1:
             classes = np.rint(plane[0]).astype(int)
             is_class = classes > 0

@@ -22,7 +22,7 @@ class _Filler(VisitHandler):
     """Builds one subject's entry in a worker."""
 
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> tuple[int, list[str], str | None]:
-        """The entry's size, any warnings, and the error if there was one."""
+        """Build an entry. Return its size, any warnings, and the error message if there was one."""
         entries, metrics = self.maker.source.entries, Metrics()
         assert entries is not None
         try:

@@ -1,4 +1,4 @@
-"""Each rank's epoch, in numbers."""
+"""Summarise each rank's epoch in numbers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SHOWN = 12
 
 @dataclass(frozen=True)
 class RankEpoch:
-    """What one rank serves in one epoch."""
+    """The subjects, patches and steps of one rank in one epoch."""
 
     rank: int
     subjects: list[int]

@@ -1,4 +1,4 @@
-"""Voxels that cannot be right: NaNs, and labels that are not whole numbers."""
+"""Find voxels that cannot be right: NaNs, and labels that are not whole numbers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def bad_values(name: str, data: torch.Tensor, is_label: bool, files: list[Path])
     finite = data.isfinite()
     if count := data.numel() - int(finite.sum()):
         yield Finding(
-            "NaN", f"{name!r} has {count:,} NaN or infinite voxels. Replace them, with torch.nan_to_num for one."
+            "NaN", f"{name!r} has {count:,} NaN or infinite voxels. Replace them, for example with torch.nan_to_num."
         )
     if is_label and (fractional := finite & (data != torch.round(data))).any():
         example = float(data[fractional][0])
@@ -34,7 +34,7 @@ def bad_values(name: str, data: torch.Tensor, is_label: bool, files: list[Path])
 
 
 def hidden_nans(files: Iterable[str]) -> Iterator[Finding]:
-    """ITK's NIfTI reader turns them into 0, so only another reader can see them."""
+    """Find NaNs in NIfTI files with nibabel. ITK turns them into 0, so they cannot be seen after loading."""
     for file in dict.fromkeys(files):
         count = 0
         if extension(Path(file)) in (".nii", ".hdr", ".img"):
@@ -48,12 +48,12 @@ def hidden_nans(files: Iterable[str]) -> Iterator[Finding]:
 
 
 def _why_fractional(name: str, values: Array, files: list[Path]) -> str:
-    """Rounding is advised only where it keeps every class apart."""
+    """Return the likely cause of fractional labels, and the fix. Rounding is advised only if it merges no classes."""
     whole = values.round()
     can_round = len(np.unique(whole)) == len(values) and float(np.abs(values - whole).max()) < _NEARLY_WHOLE
     scaled = next(filter(_is_scaled, files), None)
     if can_round:
-        cause = "They are whole but for rounding" if scaled is None else f"{scaled} was scaled on saving"
+        cause = "They are whole numbers with rounding errors" if scaled is None else f"{scaled} was scaled on saving"
         return (
             f"{cause}, and a cast to integers would change classes. "
             f"Put tio.Lambda(torch.round, include=[{name!r}]) first in the transform."

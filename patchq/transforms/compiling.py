@@ -38,14 +38,14 @@ def _prefetch(_: Any, array_type: Any, index_type: Any) -> tuple[Any, Any]:
 
 
 prefetch: Any = intrinsic(_prefetch)
-"""In a kernel, `prefetch(array, index)` has the processor fetch that element without waiting for it."""
+"""In a kernel, `prefetch(array, index)` asks the processor to fetch that element, without waiting for it."""
 
 
 class _SharedCache(FunctionCache):  # type: ignore[misc]
-    """Gives each signature files of its own, and treats any failure as a miss.
+    """A Numba cache that gives each signature its own files, and treats any failure as a miss.
 
-    Numba numbers a function's files through one index that has no lock. Two processes that compile for different
-    dtypes can take the same number, and one dtype then runs the other's code.
+    Numba numbers a function's files through one index that has no lock. Two processes that compile for different dtypes
+    can take the same number, and one dtype then runs the other's code.
     """
 
     def load_overload(self, signature: Any, context: Any) -> Any:

@@ -15,7 +15,7 @@ from patchq.transforms.mapping import SpatialMapping
 from patchq.voxels import ORIGIN, Array, Box, Triple, bits_of, contiguous, flipped
 
 Timer = Callable[[str], AbstractContextManager[object]]
-"""Charges a block to the step of that name."""
+"""A function that returns a context manager, which adds its block's time to the step with the given name."""
 
 _SMALLEST_BOX = 1 << 15  # Voxels. A smaller box takes about as long, for the calls that it makes.
 
@@ -25,7 +25,7 @@ class Operation(NamedTuple):
 
     step: str
     run: Callable[[torch.Tensor, Box], torch.Tensor]
-    """Returns new voxels, and leaves its input alone."""
+    """The function that returns the new voxels. It does not change its input."""
     flips: tuple[int, ...] = ()
 
 
@@ -43,7 +43,7 @@ class Warp(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Deferred:
-    """An image's voxels, as a source, at most one resampling of it, and the operations that follow."""
+    """An image's voxels before they are computed: a source, at most one resampling, and the operations after it."""
 
     source: torch.Tensor
     shape: tuple[int, ...]
@@ -61,7 +61,7 @@ class Deferred:
         return Box(ORIGIN, (width, height, depth))
 
     def then(self, operation: Operation, dtype: torch.dtype | None = None, channels: int | None = None) -> Deferred:
-        """These voxels after one more operation, which may change their dtype or their channels."""
+        """Return these voxels after one more operation, which may change their dtype or their number of channels."""
         shape, operations = (channels or self.shape[0], *self.shape[1:]), (*self.operations, operation)
         return replace(self, shape=shape, dtype=dtype or self.dtype, operations=operations)
 
@@ -69,7 +69,7 @@ class Deferred:
         return self.then(Operation(step, lambda data, _: flipped(data, axes), tuple(axes)))
 
     def only_flips(self) -> tuple[int, ...] | None:
-        """The axes along which these voxels mirror their source, if they differ from it in nothing else."""
+        """Return the axes along which the source is flipped, or None if anything else is done to it."""
         if self.warp is not None or not all(operation.flips for operation in self.operations):
             return None
         return tuple(axis for axis in range(3) if sum(axis in operation.flips for operation in self.operations) % 2)
@@ -81,13 +81,13 @@ class Deferred:
 
 
 class PatchDemand(NamedTuple):
-    """The patches that a visit will cut from its volume."""
+    """The size and the number of the patches that a visit will cut from its volume."""
 
     size: Triple
     patches: int
 
     def whole_images(self, images: dict[str, Deferred], needed: Collection[str] = ()) -> list[str]:
-        """Which images to compute whole, given those that are `needed` so. Boxes are cheaper for the others."""
+        """Return the images to compute whole, with those that are `needed` whole. The others are cheaper in boxes."""
         if not any(name in images for name in needed):
             return [name for name, image in images.items() if self._share_of(image) >= 1]
         # Together they share their coordinates, which are about half of a resampling.
@@ -100,7 +100,7 @@ class PatchDemand(NamedTuple):
 
 
 def computed(images: dict[str, Deferred], box: Box | None, timed: Timer) -> dict[str, torch.Tensor]:
-    """Each image's voxels in `box`, or all of them. Images that have one mapping share their coordinates."""
+    """Compute each image's voxels in `box`, or all its voxels. Images with the same mapping share their coordinates."""
     boxes = {name: _boxes_of(image, box or image.whole) for name, image in images.items()}
     results, groups = {}, defaultdict(list)
     for name, image in images.items():
@@ -119,7 +119,7 @@ def computed(images: dict[str, Deferred], box: Box | None, timed: Timer) -> dict
 
 
 def _boxes_of(image: Deferred, box: Box) -> list[Box]:
-    """Where the voxels that end in `box` lie before the operations, and after each."""
+    """Return where the voxels that end up in `box` lie before the operations, and after each operation."""
     boxes = [box]
     for operation in reversed(image.operations):
         boxes.insert(0, boxes[0].mirrored(operation.flips, image.whole.size))

@@ -1,6 +1,6 @@
-"""Deterministic steps that give TorchIO's very bits: the same operations in the same order, on fewer copies.
+"""Deterministic steps that are bit-identical to TorchIO: the same operations in the same order, with fewer copies.
 
-Each takes (C, W, H, D) voxels and leaves them alone. None stands for a case that TorchIO raises or warns of.
+Each takes (C, W, H, D) voxels and does not change them. It returns None in a case where TorchIO raises or warns.
 """
 
 from __future__ import annotations
@@ -14,19 +14,19 @@ import torch
 from patchq.voxels import Array, contiguous, empty, is_finite
 
 _PERCENTILES = np.array([1, *range(10, 100, 10), 99], float)
-_LANDMARKS = [0, 1, 2, 4, 5, 6, 7, 8, 10, 11, 12]  # TorchIO's hold the quartiles too, which it leaves out.
+_LANDMARKS = [0, 1, 2, 4, 5, 6, 7, 8, 10, 11, 12]  # TorchIO stores the quartiles too, and does not use them.
 _PART = 1 << 15
 
 
 class _Sorted(np.ndarray[Any, Any]):
-    """Sorted values, from which `np.percentile` need select nothing. Its own arithmetic then gives its own bits."""
+    """Sorted values. `np.percentile` need not partition them, and still does its own arithmetic, so its bits match."""
 
     def partition(self, *_: Any, **__: Any) -> None:
-        """Every value is in its place already."""
+        """Do nothing, since the values are sorted already."""
 
 
 def standardised(data: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor | None:
-    """Less the mean and over the deviation of the voxels under `mask`, or of all."""
+    """Subtract the mean and divide by the standard deviation, both of the voxels under `mask` or of all voxels."""
     floats = _as_floats(data)
     # torch would list the coordinates of every voxel under the mask first.
     values = floats.view(-1) if mask is None else torch.from_numpy(floats.numpy()[mask.numpy()])
@@ -37,7 +37,7 @@ def standardised(data: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor 
 
 
 def rescaled(data: torch.Tensor, low: float, high: float) -> torch.Tensor | None:
-    """Stretched from its own minimum and maximum to `low` and `high`."""
+    """Map the voxels linearly, so that their minimum becomes `low` and their maximum becomes `high`."""
     floats = _as_floats(data).numpy()
     least, most = floats.min(), floats.max()
     if not 0 < float(most) - float(least) < float(np.finfo(np.float32).max):
@@ -50,7 +50,7 @@ def rescaled(data: torch.Tensor, low: float, high: float) -> torch.Tensor | None
 
 
 def equalised(data: torch.Tensor, mask: torch.Tensor | None, landmarks: Array) -> torch.Tensor | None:
-    """Mapped piece by piece, so that the percentiles of the voxels under `mask`, or of all, become `landmarks`."""
+    """Map the voxels piecewise, so that the percentiles under `mask`, or of all voxels, become the `landmarks`."""
     floats = _as_floats(data).numpy()
     flat = floats.reshape(-1)
     values = flat.copy() if mask is None else floats[mask.numpy()]
@@ -73,7 +73,7 @@ def equalised(data: torch.Tensor, mask: torch.Tensor | None, landmarks: Array) -
 
 
 def one_hot_channels(data: torch.Tensor, classes: int) -> int | None:
-    """How many channels `one_hot` gives this label. With -1 classes, as many as it needs."""
+    """Return the number of channels that `one_hot` gives this label. With -1 classes, it is as many as needed."""
     least, most = (float(bound) for bound in torch.aminmax(data))
     if len(data) > 1 or not 0 <= least <= most < (math.inf if classes == -1 else classes):
         return None
@@ -81,7 +81,7 @@ def one_hot_channels(data: torch.Tensor, classes: int) -> int | None:
 
 
 def one_hot(data: torch.Tensor, classes: int) -> torch.Tensor:
-    """A channel for each class, in the label's dtype."""
+    """Return a label with one channel for each class, in the label's dtype."""
     (labels,) = data.numpy()
     whole = np.trunc(labels) if labels.dtype.kind == "f" else labels
     result = np.zeros((classes, *whole.shape), labels.dtype)
@@ -91,5 +91,5 @@ def one_hot(data: torch.Tensor, classes: int) -> torch.Tensor:
 
 
 def _as_floats(data: torch.Tensor) -> torch.Tensor:
-    """A contiguous float32 copy."""
+    """Return a contiguous float32 copy."""
     return empty(data.shape, torch.float32).copy_(contiguous(data))

@@ -1,4 +1,4 @@
-"""Noise, gamma, blur, a bias field and filters in k-space. Each leaves its (C, W, H, D) input alone."""
+"""Noise, gamma, blur, a bias field and filters in k-space. None of them changes its (C, W, H, D) input."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PART = 1 << 18
 
 
 class Noise:
-    """An image's noise. It is torch's, so that the seed in a history gives it again, and so is drawn whole."""
+    """The noise for one image. It is drawn whole, as torch draws it, so that the seed in a history reproduces it."""
 
     def __init__(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> None:
         self._shape, self._mean, self._std, self._seed = shape, mean, std, seed
@@ -42,14 +42,14 @@ class Noise:
 
 @functools.cache
 def _draws_as_torch_does() -> bool:
-    """torch does not promise the same numbers in every release, or on every processor."""
+    """Tell whether the compiled noise equals torch's, which may differ between releases and processors."""
     _loops().fill_normal(1, np.float32(0), np.float32(1), ours := np.empty(1001, np.float32))
     theirs = torch.from_numpy(np.empty_like(ours)).normal_(generator=torch.Generator().manual_seed(1))
     return np.allclose(ours, theirs.numpy(), rtol=0, atol=1e-5)
 
 
 def _loops() -> ModuleType:
-    """Imported on first use, because Numba takes a second to import."""
+    """Import the compiled loops on first use, because Numba takes a second to import."""
     from patchq.transforms import pointwise
 
     return pointwise
@@ -64,7 +64,7 @@ def gamma(data: torch.Tensor, exponents: Sequence[float]) -> torch.Tensor:
 
 
 def blur(data: torch.Tensor, sigmas: Array) -> torch.Tensor:
-    """A Gaussian filter, with each axis's deviation in voxels."""
+    """Apply a Gaussian filter. `sigmas` has each axis's standard deviation in voxels."""
     if data.dtype != torch.float32 or max(data.shape) > 256 or not data.sum().isfinite():
         return torch.from_numpy(ndimage.gaussian_filter(data.numpy(), (0, *sigmas)))
     # SciPy's filter along each axis, as a matrix. That would spread a NaN, and is slow on long axes.
@@ -91,9 +91,9 @@ def bias_field(
 
 
 def mixed_in_k_space(parts: Sequence[tuple[torch.Tensor, torch.Tensor]], axis: int) -> torch.Tensor:
-    """The real image whose centred spectrum is a sum of images' spectra, each with its weights along `axis`.
+    """Return the real image whose centred spectrum is a weighted sum of the images' spectra.
 
-    The weights are alike along the other axes, so those need no Fourier transform.
+    The weights vary only along `axis`, so the other axes need no Fourier transform.
     """
     first = parts[0][0]
     length, result = first.shape[1 + axis], empty(first.shape, torch.float32)

@@ -21,7 +21,7 @@ _AHEAD = 192  # Voxels. Memory answers in about the time that this many take.
 
 @compiled
 def lay_out(matrix: Array, start: Triple, size: Triple, first_row: int, x: Array, y: Array, z: Array) -> None:
-    """The image under `matrix` of a box's voxels, from row `first_row` on."""
+    """Apply `matrix` to the indices of a box's voxels, starting at the row `first_row`."""
     _, height, depth = size
     for row in range(len(x) // depth):
         i, j = divmod(first_row + row, height)
@@ -50,7 +50,7 @@ def _clamped(value: float, low: float, high: float) -> float:
 
 @compiled
 def _spline(position: float, points: int) -> tuple[int, tuple[float, float, float, float]]:
-    """The first of four control points, and their weights. Past the grid, its edge continues."""
+    """Return the first of four control points, and their weights. Outside the grid, the edge's values continue."""
     position = _clamped(position, 1.0, points - 2.0)
     cell = min(int(position), points - 3)
     t = position - cell
@@ -94,7 +94,7 @@ def deform(to_grid: Array, control: Array, x: Array, y: Array, z: Array) -> None
 
 @compiled
 def _corner(position: float, length: int) -> tuple[float, float, bool]:
-    """The lower of two neighbours that both exist, the way from it to the other, and ITK's test of inside."""
+    """Return the lower of two neighbours, the fraction toward the other, and whether ITK counts it as inside."""
     within = _clamped(position, 0.0, length - 1.0)
     lower = _clamped(np.floor(within), 0.0, max(length - 2.0, 0.0))
     return lower, within - lower, (position >= -0.5) & (position < length - 0.5)
@@ -104,7 +104,7 @@ def _corner(position: float, length: int) -> tuple[float, float, bool]:
 def resolve(
     x: Array, y: Array, z: Array, shape: Triple, strides: Array, corners: Array, ways: Array, inside: Array
 ) -> None:
-    """Find each point's lowest neighbour and its nearest. Whatever the point, NaN included, they are in the array.
+    """Find the addresses of each point's lowest and nearest neighbours. They are in the array even for a NaN.
 
     `strides` holds each axis's step, which is negative if the axis is flipped, and then the first voxel's address.
     """
@@ -134,7 +134,7 @@ def linear(source: Array, steps: Array, corners: Array, ways: Array, out: Array)
     for v in range(len(out)):
         at = lowest[v] - _WHOLE_BITS
         if at >= _WHOLE_BITS:
-            break  # Never. It keeps the compiler from using gather instructions, which are slower than loads.
+            break  # This never happens. It keeps the compiler from using slow gather instructions.
         ahead = lowest[np.uint64(min(v + _AHEAD, len(out) - 1))] - _WHOLE_BITS
         prefetch(source, ahead + dj)
         prefetch(source, ahead + di + dj)

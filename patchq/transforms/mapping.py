@@ -1,4 +1,4 @@
-"""A run of spatial steps as one map from the voxels of a result back to those of its source."""
+"""A sequence of spatial steps as one map, from the voxels of the result back to the voxels of the source."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Deformation(NamedTuple):
 
 
 class SpatialMapping:
-    """Matrices with a bend between each two, applied from first to last. It starts as the identity."""
+    """Matrices with a deformation between each pair, applied from first to last. It starts as the identity."""
 
     def __init__(self, size: Triple) -> None:
         self.size = size
@@ -36,17 +36,17 @@ class SpatialMapping:
         self.matrices.append(np.eye(4))
 
     def add_shift(self, start: Sequence[int]) -> None:
-        """Go on from the patch's coordinates to the volume's."""
+        """Add the shift from the patch's coordinates to the volume's."""
         self.matrices[-1][:3, 3] += start
 
     def only_flips(self) -> list[int] | None:
-        """The axes that it flips, if that is all that it does."""
+        """Return the axes that the mapping flips, or None if it does anything else."""
         axes = [axis for axis in range(3) if self.matrices[0][axis, axis] < 0]
         plain = not self.deformations and np.abs(self.matrices[0] - self._flip(axes)).max() < 1e-9
         return axes if plain else None
 
     def source_box(self, shape: Sequence[int], margin: int) -> Box:
-        """A box of a source of `shape` that holds every voxel within `margin` of those that the result is read at."""
+        """Return a box in a source of this `shape` that holds every voxel that is read, with a `margin` around them."""
         centre = radius = (np.array(self.size) - 1) / 2
         for matrix, deformation in zip(self.matrices, [None, *self.deformations], strict=True):
             if deformation is not None:  # A B-spline stays within its control points.

@@ -22,9 +22,9 @@ _ATANH = tuple(f32(2 / n) for n in (1, 3, 5, 7, 9))
 _EXP = tuple(f32(_LOG_TWO**n / math.factorial(n)) for n in range(8))
 _SINE = tuple(f32((-1) ** (n // 2) * math.tau**n / math.factorial(n)) for n in range(1, 13, 2))
 
-_WORDS, _SHIFT = 624, 397  # Those of the Mersenne Twister.
+_WORDS, _SHIFT = 624, 397  # The constants of the Mersenne Twister.
 GROUP = 16
-"""torch turns this many uniform numbers at a time into as many normal ones."""
+"""The number of uniform values that torch turns into normal values at a time."""
 
 
 @compiled
@@ -37,7 +37,7 @@ def _series(coefficients: Any, x: Any) -> Any:
 
 @compiled
 def _log2(x: Any) -> Any:
-    """Of a number above 0 that is not subnormal."""
+    """Return the base-2 logarithm of a number that is above 0 and not subnormal."""
     bits = i32(f32(x).view(i32) - _ROOT_HALF)
     near_one = i32((bits & 0x7FFFFF) + _ROOT_HALF).view(f32)
     ratio = (near_one - f32(1)) / (near_one + f32(1))
@@ -55,13 +55,13 @@ def _exp2(x: Any) -> Any:
 
 @compiled
 def _sine(turns: Any) -> Any:
-    """Of an angle of at most a quarter turn either way."""
+    """Return the sine of an angle in turns, from -1/4 to 1/4."""
     return turns * _series(_SINE, turns * turns)
 
 
 @compiled
 def raise_to(values: Array, exponent: Any, out: Array) -> None:
-    """A power above 0 that keeps the signs."""
+    """Raise each value's magnitude to a power above 0, and keep its sign."""
     for v in range(len(values)):
         value = values[v]
         size = abs(value)
@@ -73,10 +73,10 @@ def raise_to(values: Array, exponent: Any, out: Array) -> None:
 
 @compiled
 def fill_normal(seed: int, mean: Any, std: Any, out: Array) -> None:
-    """What `normal_` gives with a generator of that seed, for at least `GROUP` values.
+    """Fill `out` as `normal_` does with a generator of this seed. `out` must have at least `GROUP` values.
 
-    torch draws a uniform number for each. A group's first half gives Box and Muller's radii, and its second their
-    angles. If values are left over, it draws one more group for the last `GROUP`.
+    torch draws one uniform number for each value. In each group, the first half gives the Box-Muller radii and the
+    second half gives the angles. If values are left over, torch draws one more group for the last `GROUP` values.
     """
     state, uniform = np.empty(_WORDS + 1, u32), np.empty(2 * _WORDS, f32)
     state[0] = seed
@@ -93,7 +93,7 @@ def fill_normal(seed: int, mean: Any, std: Any, out: Array) -> None:
 
 @compiled
 def _draw(state: Array, out: Array) -> None:
-    """The Mersenne Twister's next `_WORDS` numbers, as torch's fractions of 24 bits."""
+    """Fill `out` with the Mersenne Twister's next `_WORDS` numbers, as fractions of 24 bits, as torch does."""
     turn = _WORDS - _SHIFT
     for n in range(turn):
         state[n] = _twisted(state[n], state[n + 1], state[n + _SHIFT])

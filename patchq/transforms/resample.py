@@ -21,7 +21,7 @@ _MARGIN = 16  # A B-spline's prefilter fades by 0.27 a voxel, so nothing is left
 
 
 class SourceRegion(NamedTuple):
-    """Says that the sources are only a part of their volume, which holds all that the mapping reaches."""
+    """The position of source arrays that hold only a part of their volume: the part that the mapping reads."""
 
     start: Triple
     whole: tuple[int, ...]
@@ -29,7 +29,7 @@ class SourceRegion(NamedTuple):
 
 
 def margin_of(kinds: Sequence[str]) -> int:
-    """How many voxels around a point these interpolations read, at most."""
+    """Return the most voxels that these interpolations read around a point."""
     return 2 if KERNELS.keys() >= set(kinds) else _MARGIN + 4
 
 
@@ -41,10 +41,10 @@ def resample(
     flips: Sequence[int] = (),
     part: SourceRegion | None = None,
 ) -> tuple[list[torch.Tensor], Array]:
-    """A float32 `box` for each source, and the flat indices of the voxels that fell outside the sources.
+    """Return a float32 `box` for each source, and the flat indices of the voxels that fell outside the sources.
 
-    The sources are read as if flipped along `flips`. The result for an interpolation that is not among `KERNELS` is
-    left for `resample_with_itk` to fill.
+    The sources are read as if they were flipped along `flips`. For an interpolation that is not in `KERNELS`, the
+    result is left empty, and `resample_with_itk` fills it.
     """
     shape, size = sources[0].shape[1:], box.size
     count, block = math.prod(size), max(1, _BLOCK // size[2]) * size[2]
@@ -80,7 +80,7 @@ def _trace(mapping: SpatialMapping, box: Box, first_row: int, x: Array, y: Array
 
 
 def _strides(shape: Sequence[int], flips: Sequence[int]) -> Array:
-    """The step along each axis, and the address of the first voxel. An axis of one voxel has no step to take."""
+    """Return the step along each axis, and the address of the first voxel. An axis of length 1 has the step 0."""
     strides = np.array([shape[1] * shape[2], shape[2], 1, 0], np.int64) * (np.array([*shape, 0]) > 1)
     for axis in flips:
         strides[3] += (shape[axis] - 1) * strides[axis]

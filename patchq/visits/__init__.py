@@ -1,1 +1,1 @@
-"""From one visit to its volume, and on to its patches."""
+"""Load one visit's volume, and make its patches."""

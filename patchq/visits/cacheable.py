@@ -1,4 +1,4 @@
-"""A user's word that a transform is deterministic."""
+"""`cacheable`, which marks a user's transform as deterministic so that its result is cached."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from patchq.legacy.cache_v1 import FingerprintV1
 
 
 class Parameters(NamedTuple):
-    """What a fingerprint has made of a vouched transform."""
+    """The fingerprint of a transform that is marked as deterministic."""
 
     digest: str
     legacy_digest: str | None
-    """That of format version 1, unless it was blind to a part."""
+    """The digest in cache format version 1, or None if that digest misses a part of the transform."""
     words: set[str]
     opaque: list[str]
 
 
 class Cacheable(MarkedDeterministic):
-    """A transform that its user has vouched for, with the version that they gave it."""
+    """A transform that its user has marked as deterministic, with the version that the user gave it."""
 
     _left_at = ""
-    """Its digest after its latest call. A released pickle has none."""
+    """The transform's digest after its latest call. Pickles of earlier releases lack it."""
     _drew_from = ""
-    """A generator of its own that a call has been seen to draw from."""
+    """The path of a random generator in the transform that a call has used, or ""."""
 
     def __init__(self, transform: Callable[..., Any], version: str | int) -> None:
         self.transform, self.version = transform, version
@@ -52,7 +52,7 @@ class Cacheable(MarkedDeterministic):
         return next(map(name_of, random_monai_parts(self.transform)), self._drew_from)
 
     def parameters(self) -> Parameters:
-        """They follow the user's changes, but not the transform's own bookkeeping."""
+        """Return the transform's fingerprint. It follows the user's changes, but not the transform's own changes."""
         now = Fingerprint(self.transform, strict=False)
         if now.digest() != self._left_at:
             legacy, parts = FingerprintV1(self.transform, strict=False), list(dict.fromkeys(now.seen.opaque))
@@ -67,10 +67,11 @@ class Cacheable(MarkedDeterministic):
 
 
 def cacheable(transform: Callable[..., Any], version: str | int) -> Callable[..., Any]:
-    """Vouch that `transform` always gives the same result for the same subject, so that it can be cached.
+    """Mark your own transform as deterministic, so that its result is cached.
 
-    Its state, its code and the globals, helpers and files that those name are part of the cache key. A warning names
-    any part that is not: change `version` when that changes. It also wraps readers and masking methods.
+    The cache key holds the transform's state and code, and the globals, helpers and files that they name. A warning
+    names any part that the key cannot hold. Change `version` when such a part changes. You can also wrap a reader or
+    a masking method.
     A transform that is seen to draw from a generator of its own, as MONAI's random ones do, is not cached.
 
     Args:

@@ -28,16 +28,16 @@ from patchq.voxels import Voxels
 
 
 class LoadedVolume(NamedTuple):
-    """A volume, and the cache entry whose mapped voxels it has, if it has."""
+    """A volume, and its cache entry if its voxels are mapped from one."""
 
     volume: Volume
     entry: CacheEntry | None = None
     steps: int = 0
-    """How many of the transform's steps are in a volume that comes through the cache."""
+    """The number of the transform's steps that have been applied, if the volume came through the cache."""
 
 
 class EntryStore:
-    """The volumes after the head, for one dataset in one cache."""
+    """Finds and builds the cache entries of one dataset."""
 
     def __init__(self, reader: SubjectReader, cache: Cache) -> None:
         self._reader, self._catalogue, self.cache = reader, reader.catalogue, cache
@@ -48,12 +48,15 @@ class EntryStore:
         return EntryStore, (self._reader, self.cache)
 
     def prefix(self, visit: Visit, *, again: bool = False) -> CachedPrefix:
-        """The steps that are cached. They are fingerprinted once an epoch, and `again` before anything is stored."""
+        """Return the steps that are cached.
+
+        They are fingerprinted once an epoch, and `again` before anything is stored.
+        """
         base, _ = self._catalogue.locate(visit.subject)
         return self._watches[id(base)].prefix(base.transform, visit.epoch, again=again)
 
     def get(self, visit: Visit, metrics: Metrics, *, private: bool = False) -> LoadedVolume | None:
-        """The visit's entry, which is built if need be. None if the subject cannot be cached."""
+        """Return the visit's entry, and build it if needed. Return None if the subject cannot be cached."""
         if (source := self._reader.stock_subject(visit)) is None:
             return None
         try:
@@ -78,7 +81,7 @@ class EntryStore:
         return loaded
 
     def open(self, visit: Visit, key: str, *, private: bool = False) -> LoadedVolume | None:
-        """The entry with `key` as the volume of `visit`, or None if there is no such entry."""
+        """Return the entry with `key` as the volume of `visit`, or None if there is no such entry."""
         source, prefix = self._catalogue.subjects[visit.subject], self.prefix(visit)
 
         def decode(file: Container) -> Volume:
@@ -87,7 +90,7 @@ class EntryStore:
 
         try:
             entry = self.cache.open(key, decode, private)
-        except KeyError:  # It names a function that this process's head has since lost.
+        except KeyError:  # It names a function that this process's prefix has since lost.
             return None
         if entry is None:
             return None
@@ -105,7 +108,7 @@ class EntryStore:
         return None
 
     def _keys(self, visit: Visit, metrics: Metrics) -> Iterator[Key]:
-        """Each that the entry may have. The next is made only when the one before has missed."""
+        """Yield each key that the entry may have. A key is worked out only if the one before it has missed."""
         source, prefix = self._catalogue.subjects[visit.subject], self.prefix(visit)
         yield from self._version_1.keys(visit.subject, source, prefix, metrics.warnings)
         for key in prefix.keys(source, self.cache.folder, metrics.warnings):
@@ -118,7 +121,10 @@ class EntryStore:
     def _build(
         self, visit: Visit, key: str, found: Identity | None, metrics: Metrics, private: bool
     ) -> LoadedVolume | None:
-        """Preprocess the subject, and store it in place of the file that was `found`. None if a step was random."""
+        """Preprocess the subject, and store it in place of the file that was `found`.
+
+        Return None if a step was random.
+        """
         prefix, kind = self.prefix(visit), "miss" if self.cache.writable else "uncached"
         metrics.visits[kind] += 1
         subject, _ = made = self._reader.run_prefix(visit, prefix, metrics, thorough=self.cache.writable)
@@ -154,7 +160,7 @@ class EntryStore:
         self.cache.store(key, value, codec.blobs, metrics, found, codec.checked_in_use)
 
     def _repairable(self, visit: Visit, entry: CacheEntry) -> dict[str, Voxels]:
-        """A compressed entry's voxels for one visit, which build it again if they meet a damaged block."""
+        """Return a compressed entry's voxels for one visit. They build the entry again if they meet a damaged block."""
 
         @functools.cache
         def rebuilt() -> Volume:
@@ -176,4 +182,4 @@ class EntryStore:
 def _not_cached(reason: NotCacheable) -> str:
     if isinstance(reason, IsRandom):
         return f"A subject is not cached, because {reason}. Move the random part out of cacheable()."
-    return f"A subject is not cached, because {reason}. patchq.cacheable() can vouch for a reader or a transform."
+    return f"A subject is not cached, because {reason}. If that code is deterministic, wrap it in patchq.cacheable()."

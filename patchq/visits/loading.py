@@ -1,4 +1,4 @@
-"""Read a subject and run its transform's steps, each as it would run whatever was cached."""
+"""Read a subject and run its transform's steps. Each step gives the same result, however many steps are cached."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ PrefixResult = tuple[Subject, StoredWarnings]
 
 
 class SubjectReader:
-    """Runs a catalogue's datasets and transforms in isolation."""
+    """Runs a catalogue's datasets and transforms, isolated from the trainer's state."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
@@ -40,13 +40,13 @@ class SubjectReader:
         return SubjectReader, (self.catalogue,)
 
     def stock_subject(self, visit: Visit) -> Subject | None:
-        """The unloaded subject, if the queue may load and transform it in its dataset's place."""
+        """Return the unloaded subject, or None if its dataset has its own `__getitem__`, which must be called."""
         base, _ = self.catalogue.locate(visit.subject)
         return self.catalogue.subjects[visit.subject] if base.stock else None
 
     @contextlib.contextmanager
     def loading(self, visit: Visit, metrics: Metrics, thorough: bool) -> Iterator[None]:
-        """The block that a dataset and its transform run in."""
+        """Set up the block that a dataset and its transform run in: seeded, and with every file checked."""
         base, _ = self.catalogue.locate(visit.subject)
         if id(base) not in self._finders:
             root = ("transform", base.transform) if base.stock else ("dataset", base.dataset)
@@ -61,7 +61,7 @@ class SubjectReader:
             yield
 
     def run_prefix(self, visit: Visit, prefix: CachedPrefix, metrics: Metrics, *, thorough: bool) -> PrefixResult:
-        """The loaded subject as a cache keeps it, and the warnings about it."""
+        """Load a subject and run the cached steps. Return the subject as the cache stores it, and its warnings."""
         (base, _), source = self.catalogue.locate(visit.subject), self.catalogue.subjects[visit.subject]
         # A stock transform may load an image that it holds, which would change its own fingerprint.
         steps = [
@@ -87,7 +87,7 @@ def read_subject(source: Subject, base: BaseDataset, metrics: Metrics, *, privat
 def run_steps(
     subject: Subject, steps: list[Any], visit: Visit, metrics: Metrics, demand: PatchDemand | None, first: int = 0
 ) -> StepRunner:
-    """Run the steps from `first` on. Each has its own seed and sees the same memory order, whatever was cached."""
+    """Run the steps from `first` on. Each has its own seed and sees the same memory order, cached or not."""
     running = StepRunner(subject, functools.partial(metrics.timing, "transform"), demand)
     with metrics.timing("transform"):
         for number in range(first, len(steps)):

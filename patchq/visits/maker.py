@@ -1,4 +1,4 @@
-"""From a visit to its patches. The trainer and each worker run the same code."""
+"""The objects that are needed to make a visit's patches. The trainer and each worker have the same ones."""
 
 from __future__ import annotations
 
@@ -23,27 +23,28 @@ from patchq.voxels import Triple
 
 
 class PatchMaker:
-    """Holds all that making a visit's patches takes: the source of volumes, the sampler and the patch transform."""
+    """Holds what is needed to make patches: the source of volumes, the sampler and the patch transform."""
 
     def __init__(self, source: VolumeSource, sampler: Any, patch_transform: Any, rank: int) -> None:
         self.source, self.sampler, self.patch_transform, self.rank = source, sampler, patch_transform, rank
         self.rule = rule_for(sampler)
-        """None for a sampler of unknown class, which is run as it is."""
+        """The sampler's rule. It is None for a sampler of unknown class, which is then called as it is."""
         self.patch_steps = transforms_in(patch_transform)
         self.sampler_generators = GeneratorFinder("sampler", sampler, opaque=(Subject, Image))
         self.transform_generators = GeneratorFinder("patch_transform", patch_transform, opaque=(Subject, Image))
 
     def demand(self, visit: Visit) -> PatchDemand | None:
-        """What the visit needs of its volume. None if users' code will see the volume, or a resampling read from it.
+        """Return the patches that a visit needs, or None if the whole volume must be computed.
 
-        It goes by the subject's count and not by the visit's, so that a split or resumed visit rounds the same.
+        A user's sampler and a patch transform need the whole volume. The demand uses the subject's count and not the
+        visit's, so that a split or resumed visit rounds in the same way.
         """
         if self.rule is None or self.patch_transform is not None:
             return None
         return PatchDemand(self.rule.size, int(self.source.catalogue.counts[visit.subject]))
 
     def cached_patches(self, visit: Visit, key: str, starts: Sequence[Triple]) -> list[Patch] | None:
-        """The patches that another process has placed in a cache entry. None if the entry has gone since."""
+        """Return the patches that another process has placed in a cache entry, or None if the entry is gone."""
         assert self.rule is not None and self.source.entries is not None
         if (loaded := self.source.entries.open(visit, key)) is None:
             return None
@@ -56,7 +57,7 @@ class PatchMaker:
         return with_item(volume, NUM_SAMPLES, int(catalogue.counts[visit.subject])) if catalogue.has_counts else volume
 
     def user_objects(self) -> list[tuple[str, Any]]:
-        """Every step of every transform, and the sampler, each with its name."""
+        """Return every step of every transform, and the sampler, each with its name."""
         transforms = [base.transform for base in self.source.catalogue.bases.values()]
         steps = [step for transform in (*transforms, self.patch_transform) for step in steps_of(transform)]
         return [(name_of(thing), thing) for thing in (*steps, self.sampler)]

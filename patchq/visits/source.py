@@ -1,4 +1,4 @@
-"""From a visit to its transformed volume, through the cache if there is one."""
+"""Get a visit's transformed volume, through the cache if there is one."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _RETRY_AFTER = (0.1, 0.4, 1.5)
 
 
 class VolumeSource:
-    """Loads and transforms a dataset's subjects, and fills the cache on the way.
+    """Loads and transforms a dataset's subjects, and fills the cache as it does so.
 
-    Only the voxels of a volume that was asked for as `private` may be changed in place.
+    A volume's voxels may be changed in place only if the volume was requested as `private`.
     """
 
     def __init__(
@@ -53,9 +53,9 @@ class VolumeSource:
         thorough: bool = False,
         demand: PatchDemand | None = None,
     ) -> LoadedVolume:
-        """The visit's volume. A `thorough` load bypasses the cache and verifies every byte of the files.
+        """Return a visit's volume. A `thorough` load bypasses the cache, and verifies every byte of the files.
 
-        With a `demand`, its images may be `Deferred`.
+        With a `demand`, the volume's images may be `Deferred`.
         """
         for pause in _RETRY_AFTER:
             try:
@@ -74,7 +74,7 @@ class VolumeSource:
         if self.entries is not None and not thorough:
             writable = private or len(self.entries.prefix(visit).steps) < len(steps)
             if (loaded := self.entries.get(visit, metrics, private=writable)) is not None:
-                if loaded.steps == len(steps):  # A miss fingerprints the head again, and may shorten it.
+                if loaded.steps == len(steps):  # A miss fingerprints the prefix again, and may shorten it.
                     return loaded
                 subject = whole_subject(loaded.volume)
                 subject = subject if writable else subjects.deep_copy(subject, copied)

@@ -1,4 +1,4 @@
-"""Keep what was said about a subject with its cache entry, and say it again when the entry is used."""
+"""Store a subject's warnings with its cache entry, and give them again when the entry is used."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 from patchq.stats import Metrics
 
 StoredWarnings = dict[str, list[str]]
-"""Our own warnings about the files, and the `RuntimeWarning`s that TorchIO and NumPy gave about the voxels."""
+"""patchq's warnings about the files, and the `RuntimeWarning`s that TorchIO and NumPy gave about the voxels."""
 
 
 @contextlib.contextmanager
 def noting(metrics: Metrics) -> Iterator[StoredWarnings]:
-    """Gather what is said in the block. It is shown as ever, under the user's filters."""
+    """Collect the warnings that are given in the block. They are still shown, under the user's filters."""
     stored: StoredWarnings = {"files": [], "voxels": []}
     show, before = warnings.showwarning, len(metrics.warnings)
 

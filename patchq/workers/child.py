@@ -1,4 +1,4 @@
-"""What a new child process does first, to be apart from its parent and to end with it."""
+"""The first steps of a new child process, which separate it from its parent and make it end with its parent."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from patchq import system
 
 
 class Parent(NamedTuple):
-    """What a child process knows about the process that started it."""
+    """The process that started a child, as the child sees it."""
 
     connection: Connection
     pid: int
@@ -29,7 +29,7 @@ class Parent(NamedTuple):
 
 
 def detach_from_parent(parent: Parent) -> None:
-    """In a new child, drop what a fork inherits and must not use, and keep out of the trainer's way."""
+    """In a new child, drop what a fork inherits and must not use, and lower the child's claim on the cores."""
     gc.freeze()  # Collecting the parent's objects would run their finalisers, and copy their pages.
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
@@ -49,7 +49,7 @@ def detach_from_parent(parent: Parent) -> None:
 
 
 def listen(parent: Parent, hear: Callable[[Any], None]) -> None:
-    """Pass on each message from a thread, so that the `owner` never blocks on the pipe, and exit when it has gone."""
+    """Pass each message to `hear` from a thread, so that the parent never blocks. Exit when the parent has gone."""
 
     def drain() -> None:
         try:

@@ -12,12 +12,12 @@ from patchq.workers.process import Handler
 
 
 def spare_cores() -> int:
-    """Up to 8, as a login node is shared and each worker holds a volume."""
+    """Return the number of cores to use. It is at most 8, as a login node is shared and each worker holds a volume."""
     return min(8, system.usable_cores())
 
 
 def map_in_workers(handler: Handler, requests: Sequence[Any], workers: int, options: WorkerOptions) -> Iterator[Ticket]:
-    """Yield each request's ticket once it is done. A crash costs one ticket, not the run."""
+    """Yield each request's ticket once it is done. A crash fails only one ticket, and the others continue."""
     if not system.HAS_WORKERS:
         no_slots: Any = None  # These handlers answer by value.
         for number, request in enumerate(requests):

@@ -31,19 +31,19 @@ _GRACE = 5.0  # For work that is no longer wanted to end by itself.
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """How workers start, how long that or a request may take, and what each worker calls first."""
+    """The start method of the workers, their time limit, and the function that each worker calls first."""
 
     context: Any = None
     timeout: float | None = None
     init: Callable[[int], None] | None = None
     seed: int = 0
     dataset: Any = None
-    """This and the seed are for `get_worker_info()`."""
+    """The dataset that `get_worker_info()` reports in a worker, together with the seed."""
 
 
 @dataclass(eq=False)
 class Ticket:
-    """A request, and in time its answer, or the error that stands for one."""
+    """A request, and later its answer or its error."""
 
     number: int
     request: Any
@@ -86,7 +86,7 @@ class Pool:
     def __init__(
         self, handler: Handler, size: int, options: WorkerOptions, heartbeat: Callable[[float], None] = lambda _: None
     ) -> None:
-        """The pool calls `heartbeat` before each wait, with any further seconds that it may spend on a start."""
+        """Start the workers. Before each wait, `heartbeat` is called with any extra seconds that a start may take."""
         self._handler, self._timeout, self._heartbeat = handler, options.timeout, heartbeat
         self._context = starting.context_of(options.context)
         self._setup = WorkerSetup(handler, options.init, size, options.seed, options.dataset, torch.get_default_dtype())
@@ -94,7 +94,7 @@ class Pool:
         pickled = self._pickled()
         self.slots = Slots()
         self.loads = [0] * size
-        """The weight of each worker's unanswered tickets."""
+        """The total weight of each worker's unanswered tickets."""
         self._workers: list[_Worker] = []
         self.close = weakref.finalize(self, _shut_down, os.getpid(), self._workers, self.slots)
         try:
@@ -118,7 +118,7 @@ class Pool:
         return ticket
 
     def cancel(self, tickets: Iterable[Ticket]) -> None:
-        """Return once no worker can write to their slots."""
+        """Cancel these tickets, and return once no worker can write to their slots."""
         pending = [ticket for ticket in tickets if not ticket.done]
         for ticket in pending:
             ticket.cancelled_at = time.monotonic()
@@ -129,7 +129,7 @@ class Pool:
             self.poll(block=True)
 
     def poll(self, block: bool) -> None:
-        """Take in what the workers have said, and replace those that are dead or overdue."""
+        """Receive the workers' messages, and replace the workers that have died or passed the timeout."""
         self._heartbeat(0)
         if not (block or any(self.loads)):
             return
@@ -194,7 +194,7 @@ class Pool:
             logger.warning("Worker %d did not start within the timeout. Trying again in a new one.", number)
             return self._replace(number)
         worker.tickets[0].timeouts += 1
-        cause, fix = f"It took over the timeout of {self._timeout:g} s", "Check its storage, or raise timeout."
+        cause, fix = f"It exceeded the timeout of {self._timeout:g} s", "Check its storage, or raise timeout."
         self._retry(number, worker.tickets[0].timeouts, starting.MOST_TIMEOUTS, TimeoutError, cause, fix)
 
     def _handle_death(self, number: int) -> None:

@@ -44,7 +44,7 @@ class ProducerStalled(ProducerLost):
 
 
 class Prefetcher:
-    """The caller's end: it gives a producer's process its tasks, and receives their items in order."""
+    """The caller's side of a producer's process. It sends the tasks, and receives their items in order."""
 
     def __init__(self, producer: Producer, ahead: int, start_method: Any, timeout: float | None) -> None:
         context = starting.context_of(start_method)
@@ -56,7 +56,7 @@ class Prefetcher:
         self._patience = starting.time_to_start(timeout)
         """The seconds that the next message may take."""
         self._ended_as: type[ProducerLost] | None = None
-        """What to raise for the end of the process, if this side has ended it."""
+        """The error to raise for the end of the process, if this side has ended it."""
         self._owner = os.getpid()
         self._child = starting.Child(context, "patchq-batches", produce, None if pickled else producer, ahead)
         self._connection, self._process = self._child.connection, self._child.process
@@ -72,16 +72,16 @@ class Prefetcher:
             raise
 
     def start(self, task: Any) -> None:
-        """Turn to `task`, dropping the items and tasks that are still to come."""
+        """Start on `task`, and drop the items and tasks that are still to come."""
         self._starts += 1
         self._send(pickle.dumps((START, task)))
 
     def follow_with(self, task: Any) -> None:
-        """Let the items of `task` come after those of the present one."""
+        """Queue `task`, so that its items come after those of the current task."""
         self._send(pickle.dumps((FOLLOW, task)))
 
     def stop(self) -> None:
-        """End the process and leave all else as it is, so that a signal handler may call this at any moment."""
+        """End the process and change nothing else, so that a signal handler may call this at any moment."""
         if self._owner == os.getpid() and self.close.alive:
             self._ended_as = ProducerLost
             _end(self._process)

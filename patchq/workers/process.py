@@ -1,4 +1,4 @@
-"""The life of one worker process."""
+"""The main loop of one worker process."""
 
 from __future__ import annotations
 
@@ -20,20 +20,20 @@ from patchq.workers.slots import Slots
 
 
 class Handler(Protocol):
-    """What a pool's workers run."""
+    """The object that answers requests in a pool's workers."""
 
     def run(self, request: Any, slots: Slots, cancelled: Callable[[], bool]) -> Any:
-        """Answer a request in a worker. An exception ends the worker, so expected ones go in the answer."""
+        """Answer a request in a worker. An exception ends the worker, so put expected errors in the answer."""
 
     def name(self, request: Any) -> str:
-        """The subject of a request, for messages."""
+        """Return the name of a request's subject, for messages."""
 
     def user_objects(self) -> list[tuple[str, Any]]:
-        """The user's objects that it holds, each with its name, to tell which cannot be pickled."""
+        """Return the user's objects in the handler, with their names, to find the one that cannot be pickled."""
 
 
 class WorkerSetup(NamedTuple):
-    """What a worker is given: its handler, what to call with its number first, and what it says of itself."""
+    """The values that a worker starts with: its handler, its init function, and what `get_worker_info()` reports."""
 
     handler: Handler
     init: Callable[[int], None] | None
@@ -47,13 +47,13 @@ _own_info: object = None
 
 
 def in_a_loaders_worker() -> bool:
-    """Whether this process is a `DataLoader`'s worker. A pool's workers only look like one."""
+    """Tell whether this process is a `DataLoader`'s worker. A pool's workers only look like one."""
     info = torch_worker.get_worker_info()
     return info is not None and info is not _own_info
 
 
 class Message(NamedTuple):
-    """From a worker: "loaded", "ready", "failed" with a traceback, or "answer"."""
+    """A message from a worker. Its kind is "loaded", "ready", "failed" (with a traceback) or "answer"."""
 
     kind: str
     body: Any
@@ -61,10 +61,10 @@ class Message(NamedTuple):
 
 
 def work(parent: Parent, number: int, setup: WorkerSetup | None, slots: Slots) -> None:
-    """Answer requests in order until the pool's owner goes. Unless forked, it is sent its duties first."""
+    """Answer requests in order until the parent has gone. A worker that is not forked first receives its setup."""
     detach_from_parent(parent)
     system.lead_a_group()
-    system.reuse_freed_memory(up_to=32 << 20)  # Or every page of every patch would be faulted in anew.
+    system.reuse_freed_memory(up_to=32 << 20)  # Otherwise each patch would cause new page faults.
     requests: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     cancelled: set[int] = set()
 
@@ -100,7 +100,7 @@ def work(parent: Parent, number: int, setup: WorkerSetup | None, slots: Slots) -
 
 
 def _act_as_loader_worker(setup: WorkerSetup, number: int) -> None:
-    """Become what users' code expects of a `DataLoader`'s worker."""
+    """Set this process up as users' code expects a `DataLoader`'s worker to be."""
     global _own_info
     torch.set_default_dtype(setup.default_dtype)  # Only a fork inherits it.
     _own_info = torch_worker._worker_info = torch_worker.WorkerInfo(

@@ -1,4 +1,4 @@
-"""The life of the process behind a `Prefetcher`."""
+"""The main loop of the process behind a `Prefetcher`."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from patchq.workers.sockets import send_descriptor, socket_of
 from patchq.workers.starting import failed_start
 
 START, FOLLOW, TAKEN = "start", "follow", "taken"
-"""What the caller sends."""
+"""The kinds of message that the caller sends."""
 ALIVE, BLOCK, ITEM, LOG, FAILED = "alive", "block", "item", "log", "failed"
-"""What it is sent."""
+"""The kinds of message that the caller receives."""
 
 HEARTBEAT = 0.5
 """The most seconds between two messages while the process is making progress."""
@@ -35,50 +35,50 @@ _KEEP_BUSY_EVERY = 0.02
 
 
 class Abandoned(BaseException):
-    """The caller has turned to another task. It is not an `Exception`, so that no producer takes it for an error."""
+    """The caller has started another task. This is not an `Exception`, so that no producer takes it for an error."""
 
 
 class Services(NamedTuple):
-    """What the process does for its producer."""
+    """The functions that the process offers to its producer."""
 
     allocate: Callable[[Sequence[int]], list[Bytes]]
-    """Gives all of an item's large buffers in one call."""
+    """Allocates all the large buffers of one item in one call."""
     checkpoint: Callable[[], None]
     """Raises `Abandoned` if the present task is no longer wanted, so call it in any long wait."""
     heartbeat: Callable[[float], None]
-    """Tells the caller that the process is not stuck, and for how many seconds beyond the timeout it may be silent."""
+    """Tells the caller that the process is not stuck, and how many extra seconds it may now stay silent."""
 
 
 class Producer(Protocol):
-    """What makes the items. It is built by the caller, and all but `loads` and `user_objects` run in the process."""
+    """The object that makes the items. The caller builds it, and calls only `loads` and `user_objects` itself."""
 
     def open(self, services: Services) -> None:
-        """Get ready."""
+        """Prepare to make items. This is the first call in the process."""
 
     def items(self, task: Any) -> Iterator[Any]: ...
 
     def expect(self, task: Any) -> None:
-        """Learn of the task that follows the present one."""
+        """Take note of the task that follows the current one."""
 
     def keep_busy(self) -> bool:
-        """Do what can be done without waiting, while no item is wanted. Returns whether more may come up."""
+        """Do any work that needs no waiting, while no item is wanted. Return whether more such work may come."""
 
     def close(self) -> None: ...
 
     def dumps(self, item: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool]) -> Any: ...
 
     def loads(self, pickled: Any, buffers: list[memoryview]) -> Any:
-        """The way back from `dumps`. It sees every item, in order."""
+        """Rebuild an item from the result of `dumps`. It is called for every item, in order."""
 
     def user_objects(self) -> list[tuple[str, Any]]:
-        """The user's objects that it holds, each with its name, to tell which cannot be pickled."""
+        """Return the user's objects in the producer, with their names, to find the one that cannot be pickled."""
 
 
 def produce(parent: Parent, producer: Producer | None, ahead: int) -> NoReturn:
-    """Make items until the caller goes. Unless it is forked, the process is sent its producer first."""
+    """Make items until the caller has gone. A process that is not forked first receives its producer."""
     detach_from_parent(parent)
     system.reuse_freed_memory(up_to=1 << 20)  # Large messages would leave holes between the small objects that stay.
-    multiprocessing.current_process().daemon = False  # Or it could have no children.
+    multiprocessing.current_process().daemon = False  # A daemon may not have children.
     outbox = _Outbox(parent.connection)
     try:
         producer = producer or pickle.loads(parent.connection.recv_bytes())
@@ -106,7 +106,7 @@ def produce(parent: Parent, producer: Producer | None, ahead: int) -> NoReturn:
 
 
 class _Outbox(logging.Handler):
-    """Sends messages to the caller, log records among them, so that they reach the handlers that it has."""
+    """Sends messages to the caller. It also sends log records, so that they reach the caller's log handlers."""
 
     def __init__(self, connection: Connection) -> None:
         super().__init__()
@@ -143,9 +143,9 @@ class _Production:
         self._blocks = BlockLender(outbox.send_block)
         self._commands: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._tasks: deque[Any] = deque()
-        """Those that have not begun."""
+        """The tasks that have not begun."""
         self._starts = 0
-        """Sent with each item, so that the caller can tell those that were made before its latest start."""
+        """The number of START messages so far. Each item carries it, so that the caller can drop older items."""
 
     def run(self, parent: Parent) -> NoReturn:
         self._outbox.heartbeat(0)

@@ -1,8 +1,8 @@
-"""Shared memory that one process fills and lends to another, which uses it where it lies.
+"""Shared memory that one process fills and lends to another, which uses it without a copy.
 
-Each block is a file of its own with no name, mapped by both sides and held open by neither. So the system frees
-a block with its last view, whatever has become of the process that made it. Each large buffer has a block to itself,
-so that a caller who keeps one tensor of a batch keeps no other.
+Each block is a file with no name. Both sides map it, and neither keeps it open. So the system frees a block with its
+last view, even if the process that made it has died. Each large buffer has its own block, so a caller who keeps one
+tensor of a batch does not keep the others.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ from patchq.workers.slots import WORTH_SHARING
 
 Bytes = NDArray[np.uint8]
 Place = tuple[int, int | None, int]
-"""A buffer's block, its offset if it shares that block, and its length. It is plain, as that unpickles fastest."""
+"""A buffer's block, its offset if it shares that block, and its length. A plain tuple unpickles fastest."""
 Placement = tuple[list[Place], list[int]]
 """The places of an item's buffers, and the blocks that the lender has dropped since the item before."""
 
 _ALIGNMENT = 64
-_MOST_AWAITED = 4  # Items that the caller holds and that are expected back. An older one is the caller's to keep.
+_MOST_AWAITED = 4  # Items that are expected back from the caller. An older item is never reused.
 _MOST_IN_AN_ITEM, _MOST_KEPT = 1024, 4096  # Blocks. Linux allows a process 65,530 maps.
 
 
@@ -50,10 +50,10 @@ def _block_size(size: int) -> int:
 
 
 class BlockLender:
-    """The side that fills blocks. It makes one only if none of that size has come back."""
+    """The side that fills blocks. It makes a new block only if none of that size has been returned."""
 
     def __init__(self, announce: Callable[[int, int, int], None]) -> None:
-        """`announce` gives the other side a new block's number, size and descriptor."""
+        """Start with no blocks. `announce` sends a new block's number, size and descriptor to the other side."""
         self._announce, self._numbers = announce, itertools.count()
         self._blocks: dict[int, Bytes] = {}
         self._free: dict[int, list[int]] = defaultdict(list)
@@ -76,7 +76,7 @@ class BlockLender:
         return [self._buffer(numbers.get(index, shared), offsets.get(index), size) for index, size in enumerate(sizes)]
 
     def must_copy(self, buffer: pickle.PickleBuffer) -> bool:
-        """Serve as a pickler's `buffer_callback`, which leaves out of the pickle what lies in a block."""
+        """Tell a pickler whether to copy a buffer into the pickle. A buffer that lies in a block is left out."""
         raw = buffer.raw()
         place = None if raw.readonly or not len(raw) else self._filling.get(_address(raw))
         if place is None or place[2] != len(raw):
@@ -85,13 +85,13 @@ class BlockLender:
         return False
 
     def finish(self) -> Placement:
-        """Return the label of the item that was just pickled."""
+        """Return the placement of the item that was just pickled."""
         self._free_unsent()
         placement, self._places, self._dropped = (self._places, self._dropped), [], []
         return placement
 
     def settle(self, returned: Sequence[int], kept: Sequence[int]) -> None:
-        """Take in what `BlockBorrower.settle` says."""
+        """Free the `returned` blocks and forget the `kept` ones, as `BlockBorrower.settle` reported them."""
         for number in returned:
             self._free[len(self._blocks[number])].append(number)
         for number in kept:
@@ -138,7 +138,7 @@ class _Loan(NamedTuple):
     roots: dict[int, weakref.ref[Any]]
     """For each block, the object that all its views refer to."""
     forks: int
-    """The count of this process's forks when the item came."""
+    """The number of times that this process had forked when the item arrived."""
 
 
 class BlockBorrower:

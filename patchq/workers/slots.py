@@ -17,11 +17,11 @@ from patchq import system
 
 SLOT_SIZE = 1 << 32
 WORTH_SHARING = 1 << 16
-"""Fewer bytes than this are cheaper to send through a pipe, and would waste much of their last page."""
+"""The smallest size in bytes that is shared. Less is cheaper through a pipe, and would waste much of a page."""
 
 
 class Slots:
-    """The file, which any of a pool's processes can write and read without mapping it."""
+    """The file of slots. Any process of a pool can write and read it without mapping it."""
 
     def __init__(self, inherited: Any = None) -> None:
         self._descriptor: int = system.anonymous_file("patchq-slots") if inherited is None else inherited.detach()
@@ -50,7 +50,7 @@ class Slots:
 
 
 class SlotNumbers:
-    """Hands out slots, the most recently used first, so that few are ever touched."""
+    """Hands out slots. The most recently used one comes first, so that few slots ever take memory."""
 
     def __init__(self) -> None:
         self._free: list[int] = []
@@ -64,7 +64,7 @@ class SlotNumbers:
 
 
 class Slot:
-    """The right to one slot, which is free again once nothing refers to this object."""
+    """The right to use one slot. The slot is free again once nothing refers to this object."""
 
     __slots__ = ("_free", "number")
 

@@ -1,7 +1,7 @@
-"""What a `multiprocessing` pipe can do only as a socket: limit a wait, and carry an open file.
+"""Use a `multiprocessing` pipe as a socket, to limit a wait or to send an open file.
 
-`multiprocessing.reduction.send_handle` is no use here. On macOS, and everywhere from Python 3.14, it waits for an
-answer on the pipe, which the child's listening thread takes first.
+`multiprocessing.reduction.send_handle` cannot be used here. On macOS, and everywhere from Python 3.14, it waits for an
+answer on the pipe, and the child's listening thread takes that answer first.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Start a child process, and say why if it cannot start."""
+"""Start a child process, and explain the cause if it cannot start."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from patchq.workers.child import Parent
 from patchq.workers.sockets import limit_waits
 
 MOST_DEATHS = 3
-"""One death may be the system's doing. This many in a row are the work's."""
+"""The deaths in a row after which the work is taken to be the cause. A single death may be the system's fault."""
 
 LONG_WAIT = 60.0
-"""Seconds between the log lines that say what a queue is waiting for."""
+"""The seconds between the log lines that say what a queue is waiting for."""
 
 MOST_TIMEOUTS = 2
 
 IMPORT_TIME = 30.0
-"""Seconds beyond the timeout for a child that is not forked to import the script and its libraries."""
+"""The seconds, beyond the timeout, that a child that is not forked may take to import the script."""
 
 
 class Child:
@@ -63,12 +63,12 @@ class Child:
 
 
 def context_of(method: Any) -> Any:
-    """The multiprocessing context for a start method's name, for None, or for a context."""
+    """Return the multiprocessing context for a start method's name, for None, or for a context."""
     return multiprocessing.get_context(method) if isinstance(method, str | None) else method
 
 
 def pickled_for(context: Any, value: Any, user_objects: Callable[[], list[tuple[str, Any]]]) -> bytes:
-    """What a child that is not forked must be sent. multiprocessing's own pickle opens a file for each tensor."""
+    """Pickle a value for a child that is not forked. multiprocessing's own pickler opens a file for each tensor."""
     if (method := context.get_start_method()) == "fork":
         return b""
     try:
@@ -116,7 +116,7 @@ def died_starting(code: int) -> WorkerError:
 
 
 class _Pickler(pickle.Pickler):
-    """Keeps a method that was put in place of another. Pickle saves only its name, and would load the class's own."""
+    """A pickler that keeps a replaced method. Plain pickle saves only its name, and would load the class's own."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not types.MethodType:

@@ -1,1 +1,1 @@
-"""Fast forms of TorchIO's transforms: step by step on a volume, and with the leading spatial ones fused on a patch."""
+"""Fast forms of TorchIO's transforms. They run one by one on a volume. On a patch, the first spatial ones are fused."""

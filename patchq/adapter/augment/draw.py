@@ -25,12 +25,15 @@ def can_be_fused(step: Any) -> bool:
 
 
 def happens(transform: tio.Transform) -> bool:
-    """The draw that every call of a transform begins with."""
+    """Decide whether a transform is applied, with the random draw that each TorchIO call begins with."""
     return bool(torch.rand(1).item() <= transform.probability)
 
 
 def leaves(transform: Any) -> Iterator[Any]:
-    """The transforms that this draw reaches, through any `Compose` and `OneOf`. Run each before the next."""
+    """Yield the transforms that this draw selects, through any `Compose` and `OneOf`.
+
+    Run each one before asking for the next.
+    """
     if not is_container(transform):
         yield transform
     elif happens(transform):
@@ -44,13 +47,13 @@ def leaves(transform: Any) -> Iterator[Any]:
 
 
 def images_for(transform: tio.Transform, subject: tio.Subject) -> dict[str, tio.Image]:
-    """The images that `transform` acts on, by name."""
+    """Return the images that `transform` acts on, by name."""
     chosen = set(map(id, transform.get_images(subject)))
     return {name: image for name, image in images_of(subject).items() if id(image) in chosen}
 
 
 def fixed_form(kind: Any, random: tio.Transform, *inherited: str, **drawn: Any) -> tio.Transform:
-    """The transform that `random` would hand its draw to."""
+    """Return the deterministic transform that TorchIO would build from a random transform's draw."""
     names = ("include", "exclude", "copy", *inherited)
     fixed = kind(**drawn, **{name: getattr(random, name) for name in names if hasattr(random, name)})
     happens(fixed)
@@ -58,7 +61,7 @@ def fixed_form(kind: Any, random: tio.Transform, *inherited: str, **drawn: Any) 
 
 
 def spatial_step(transform: tio.Transform, image: tio.Image) -> tio.Transform | None:
-    """A `Flip`, `Affine` or `ElasticDeformation`, or None if no axis is to be flipped."""
+    """Draw a spatial step: a `Flip`, `Affine` or `ElasticDeformation`. Return None if no axis is flipped."""
     if type(transform) is tio.RandomFlip:
         flipped = transform.get_params(transform.flip_probability)
         axes = [axis for axis in sorted(set(flip_axes(transform, image))) if flipped[axis]]

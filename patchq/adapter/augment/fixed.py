@@ -1,4 +1,4 @@
-"""The fast forms of deterministic transforms, which give TorchIO's very bits."""
+"""The fast forms of deterministic transforms. Their results are bit-identical to TorchIO's."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from patchq.transforms.deferred import Operation
 from patchq.voxels import Box
 
 _Normalise = Callable[[str, torch.Tensor, torch.Tensor | None], torch.Tensor | None]
-"""From an image's name, voxels and mask to its new voxels. None leaves the image to TorchIO."""
+"""A function from an image's name, voxels and mask to its new voxels. It returns None to let TorchIO do the work."""
 
 
 def uncopied(step: tio.Transform, lazy: LazySubject) -> None:
-    """TorchIO's own code, without its copy of the subject."""
+    """Run TorchIO's own code for a step, without the copy of the subject that TorchIO makes first."""
     lazy.subject = step.apply_transform(lazy.compute())
     step._add_transform_to_subject_history(lazy.subject)
 

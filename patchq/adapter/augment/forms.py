@@ -1,7 +1,8 @@
-"""Which of TorchIO's transforms have a fast form, and when it can be used.
+"""The TorchIO transforms that have a fast form, and the conditions for using one.
 
-A fast form makes TorchIO's draws, and gives its dtypes, affines, errors and history. A deterministic one gives its
-very bits. A random one agrees with it to rounding, so each resampling is its own.
+A fast form makes the same random draws as TorchIO, and gives the same dtypes, affines, errors and history. A
+deterministic form is bit-identical to TorchIO. A random form differs only by rounding, so two resamplings in a row are
+never merged into one.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ WRITTEN_FOR = (1, 2)
 """The release of TorchIO that the forms follow."""
 
 Form = Callable[[Any, LazySubject], None]
-"""Does what calling the step would, after its first draw."""
+"""A function that does the work of calling a step, after the draw that decides whether the step is applied."""
 
 FORMS: dict[type, Form] = {
     tio.RandomFlip: spatial.flip,
@@ -47,7 +48,7 @@ _DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch
 
 
 def why_no_fast_form(step: Any, on_patch: bool) -> str | None:
-    """Why `step` cannot run through a fast form, whatever the subject. None if it can."""
+    """Return the reason why `step` has no fast form for any subject, or None if it has one."""
     kind = type(step)
     if kind not in FORMS:
         parent = next((base for base in kind.__mro__ if base in FORMS), None)
@@ -84,12 +85,12 @@ def _needs_another_release(step: Any, on_patch: bool) -> bool:
 
 
 def only_saves_a_copy(step: Any) -> bool:
-    """Whether the form of `step` is TorchIO's own code, less its copy of the subject."""
+    """Tell whether a step's fast form is only TorchIO's own code without its copy of the subject."""
     return FORMS.get(type(step)) is fixed.uncopied
 
 
 def can_use_fast_forms(subject: tio.Subject) -> bool:
-    """False for a kind of image that the forms were not written for."""
+    """Tell whether all of a subject's images are of the kinds that the fast forms were written for."""
     images = subjects.images_of(subject).values()
     if len(set(map(id, images))) < len(images):  # TorchIO transforms such an image once for each of its names.
         return False

@@ -16,7 +16,7 @@ from patchq.transforms import intensity
 from patchq.transforms.deferred import Operation
 from patchq.voxels import Box
 
-_LARGEST_EXPONENT = 80  # Past this, float32 may overflow, which TorchIO raises for.
+_LARGEST_EXPONENT = 80  # Beyond this, float32 may overflow, and TorchIO raises an error.
 
 
 def noise(step: tio.RandomNoise, lazy: LazySubject) -> None:

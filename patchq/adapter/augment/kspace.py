@@ -32,7 +32,7 @@ def motion(step: tio.RandomMotion, lazy: LazySubject) -> None:
     for name, image in images.items():
         data = contiguous(voxels(image))
         pads, depth = [float(channel.min()) for channel in data], data.shape[3]
-        # TorchIO takes a centre from this image, and then drops it.
+        # TorchIO reads a centre from this image and never uses it, so any image will do.
         _, *moves = drawn.get_rigid_transforms(degrees[name], translation[name], sitk.Image([1] * 3, sitk.sitkUInt8))
         poses = [data]
         for move in moves:
@@ -67,7 +67,7 @@ def ghosting(step: tio.RandomGhosting, lazy: LazySubject) -> None:
 
 
 def _finite_images(step: Any, lazy: LazySubject) -> dict[str, tio.Image]:
-    """The step's images, computed. None of them if one has a NaN, which TorchIO spreads over the whole volume."""
+    """Compute and return the step's images. Return none if one has a NaN, which TorchIO spreads everywhere."""
     images: dict[str, tio.Image] = step.get_images_dict(lazy.subject)
     lazy.compute(images)
     return images if all(is_finite(voxels(image)) for image in images.values()) else {}

@@ -11,14 +11,14 @@ from patchq.transforms.deferred import Deferred, PatchDemand, Timer, computed
 
 
 class LazySubject:
-    """Its images have their final affines and spatial shapes. Those in `deferred` still hold earlier voxels."""
+    """A subject whose images have their final affines and shapes. The images in `deferred` still hold older voxels."""
 
     def __init__(self, subject: tio.Subject, timed: Timer, demand: PatchDemand | None) -> None:
         self.subject, self.timed, self.demand = subject, timed, demand
         self.deferred: dict[str, Deferred] = {}
 
     def __getitem__(self, name: str) -> Deferred:
-        """An image's present voxels."""
+        """Return an image's voxels after all the steps so far."""
         return self.deferred.get(name) or Deferred.of(voxels(self.subject[name]))
 
     def __setitem__(self, name: str, image: Deferred) -> None:
@@ -28,7 +28,7 @@ class LazySubject:
         self.subject.applied_transforms.append(history_entry(step))
 
     def compute(self, needed: Collection[str] | None = None) -> tio.Subject:
-        """Compute these images, or all. Others are computed with them if that is cheaper in the end."""
+        """Compute the `needed` images, or all of them. Other images are computed too if that saves time later."""
         names = list(self.deferred)
         if needed is not None and not any(name in needed for name in names):
             names = []

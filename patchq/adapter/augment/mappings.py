@@ -1,7 +1,7 @@
-"""The mapping, interpolation and padding that a run of TorchIO's spatial steps amounts to.
+"""Turn a sequence of TorchIO's spatial steps into one mapping, one interpolation and one pad value.
 
-The matrices and control points are read from the ITK transforms that TorchIO builds, so its conventions
-(LPS, the order of rotations, the grid's extent) hold by construction.
+The matrices and control points are read from the ITK transforms that TorchIO builds. So they follow TorchIO's
+conventions: LPS coordinates, the order of the rotations and the extent of the grid.
 """
 
 from __future__ import annotations
@@ -38,20 +38,20 @@ def mapping_of(steps: Sequence[tio.Transform], image: tio.Image) -> SpatialMappi
 
 
 def linear_mapping(transform: sitk.Transform, image: tio.Image) -> SpatialMapping:
-    """That of one of ITK's linear transforms."""
+    """Return the mapping of one of ITK's linear transforms."""
     mapping = SpatialMapping(tuple(voxels(image).shape[1:]))
     mapping.add_matrix(_in_voxels(transform, _RAS_TO_LPS @ image["affine"]))
     return mapping
 
 
 def interpolation_of(steps: Sequence[tio.Transform], image: tio.Image) -> str:
-    """One interpolation stands for all the steps': the most elaborate that any of them asks for."""
+    """Return one interpolation for all the steps: the most elaborate one that any step asks for."""
     kinds = [s.image_interpolation if image["type"] == tio.INTENSITY else s.label_interpolation for s in steps]
     return max(kinds, key=lambda kind: (kind not in FAST_INTERPOLATIONS, kind == "linear"), default="nearest")
 
 
 def pad_value(step: tio.Transform, image: tio.Image, channel: torch.Tensor, minimum: float | None = None) -> float:
-    """What TorchIO pads this channel with. Pass its `minimum` if that is known."""
+    """Return the value that TorchIO pads this channel with. Pass the channel's `minimum` if it is known."""
     if type(step) is tio.Affine and image["type"] != tio.INTENSITY:
         return float(getattr(step, "default_pad_label", 0))
     method = step.default_pad_value if type(step) is tio.Affine else "minimum"

@@ -21,7 +21,7 @@ FUSED = "the fused resampling"
 
 
 def augment(transform: Any, patch: tio.Subject, around: Surroundings | None, timed: Timer = nullcontext) -> tio.Subject:
-    """A new patch from one that must not be changed. With nothing `around` it, TorchIO pads as it always does."""
+    """Return a transformed copy of a patch. If `around` is None, the borders are padded as in TorchIO."""
     steps = leaves(transform)
     if around is None:
         patch = subjects.deep_copy(patch, copied)
@@ -35,7 +35,7 @@ def augment(transform: Any, patch: tio.Subject, around: Surroundings | None, tim
 
 
 def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tuple[tio.Subject, Iterator[Any]]:
-    """Draw the leading spatial steps and apply them at once. Also returns the steps that are left."""
+    """Draw the first spatial steps and apply them in one resampling. Return the patch and the remaining steps."""
     images = images_of(patch)
     recipes = {name: Recipe(name, ()) for name in images}
     history = list(patch.applied_transforms)

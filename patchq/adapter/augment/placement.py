@@ -1,4 +1,4 @@
-"""Where each step of a transform will run, as far as that can be told without a subject."""
+"""Work out where each step of a transform will run, without reading a subject."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ALIKE_ON_PATCHES = (tio.RandomFlip, tio.RandomAffine, tio.RandomNoise, tio.Rand
 
 
 def with_first_unfused_step(transform: Any, end: Any = None) -> Iterator[tuple[Any, Any]]:
-    """Each part of a patch transform, with the first step before it that cannot be fused, or None."""
+    """Yield each step of a patch transform, with the first earlier step that cannot be fused, or None."""
     if not is_container(transform):
         yield transform, end
         return
@@ -26,18 +26,18 @@ def with_first_unfused_step(transform: Any, end: Any = None) -> Iterator[tuple[A
 
 
 def late_step_warnings(patch_transform: Any) -> Iterator[str]:
-    """A warning for each resampling that would see the volume around the patch if it came first."""
+    """Yield a warning for each resampling that comes too late to see the volume around the patch."""
     for part, end in with_first_unfused_step(patch_transform):
         if end is not None and can_be_fused(part) and type(part) not in _FLIPS:
             yield (
                 f"{name_of(part)} comes after {name_of(end)} in patch_transform, so it sees only the bare patch and "
-                f"pads what it moves in. Put the spatial steps before {name_of(end)}, or leave them in the dataset's "
+                f"pads its borders. Put the spatial steps before {name_of(end)}, or leave them in the dataset's "
                 "transform."
             )
 
 
 def can_move_to_patches(steps: Sequence[Any], patch_transform: Any) -> bool:
-    """Whether these steps do the same kind of thing at the start of `patch_transform`, and leave nothing padded."""
+    """Tell whether these steps would have a similar effect at the start of `patch_transform`, with no padding."""
     if not all(type(part) in _ALIKE_ON_PATCHES for step in steps for part in leaf_steps(step)):
         return False
     return not any(late_step_warnings(tio.Compose([*steps] if patch_transform is None else [*steps, patch_transform])))

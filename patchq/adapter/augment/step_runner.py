@@ -1,4 +1,4 @@
-"""Run steps on a volume or a patch, one by one: through fast forms where there are any, or else in TorchIO."""
+"""Run steps on a volume or a patch, one by one. A step runs through its fast form if it has one, or else in TorchIO."""
 
 from __future__ import annotations
 
@@ -19,23 +19,23 @@ from patchq.transforms.deferred import PatchDemand, Timer
 
 
 class StepRunner:
-    """One subject on its way through a transform's steps. Its voxels must be nobody else's to begin with.
+    """Applies a transform's steps to one subject. No other object may share the subject's voxels.
 
-    A patch may begin by sharing its other values with its volume.
+    A patch may share its other values with its volume. They are copied before any step that could change them.
     """
 
     def __init__(self, subject: tio.Subject, timed: Timer, demand: PatchDemand | None, on_patch: bool = False) -> None:
         self._lazy = LazySubject(subject, timed, demand)
         self._on_patch = self._shares_values = on_patch
         self._is_private = True
-        """False after code that may keep what it returns. TorchIO does not know, and copies at every step."""
+        """Whether no other code holds the subject. A step that ran in TorchIO may have kept its result."""
 
     def subject(self) -> tio.Subject:
-        """The subject after the steps so far, with all its voxels computed."""
+        """Return the subject after the steps so far, with all its voxels computed."""
         return self._lazy.compute()
 
     def volume(self) -> Volume:
-        """The same as a record, in which the last steps are still to be computed if there is a demand."""
+        """Return the subject as a `Volume`. If there is a patch demand, its last steps are not computed yet."""
         subject = self._lazy.compute(None if self._lazy.demand is None else ())
         subjects.load(subject)
         return volume_of(subject, self._lazy.deferred)

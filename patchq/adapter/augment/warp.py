@@ -1,4 +1,4 @@
-"""Resample a patch once for a whole run of TorchIO's spatial steps, from the volume around it."""
+"""Resample a patch once for a whole sequence of TorchIO's spatial steps, reading from the volume around it."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ from patchq.voxels import ORIGIN, Array, ArrayVoxels, Box, PaddedVoxels, Voxels,
 
 
 class Recipe(NamedTuple):
-    """How one image of the result is made."""
+    """The source image and the steps that make one image of the result."""
 
     source: str
     steps: tuple[tio.Transform, ...]
 
 
 class Surroundings:
-    """A visit's volume, in the form that the kernel reads."""
+    """The volume around a visit's patches, as arrays that the resampling kernel can read."""
 
     def __init__(self, images: dict[str, Voxels], padded: dict[str, PaddedVoxels] | None = None) -> None:
         self._images, self._padded = images, padded or {}
         self._arrays: dict[str, Array] = {}
 
     def holds(self, patch: tio.Subject) -> bool:
-        """Whether a patch from an unknown sampler is a plain crop of this volume."""
+        """Tell whether a patch from an unknown sampler is a plain crop of this volume."""
         location = patch.get(tio.LOCATION)
         if not isinstance(location, torch.Tensor) or location.shape != (6,) or location.min() < 0:
             return False
@@ -45,7 +45,7 @@ class Surroundings:
         )
 
     def sources(self, names: Sequence[str], mapping: SpatialMapping, margin: int) -> tuple[list[Array], SourceRegion]:
-        """These images: whole if they are in memory, and otherwise the part that the mapping reaches."""
+        """Return these images: whole if they are in memory, and otherwise only the region that the mapping reads."""
         images = [self._images[name] for name in names]
         if self._padded or any(isinstance(image, ArrayVoxels) for image in images):
             arrays = [self._whole(name, mapping.size) for name in names]
@@ -55,7 +55,7 @@ class Surroundings:
         return arrays, SourceRegion(start, whole)
 
     def _whole(self, name: str, size: Sequence[int]) -> Array:
-        """The image, padded as the sampler pads it if it is smaller than the patch."""
+        """Return a whole image. One that is smaller than the patch is padded as the sampler pads it."""
         if name not in self._arrays:
             padded = self._padded.get(name)
             self._arrays[name] = _readable(tensor_of(self._images[name]) if padded is None else padded.whole(size))
@@ -67,7 +67,7 @@ def _readable(data: torch.Tensor) -> Array:
 
 
 def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -> dict[str, torch.Tensor]:
-    """New voxels for each image. Images that go through the same steps share their coordinates."""
+    """Return new voxels for each image. Images that go through the same steps share their coordinates."""
     groups = defaultdict(list)
     for name, recipe in recipes.items():
         groups[recipe.steps].append(name)

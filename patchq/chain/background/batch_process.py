@@ -34,7 +34,10 @@ _MOST_THREADS = 4  # More do not copy faster: memory is the limit.
 
 
 class BackgroundRunner:
-    """The trainer's end. It replaces a batch process that dies or stalls, and the stream goes on unchanged."""
+    """The trainer's side of the batch process.
+
+    It replaces a process that dies or stalls, without changing the stream.
+    """
 
     def __init__(self, setup: Setup) -> None:
         options = setup.options
@@ -43,7 +46,7 @@ class BackgroundRunner:
         )
         self._prefetcher, self._timeout = self._start(), options.timeout
         self._under_way: Request | None = None
-        """The request that the process has gone on to by itself, if the last was taken to its end."""
+        """The request that the process has begun by itself, if the previous request was read to its end."""
 
     def batches(self, request: Request, following: Request | None) -> Iterator[Batch]:
         began, losses = time.monotonic(), Counter[type]()
@@ -90,7 +93,7 @@ class BackgroundRunner:
                 error = WorkerError(f"{cause}, {times} times. {fix}") if loss.started else died_starting(loss.code)
                 raise error from None
         elif isinstance(loss, ProducerStalled):
-            cause = f"The process that makes the batches took over the timeout of {self._timeout:g} s for one batch"
+            cause = f"The process that makes the batches exceeded the timeout of {self._timeout:g} s for one batch"
             if times >= MOST_TIMEOUTS:
                 fix = "It reads the patches that are in cache_dir. Check that storage, or raise timeout."
                 raise error_like(WorkerError, TimeoutError, f"{cause}, {times} times. {fix}") from None
@@ -100,7 +103,7 @@ class BackgroundRunner:
 
 
 class BatchProducer:
-    """The batch process's end: a `Producer` whose tasks are requests, and whose items are batches."""
+    """The batch process's own side: a `Producer` whose tasks are requests, and whose items are batches."""
 
     def __init__(self, setup: Setup) -> None:
         self._packer = Packer(setup.maker)
@@ -110,7 +113,7 @@ class BatchProducer:
         self._feed: WorkerFeed | None = None
         self._keys_sent: set[str] = set()
         self._arrays_received: list[Any] = []
-        """The last batch's shared arrays, which the next need not bring again."""
+        """The shared arrays of the last batch, which need not be sent again with the next."""
 
     def open(self, services: Services) -> None:
         torch.set_default_dtype(self._default_dtype)  # Floats are stacked in it, and only a fork inherits it.

@@ -1,4 +1,4 @@
-"""A job is a run of one visit's patches: how a worker makes it, and how the feed gets it back."""
+"""A job is some of one visit's patches. This module makes a job in a worker, and unpacks the result."""
 
 from __future__ import annotations
 
@@ -20,31 +20,31 @@ from patchq.workers.slots import SLOT_SIZE, WORTH_SHARING, Slot, Slots
 
 
 class Job(NamedTuple):
-    """What a worker is asked for."""
+    """The patches that a worker is asked to make."""
 
     visit: Visit
-    """With this job's patch numbers alone."""
+    """The visit, with only this job's patch numbers."""
     slots: list[int]
-    """One for each patch."""
+    """The slot for each patch."""
     is_first: bool
     is_last: bool
     boxes_suffice: bool = True
 
 
 class CachedBoxes(NamedTuple):
-    """Patches that need no more than cutting from a cache entry."""
+    """Patches that only need to be cut from a cache entry."""
 
     key: str
     starts: list[Triple]
 
 
 class Answer(NamedTuple):
-    """What a worker gives back."""
+    """A worker's result for one job."""
 
     patches: Parcel | CachedBoxes | None
-    """In a parcel, a patch that has no voxels has them in its slot."""
+    """The patches. In a parcel, a patch without voxels has its voxels in its slot."""
     error: SubjectError | None
-    """Why the job's other patches are missing."""
+    """The error that kept the job's other patches from being made."""
     metrics: Metrics
 
 
@@ -101,7 +101,7 @@ class JobHandler(VisitHandler):
             return Answer(None, with_traceback(failure, SubjectError), metrics)
 
     def unpack(self, job: Job, parcel: Parcel, slots: Slots, taken: Sequence[Slot]) -> list[Patch]:
-        """The patches in an answer, in the feed's process."""
+        """Return the patches in a worker's answer. This runs in the batch process."""
         with self.maker.naming_subject(job.visit):
             patches, _ = self._packer.unpack(parcel)
         return [
@@ -120,7 +120,7 @@ class JobHandler(VisitHandler):
 
 
 def _stored(patch: Patch, slots: Slots, slot: int) -> Patch:
-    """The patch as it will be pickled: with its voxels written to its slot, or else with a copy of them."""
+    """Prepare a patch for pickling. Its voxels are written to its slot, or else the patch gets a copy of them."""
     if not WORTH_SHARING <= patch.metadata.nbytes <= SLOT_SIZE:
         return patch.copy()
     offset = slot * SLOT_SIZE

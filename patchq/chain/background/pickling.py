@@ -1,4 +1,4 @@
-"""Pickles for the way between a queue's processes, which start with the same dataset and transforms."""
+"""Pickle values that travel between a queue's processes, which all start with the same dataset and transforms."""
 
 from __future__ import annotations
 
@@ -28,17 +28,17 @@ _OPAQUE = (str, int, float, torch.Tensor, types.ModuleType, types.FrameType, log
 
 
 class Parcel(NamedTuple):
-    """A pickle, and the shared arrays that it refers to, by their keys. None stands for one that was sent before."""
+    """A pickle, and the shared arrays that it refers to, by key. An array that was sent before is None."""
 
     pickled: bytes
     arrays: dict[str, Any]
 
 
 class Packer:
-    """Pickles patches and batches, with two things that plain pickle cannot do.
+    """Pickles patches and batches, and handles two cases that plain pickle cannot.
 
-    A history may hold a lambda, and a subject may be of a local class. Pickle cannot name those, but a fork has
-    them at the same address, so they go by that. And a history's large arrays stay shared.
+    A history may hold a lambda, and a subject may have a local class. Pickle cannot name those. A forked process has
+    them at the same address, so the address is sent. Also, the large arrays in a history stay shared.
     """
 
     def __init__(self, maker: PatchMaker) -> None:
@@ -77,7 +77,7 @@ class Packer:
         return Parcel(stream.getvalue(), arrays)
 
     def unpack(self, parcel: Parcel, buffers: Iterable[memoryview] = ()) -> tuple[Any, list[Any]]:
-        """The value, and its shared arrays: to hold for as long as later parcels may leave them out."""
+        """Return the value and its shared arrays. Keep the arrays for as long as later parcels may leave them out."""
         arrays = {key: history.share(key, array) for key, array in parcel.arrays.items()}
 
         def resolve(reference: tuple[Any, ...]) -> Any:
@@ -96,13 +96,13 @@ class Packer:
 
 
 def with_traceback(error: BaseException, kind: type[E]) -> E:
-    """An exception's cause does not cross to another process, so put it in the message."""
+    """Return an error with the traceback in its message, because an exception's cause is not pickled."""
     trace = "".join(traceback.format_exception(error.__cause__ or error))
     return error_like(kind, type(error), f"{error}\n\nIn the worker:\n{trace}")
 
 
 class _Pickler(pickle.Pickler):
-    """Writes what `reference` gives in place of an object, and tensors as plain buffers."""
+    """A pickler that replaces objects by what `reference` returns, and writes tensors as plain buffers."""
 
     reference: Callable[[Any], Any]
 
@@ -110,7 +110,7 @@ class _Pickler(pickle.Pickler):
         return self.reference(value)
 
     def reducer_override(self, value: Any) -> Any:
-        """Arrays and tensors get one short way back. Their own take the trainer several times as long."""
+        """Pickle arrays and tensors in a simple form, which the trainer loads several times as fast as their own."""
         if type(value) is Metadata:
             return reduction_of(value)
         if type(value) is np.ndarray:
@@ -125,7 +125,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    """Turns references back into objects with `resolve`."""
+    """An unpickler that turns references back into objects with `resolve`."""
 
     resolve: Callable[[Any], Any]
 
@@ -139,7 +139,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _rebuilt(buffer: Any, bits: str, shape: tuple[int, ...], dtype: str | None) -> Any:
-    """An array over `buffer`, or a tensor if it has a torch `dtype`."""
+    """Return an array over `buffer`, or a tensor if it has a torch `dtype`."""
     array = np.ndarray(shape, bits, buffer)
     return array if dtype is None else from_bits(array, getattr(torch, dtype))
 
@@ -153,7 +153,7 @@ def _has_name(code: Any) -> bool:
 
 
 def _nameless_code(value: Any) -> dict[int, Any]:
-    """The functions and classes that `value` holds and pickle cannot name, by address."""
+    """Return the functions and classes that `value` holds and pickle cannot name, by address."""
     found: dict[int, Any] = {}
     waiting, seen = [value], {}
     while waiting:

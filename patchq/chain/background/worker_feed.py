@@ -1,8 +1,8 @@
-"""The feed of a queue with workers: it keeps them busy on the visits ahead, and hands their patches over in order.
+"""The feed of a queue with workers. It keeps the workers busy on later visits, and hands their patches over in order.
 
-Patches have places along the plan, through the end of the epoch and into the next. Those below the *horizon*,
-`max_length` past the number released, are the buffer's. Beyond it, each worker may have only `prefetch` jobs.
-So memory is bounded, and the buffer refills for the next epoch while it drains for this one.
+Each patch has a *place*: its number in the plan, counted on into the next epoch. The *horizon* is `max_length` places
+after the last patch that left the buffer. Patches before the horizon count toward the buffer. Beyond it, each worker
+may have only `prefetch` jobs. So memory is bounded, and the buffer fills for the next epoch while it drains.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ from patchq.workers.pool import Pool, Ticket, WorkerOptions
 from patchq.workers.producing import Services
 from patchq.workers.slots import Slot, SlotNumbers
 
-_FIRST_JOBS = 8  # Patches a job, until one has shown that the buffer fits in memory.
+_FIRST_JOBS = 8  # Patches in a job, until the first patch has shown that the buffer fits in memory.
 _BACKLOG = 64
 
 
 @dataclass(eq=False)
 class _SentJob:
-    """A job that a worker has been given, and in time what came of it."""
+    """A job that was sent to a worker, and later its result."""
 
     ticket: Ticket
     slots: list[Slot]
@@ -44,7 +44,7 @@ class _Assignment:
 
     visit: Visit
     place: int
-    """That of its first patch."""
+    """The place of the visit's first patch."""
     lane: _Lane
     sent: int = 0
     taken: int = 0
@@ -53,11 +53,11 @@ class _Assignment:
 
 @dataclass(eq=False)
 class _Lane:
-    """One worker's part of the work."""
+    """The work that is assigned to one worker."""
 
     worker: int
     ends: deque[int] = field(default_factory=deque)
-    """Where its jobs beyond the horizon end."""
+    """The end places of the worker's jobs that lie beyond the horizon."""
     partly_sent: _Assignment | None = None
 
 
@@ -77,7 +77,7 @@ class WorkerFeed:
         self._running: list[_SentJob] = []
         self._arrived: deque[Patch] = deque()
         self._error: SubjectError | None = None
-        """What comes after the patches that have arrived."""
+        """The error to raise after the patches that have arrived."""
         self._next_place = self._released = 0
 
     @property
@@ -140,7 +140,7 @@ class WorkerFeed:
         self._pool.close()
 
     def _receive(self, metrics: Metrics) -> None:
-        """Wait for the next job in the plan's order, and let its patches arrive."""
+        """Wait for the next job in the plan's order, and add its patches to those that have arrived."""
         self._poll(block=False)
         first = self._assigned[0]
         if not first.jobs:
@@ -171,7 +171,7 @@ class WorkerFeed:
             self._open_answer(job)
 
     def _open_answer(self, job: _SentJob) -> None:
-        """Done at once, since each parcel may hold a copy of an array that the patches share."""
+        """Unpack an answer at once, because each packed answer may hold its own copy of a shared array."""
         answer, job.ticket.answer, job.error = job.ticket.answer, None, job.ticket.error
         if answer is None:
             return
