@@ -1,3 +1,5 @@
+"""`SubjectsLoader`, over a queue and over other datasets."""
+
 import itertools
 import traceback
 

@@ -12,7 +12,7 @@ import torchio as tio
 from helpers import Log, frozen, make_queue, make_subjects, served, stream, worker_pids
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from test_resume import assert_resumes_at_every_step, saved
+from states import assert_resumes_at_every_step, saved
 from torch.utils.data import DistributedSampler
 
 from patchq import ArgumentError, StateError, SubjectsLoader, World

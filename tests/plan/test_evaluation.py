@@ -9,7 +9,7 @@ import torchio as tio
 from helpers import frozen, make_queue, make_subjects, stream
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_resume import OwnSampler, assert_resumes_at_every_step, saved
+from states import OwnSampler, assert_resumes_at_every_step, saved
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from patchq import ArgumentError, ForegroundSampler, Queue, ShardSampler, SubjectsLoader, World

@@ -287,7 +287,7 @@ def test_shared_memory_is_memory_on_a_python_without_memfd_create():
     script = """
 import os; del os.memfd_create
 from helpers import stream, worker_pids
-from test_background import make_loader
+from chain.test_background import make_loader
 held = list(loader := make_loader(2))
 assert stream(held) == stream(make_loader(0))
 folder = f"/proc/{worker_pids()[0]}/fd/"

@@ -75,7 +75,7 @@ def test_commands_end_with_a_trainer_that_is_killed(tmp_path):
     script = """
 import sys, time
 from helpers import make_queue
-from test_worker_life import Command
+from workers.test_worker_life import Command
 queue = make_queue(1, transform=Command(sys.argv[1]), num_workers=1)
 print(queue[0]["index"], flush=True)
 time.sleep(100)

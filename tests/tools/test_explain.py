@@ -5,8 +5,8 @@ import warnings
 
 import pytest
 import torchio as tio
+from adapter.test_volume_steps import has_fast_forms
 from helpers import make_queue, make_subjects
-from test_volume_steps import has_fast_forms
 from torch.utils.data import ConcatDataset
 
 from patchq import Queue, cacheable

@@ -117,12 +117,11 @@ def test_each_default_dtype_has_its_own_entries_and_reaches_running_workers(subj
         make_queue(subjects, transform=noise, cache_dir=folder, num_workers=workers),
         make_queue(subjects, transform=noise),
     )
-    for epoch, dtype in enumerate([torch.float32, torch.float64] * 2):
+    for dtype, wanted_hits in [(torch.float32, 0), (torch.float64, 0), (torch.float32, 3), (torch.float64, 3)]:
         with default_dtype(dtype):
             patches = list(queue)
             assert stream(patches) == stream(plain) and patches[0].image.data.dtype == dtype
-            assert len(entries(folder)) == (6 if epoch else 3)
-            assert epoch < 2 or hits(queue) == 3  # Before that, workers that read ahead may have built an entry.
+            assert hits(queue) == wanted_hits
 
 
 def test_volumes_that_are_only_read_share_their_entries_under_any_default_dtype(subjects, folder):

@@ -78,7 +78,7 @@ def test_versions_are_in_the_key(subjects, folder, monkeypatch):
     assert len(entries(folder)) == 9
 
 
-def test_a_vouched_transform_runs_once_though_it_counts_its_calls(subjects, folder):
+def test_a_cacheable_transform_runs_once_though_it_counts_its_calls(subjects, folder):
     queue = make_queue(subjects, transform=cacheable(scale := Scale(2), 1), cache_dir=folder)
     stream(queue, 3)
     assert scale.calls == 3

@@ -1,3 +1,5 @@
+"""Saved states: a resumed queue serves the rest of the same stream."""
+
 import itertools
 import json
 import pickle
@@ -10,35 +12,13 @@ import torchio as tio
 from helpers import ROOT, Log, frozen, make_queue, make_subjects, stream
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from states import OwnSampler, assert_resumes_at_every_step, saved
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from patchq import ShardSampler, StateError, SubjectsLoader, World
 from patchq.queue import engine_of
 
 COUNTS = [1, 2, 0, 4, 5, 3]
-
-
-def saved(source):
-    return json.loads(json.dumps(source.state_dict()))
-
-
-def assert_resumes_at_every_step(make, make_again=None):
-    """Restore after each step of two epochs, the last included, and compare the rest up to a third's end."""
-    loader = make(seed=1)
-    items, states = [], [saved(loader)]
-    for epoch in range(3):
-        for item in loader:
-            items.append(frozen(item))
-            states += [saved(loader)] * (epoch < 2)
-    for step, state in enumerate(states):
-        resumed = (make_again or make)(seed=2)
-        resumed.load_state_dict(state)
-        assert saved(resumed) == state
-        assert stream(resumed, 3 - state["epoch"]) == items[step:], f"after step {step}"
-
-
-class OwnSampler(tio.UniformSampler):
-    pass
 
 
 CASES = {
