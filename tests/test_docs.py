@@ -29,7 +29,7 @@ def test_a_pages_code_blocks_run_in_order(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_readmes_code_runs_as_a_script_under_forkserver(tmp_path):
     (tmp_path / "data_samples").symlink_to(ROOT / "data_samples")
-    block = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
+    block = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL))
     default = "import multiprocessing\nmultiprocessing.set_start_method('forkserver', force=True)\n"
     (tmp_path / "script.py").write_text(f"{default}{block}    print(len(batch['location']), 'patches')\n")
     assert re.fullmatch(r"\d patches", python("script.py", cwd=tmp_path).splitlines()[-1])
@@ -68,9 +68,23 @@ def test_the_version_is_the_installed_one():
     assert patchq.__version__ == importlib.metadata.version("patchq")
 
 
-def test_links_resolve():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8"))]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_a_file_and_a_heading():
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([^)#]*)#?([^)]*)", page.read_text("utf-8"))]
+    targets = [(page.parent / file if file else page, anchor) for page, file, anchor in links]
+    assert targets and [(to, at) for to, at in targets if not to.exists() or (at and at not in anchors(to))] == []
+
+
+def test_the_architecture_page_names_the_file_of_each_class():
+    rows = re.findall(r"^\| (`[A-Z].*?) \| (`\S+\.py`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
+    assert len(rows) > 30
+    for names, files in rows:
+        code = "".join((ROOT / "patchq" / file).read_text("utf-8") for file in re.findall(r"`(.*?)`", files))
+        assert [name for name in re.findall(r"`(\w+)`", names) if not re.search(rf"class {name}\b", code)] == []
 
 
 def test_the_reference_has_every_public_name():

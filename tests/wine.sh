@@ -22,6 +22,6 @@ python -m pytest -q -p no:cacheprovider examples tests/test_systems.py
 cd "$(mktemp -d)"
 trap 'rm -r "$PWD"' EXIT
 cp -r "$root/data_samples" .
-sed -n '/^```python$/,/^```$/p' "$root/README.md" | sed '/^```$/q' | grep -v '^```' >readme.py
+sed -n '/^```python$/,/^```$/p' "$root/README.md" | grep -v '^```' >readme.py
 echo '    print("The program in the README served", queue.stats.to_dict()["patches"], "patches.")' >>readme.py
 python readme.py
