@@ -145,7 +145,7 @@ def test_a_state_names_its_files_alike_on_every_system():
 
 
 def test_the_cache_tells_pythons_code_from_installed_code_and_users_code():
-    assert list(map(code.origin_of_code, ["json", "typer", "helpers"])) == ["known", "installed", "user"]
+    assert list(map(code.kind_of_module, ["json", "typer", "helpers"])) == ["known", "installed", "user"]
 
 
 def test_only_one_module_asks_which_system_it_is_on():

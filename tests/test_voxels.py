@@ -21,7 +21,7 @@ def holding(request, tmp_path):
     def make(data):
         raw = data.reshape(-1).view(torch.uint8).numpy()
         if request.param == "slot":
-            slots.write((slot := numbers.take()).number * SLOT_SIZE + 24, raw.data)
+            slots.write((slot := numbers.take()).number * SLOT_SIZE + 24, raw)
             return SlotVoxels(slots, slot, 24, SHAPE, data.dtype)
         if request.param == "mapped":
             container.write(tmp_path / "entry", None, [raw])

@@ -102,13 +102,19 @@ class Runners:
         self._kept: dict[Progress, _RunnerHolder] = {}
         _all_runners.add(self)
 
-    def next_batch(self, user: Progress, setup: Setup, request: Request) -> Batch:
-        if user.served and user not in self._kept and self._shared.user not in (user, None):
-            self._kept[user], self._shared = self._shared, _RunnerHolder()
-        self.buffered = 0
-        batch = self._kept.get(user, self._shared).next_batch(user, setup, request)
-        self.buffered = batch.buffered
-        return batch
+    def batches(self, user: Progress, setup: Setup, request: Request) -> Iterator[Batch]:
+        """Yield the batches of a pass's request. A batch with an error is the last one."""
+        while request.length:
+            if user.served and user not in self._kept and self._shared.user not in (user, None):
+                self._kept[user], self._shared = self._shared, _RunnerHolder()
+            self.buffered = 0
+            batch = self._kept.get(user, self._shared).next_batch(user, setup, request)
+            self.buffered, request = batch.buffered, request.after(batch)
+            if not request.length:  # Lightning stops at len(), so nothing after the last yield runs.
+                self.release(user)
+            yield batch
+            if batch.error is not None:
+                return
 
     def release(self, user: Progress) -> None:
         """Take back the runner that a pass has kept, if it has kept one, and close whichever runner is spare."""

@@ -42,13 +42,13 @@ class Pass:
 
     def deliver(self, stages: Stages) -> Iterator[Any]:
         """Yield the content of each batch, or raise the batch's error."""
-        batches = stages(self._fetch())
+        batches = stages(self._runners.batches(self._progress, self._setup, self._request))
         try:
             while True:
                 asked_at = time.perf_counter()
                 with self._runners.lock:
                     if self._progress.must_claim and not self.claim():
-                        batches = stages(self._fetch())
+                        batches = stages(self._runners.batches(self._progress, self._setup, self._request))
                     if (batch := next(batches, None)) is None:
                         return self.finish()
                     self._commit(batch, asked_at)
@@ -72,17 +72,6 @@ class Pass:
     def finish(self) -> None:
         """Record that the caller's loop has ended."""
         self._clock.finish(self._progress)
-
-    def _fetch(self) -> Iterator[Batch]:
-        """Yield the batches that the request still needs. A batch with an error is the last one."""
-        while self._request.length:
-            batch = self._runners.next_batch(self._progress, self._setup, self._request)
-            self._request = self._request.after(batch)
-            if not self._request.length:  # Lightning stops at len(), so nothing after the last yield runs.
-                self._runners.release(self._progress)
-            yield batch
-            if batch.error is not None:
-                return
 
     def _commit(self, batch: Batch, asked_at: float) -> None:
         progress, served = self._progress, self._progress.served

@@ -112,7 +112,7 @@ def pipelines(steps):
 
 @settings(max_examples=300)
 @given(pipelines(EXACT), SUBJECTS, st.integers(0, 10**6))
-def test_deterministic_steps_and_flips_give_torchios_very_bits(step, subject, seed):
+def test_deterministic_steps_and_flips_are_bit_identical_to_torchio(step, subject, seed):
     ours, theirs = both(step, subject, seed)
     assert frozen(ours) == frozen(theirs)
 

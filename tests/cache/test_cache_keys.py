@@ -151,8 +151,8 @@ def digests(folder):
 
 @pytest.mark.slow
 def test_a_key_is_the_same_in_another_process(tmp_path):
-    script = "import sys, test_cache_keys; print(test_cache_keys.digests(sys.argv[1]))"
-    assert python("-c", script, tmp_path).splitlines()[-1] == str(digests(tmp_path))
+    script = "import sys; from test_cache_keys import digests; print(digests(sys.argv[1]))"
+    assert python("-c", script, tmp_path, cwd=Path(__file__).parent).splitlines()[-1] == str(digests(tmp_path))
 
 
 @pytest.mark.parametrize(

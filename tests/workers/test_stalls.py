@@ -13,7 +13,7 @@ import torchio as tio
 from helpers import alive, frozen, make_queue, make_subjects, stream, worker_pids
 
 from patchq import SubjectsLoader, WorkerError
-from patchq.workers import prefetch
+from patchq.workers import starting
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +55,7 @@ def test_a_batch_process_that_is_always_stuck_is_an_error():
 
 
 def test_without_a_timeout_the_log_says_what_is_awaited(monkeypatch, caplog):
-    monkeypatch.setattr(prefetch, "LONG_WAIT", 0.5)
+    monkeypatch.setattr(starting, "LONG_WAIT", 0.5)
     assert len(list(slow_loader(1.5))) == 1
     assert re.search(r"Waiting for the process that makes the batches \(pid \d+\).* on one batch", caplog.text)
 
@@ -65,7 +65,7 @@ def sleepy(seconds):
 
 
 def test_a_batch_may_take_longer_than_the_timeout_while_each_subject_does_not(monkeypatch, caplog):
-    monkeypatch.setattr(prefetch, "LONG_WAIT", 2)
+    monkeypatch.setattr(starting, "LONG_WAIT", 2)
     queue = make_queue(10, 10, 1, transform=sleepy(0.4), num_workers=1, timeout=1)
     assert stream(SubjectsLoader(queue, 10)) == stream(SubjectsLoader(make_queue(10, 10, 1), 10))
     assert caplog.messages == []

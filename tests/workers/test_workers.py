@@ -28,7 +28,7 @@ from helpers import (
 
 from patchq import ArgumentError, SubjectError, WorkerError, machine
 from patchq.config import budget
-from patchq.workers import pool
+from patchq.workers import pool, starting
 
 pytestmark = pytest.mark.slow
 
@@ -137,7 +137,7 @@ def test_a_slow_trainer_is_not_a_timeout(tmp_path):
 
 
 def test_a_long_wait_logs_what_it_waits_for(monkeypatch, caplog):
-    monkeypatch.setattr(pool, "LONG_WAIT", 0.5)
+    monkeypatch.setattr(starting, "LONG_WAIT", 0.5)
     list(make_queue(2, transform=Trouble(lambda: time.sleep(1.5)), num_workers=1))
     assert re.search(r"Waiting for worker 0 .* on Subject 1 on rank 0", caplog.text)
 

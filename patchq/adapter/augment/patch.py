@@ -28,7 +28,7 @@ def augment(transform: Any, patch: tio.Subject, around: Surroundings | None, tim
     else:
         with timed(FUSED):
             patch, steps = _fused(patch, steps, around)
-    run = StepRunner(patch, timed, demand=None, on_patch=True)
+    run = StepRunner(patch, timed, on_patch=True)
     for step in steps:
         run.apply(step)
     return run.subject()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,13 @@ class StepRunner:
     A patch may share its other values with its volume. They are copied before any step that could change them.
     """
 
-    def __init__(self, subject: tio.Subject, timed: Timer, demand: PatchDemand | None, on_patch: bool = False) -> None:
+    def __init__(
+        self,
+        subject: tio.Subject,
+        timed: Timer = nullcontext,
+        demand: PatchDemand | None = None,
+        on_patch: bool = False,
+    ) -> None:
         self._lazy = LazySubject(subject, timed, demand)
         self._on_patch = self._shares_values = on_patch
         self._is_private = True
