@@ -61,8 +61,7 @@ class Metrics:
             self.seconds[stage] += seconds
         for key, seconds in other.steps.items():
             self.steps[key] = self.steps.get(key, 0) + seconds
-        for kind, count in other.visits.items():
-            self.visits[kind] += count
+        self.visits.update(other.visits)
         self.warnings += other.warnings
         self.skipped |= other.skipped
         for name, read in other.reads.items():  # The earlier of two is the one that may be stale.

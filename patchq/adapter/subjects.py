@@ -139,11 +139,6 @@ def load(subject: tio.Subject) -> None:
     subject.load()
 
 
-def mirror_items(subject: tio.Subject) -> None:
-    """Bring the attributes up to date with items that a transform has replaced."""
-    subject.update_attributes()
-
-
 def make_contiguous(subject: tio.Subject) -> None:
     for image in images_of(subject).values():
         if is_loaded(image):

@@ -40,10 +40,9 @@ class EpochSettings:
         if not (planner.evaluation and planner.splits):
             return False
         first_rank = dataclasses.replace(planner, world=World(0, planner.world.size))  # With shard, it has the most.
-        lengths = (
-            [first_rank.schedule(position).length] if planner.shard else planner.rank_lengths(position.keyed_epoch)
-        )
-        return position.delivered < max(lengths)
+        if planner.shard:
+            return position.delivered < first_rank.schedule(position).length
+        return position.delivered < max(planner.rank_lengths(position.keyed_epoch))
 
     def dataset(self) -> dict[str, Any]:
         """Return the facts about the dataset that a state must match. A fixed list of indices is one of them."""

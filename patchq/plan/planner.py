@@ -101,9 +101,7 @@ class Planner:
 
     def has_same_shares(self, other: Planner) -> bool:
         """Tell whether two planners have the same epoch length and the same subject weights."""
-        if self.weights is None or other.weights is None:
-            return self.weights is other.weights and self.length == other.length
-        return np.array_equal(self.weights, other.weights) and self.length == other.length
+        return self.length == other.length and self.listed_weights == other.listed_weights
 
     def rank_lengths(self, epoch: int) -> list[int]:
         """Return each rank's length if a subject sampler can make them differ. Otherwise return an empty list."""

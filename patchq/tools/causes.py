@@ -7,26 +7,21 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from patchq.datasets.cases import IMAGE_FILE
 from patchq.tools.plausibility import Finding
 
 MISSING = "missing"
 
-
-class Grouped(NamedTuple):
-    """A finding, and the subjects that have it."""
-
-    finding: Finding
-    subjects: list[int]
+Group = tuple[Finding, list[int]]
+"""A finding, and the subjects that have it."""
 
 
 def missing_file(path: Path) -> Finding:
     return Finding(MISSING, f"{path} does not exist. Restore it, or drop the subject.", str(path))
 
 
-def grouped(findings: Mapping[int, list[Finding]], files: Callable[[int], list[str]]) -> Iterator[Grouped]:
+def grouped(findings: Mapping[int, list[Finding]], files: Callable[[int], list[str]]) -> Iterator[Group]:
     """Yield the findings grouped by cause, in the subjects' order. `findings` must have every subject that was read."""
     why_missing = _MissingFiles(findings, files)
     groups: dict[tuple[str, object], list[tuple[int, Finding]]] = defaultdict(list)
@@ -38,7 +33,7 @@ def grouped(findings: Mapping[int, list[Finding]], files: Callable[[int], list[s
         first, subjects = group[0][1], list(dict.fromkeys(index for index, _ in group))
         if kind == MISSING and len(group) > 1:
             first = Finding(kind, f"{len(group)} files do not exist, such as {first.cause}. {shared}")
-        yield Grouped(first, subjects)
+        yield first, subjects
 
 
 class _MissingFiles:

@@ -20,7 +20,7 @@ from patchq.plan.position import Position
 from patchq.plan.schedule import Plan
 from patchq.plan.visits import Visit
 from patchq.plan.world import World
-from patchq.tools.causes import Grouped, grouped
+from patchq.tools.causes import grouped
 from patchq.tools.census import Census
 from patchq.tools.examine import Examiner, Findings
 from patchq.tools.figures import ImageFigures, figures_tables
@@ -135,7 +135,7 @@ def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = N
     _note_odd_channels(found)
     problems = [Problem("description", None, [], fault) for one in listings for fault in one.faults]
     groups = grouped({index: one.problems for index, one in found.items()}, catalogue.files)
-    problems += [_problem(catalogue, group) for group in groups]
+    problems += [Problem(one.kind, who[0], catalogue.files(who[0]), one.message, who) for one, who in groups]
     faults = list(faults_on_patches(setup.arguments.patch_transform)) or _varying_patches(found.values())
     problems += [Problem("patch_transform", None, [], fault) for fault in faults]
     ranks = [rank_epoch(rank, plan, batch_size) for rank, plan in _plans(setup, epoch)]
@@ -169,11 +169,6 @@ def _examined(setup: Setup, examiner: Examiner, visits: list[Visit]) -> tuple[di
         census.add(one.samples)
         one.samples = {}  # Their histograms would add up.
     return found, census
-
-
-def _problem(catalogue: Catalogue, group: Grouped) -> Problem:
-    first = group.subjects[0]
-    return Problem(group.finding.kind, first, catalogue.files(first), group.finding.message, group.subjects)
 
 
 def _plans(setup: Setup, epoch: int) -> Iterator[tuple[int, Plan]]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import torchio as tio
 
-from patchq.adapter.subjects import history_entry, mirror_items, voxels
+from patchq.adapter.subjects import history_entry, voxels
 from patchq.transforms.deferred import Deferred, PatchDemand, Timer, computed
 
 
@@ -36,5 +36,5 @@ class LazySubject:
             names = self.demand.whole_images(self.deferred, needed)
         for name, data in computed({name: self.deferred.pop(name) for name in names}, None, self.timed).items():
             self.subject[name]["data"] = data
-        mirror_items(self.subject)
+        self.subject.update_attributes()  # A step may have replaced an item.
         return self.subject
