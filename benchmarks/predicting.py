@@ -28,10 +28,14 @@ class Case(NamedTuple):
     """What the scan of 1 mm is resampled to for the network. That is timed too."""
     allocates: bool = False
     """The network's result is new memory each time, whose page faults cost several copies more."""
+    output: str = "labels"
+    models: int = 1
 
 
 CASES = {
     "predict": Case(("patchq", "MONAI") * 3 + ("tio.GridAggregator",)),
+    "regions": Case(("patchq", "MONAI") * 3, output="regions"),
+    "ensemble": Case(("patchq",), models=5),
     "allocating": Case(("patchq", "MONAI"), allocates=True),
     "resampled": Case(("patchq", "MONAI"), spacing=2),
     "long": Case(("patchq",), length=4 * 576),
@@ -39,16 +43,16 @@ CASES = {
 }
 
 
-def with_patchq(network: Network, volume: torch.Tensor, spacing: int | None) -> torch.Tensor:
+def with_patchq(network: Network, volume: torch.Tensor, case: Case) -> torch.Tensor:
     subject = tio.Subject(image=tio.ScalarImage(tensor=volume))
-    dataset = tio.SubjectsDataset([subject], tio.Resample(spacing) if spacing else None)
-    ((_, labels),) = patchq.predict(network, dataset, WINDOW, progress=False)
-    return labels.data[0]
+    dataset = tio.SubjectsDataset([subject], tio.Resample(case.spacing) if case.spacing else None)
+    ((_, labels),) = patchq.predict([network] * case.models, dataset, WINDOW, output=case.output, progress=False)
+    return labels.data
 
 
-def with_monai(network: Network, volume: torch.Tensor, spacing: int | None) -> torch.Tensor:
+def with_monai(network: Network, volume: torch.Tensor, case: Case) -> torch.Tensor:
     """In float32, which is faster than its default for resampling. `max` is faster than `argmax`."""
-    if spacing:
+    if spacing := case.spacing:
         resample = Spacingd("image", float(spacing), dtype=torch.float32)
         volume = resample({"image": MetaTensor(volume)})["image"]
     plain = volume.as_subclass(torch.Tensor)[None]
@@ -56,15 +60,15 @@ def with_monai(network: Network, volume: torch.Tensor, spacing: int | None) -> t
     if spacing:
         invert = Invertd("logits", resample, "image", nearest_interp=False)
         logits = invert({"image": volume, "logits": MetaTensor(logits)})["logits"].as_tensor()
-    return logits.max(0).indices.byte()
+    return (logits > 0).view(torch.uint8) if case.output == "regions" else logits.max(0, True).indices.byte()
 
 
-def with_torchio(network: Network, volume: torch.Tensor, spacing: int | None) -> torch.Tensor:
+def with_torchio(network: Network, volume: torch.Tensor, case: Case) -> torch.Tensor:
     grid = tio.GridSampler(tio.Subject(image=tio.ScalarImage(tensor=volume)), WINDOW, WINDOW // 2)
     aggregator = tio.GridAggregator(grid, overlap_mode="hann")
     for batch in tio.SubjectsLoader(grid):
         aggregator.add_batch(network(batch["image"][tio.DATA]), batch[tio.LOCATION])
-    return aggregator.get_output_tensor().max(0).indices.byte()
+    return aggregator.get_output_tensor().max(0, True).indices.byte()
 
 
 CONTESTANTS = {"patchq": with_patchq, "MONAI": with_monai, "tio.GridAggregator": with_torchio}
@@ -86,12 +90,13 @@ def trial(case: Case, contestant: str) -> str:
         return torch.mul(images, slopes, out=out)
 
     run = CONTESTANTS[contestant]
-    run(network, volume[:, :WINDOW, :WINDOW, :WINDOW].clone(), case.spacing)
+    run(network, volume[:, :WINDOW, :WINDOW, :WINDOW].clone(), case)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before, began = resident_mib("VmRSS"), time.perf_counter()
-    labels = run(network, volume, case.spacing)
+    labels = run(network, volume, case)
     seconds, mib = time.perf_counter() - began, resident_mib("VmHWM") - before
-    if (right := (labels == (case.classes - 1) * (volume[0] > 0).byte()).float().mean()) < 0.98:
+    last = 1 if case.output == "regions" else case.classes - 1
+    if (right := (labels[-1] == last * (volume[0] > 0).byte()).float().mean()) < 0.98:
         raise SystemExit(f"Only {right:.1%} of {contestant}'s labels are right.")
     return f"{contestant} | {seconds:.2f} | {mib:.0f} | {labels.nbytes >> 20}"
 

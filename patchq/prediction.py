@@ -8,17 +8,21 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
 from patchq import system
 from patchq.adapter import Image
-from patchq.adapter.grids import faults_in_transform, image_on
+from patchq.adapter.grids import faults_in_transform, may_add_images, warnings_for_transform
+from patchq.adapter.results import image_on
+from patchq.adapter.subjects import images_of
 from patchq.config.arguments import MOST_WORKERS
 from patchq.datasets.catalogue import Catalogue, replaceable_parts
-from patchq.errors import ArgumentError, PatchqError, one_of, whole_number
+from patchq.errors import ArgumentError, SubjectError, one_of, whole_number
+from patchq.inference.mirror import checked_axes
 from patchq.inference.network import Network
 from patchq.inference.predictor import Predictor
 from patchq.inference.scans import ScanReader, scans_in_order
@@ -30,17 +34,24 @@ from patchq.workers.pool import WorkerOptions
 
 _BAR = "{l_bar}{bar}| {n:.1f}/{total_fmt} subjects [{elapsed}<{remaining}]"
 
+_Model = Callable[[torch.Tensor], torch.Tensor]
+
+
+class _NoSuchImage(ArgumentError, SubjectError, KeyError):
+    """No subject has `image_name`. It has the classes of the error for a single subject too, which programs catch."""
+
 
 def predict(
-    model: Callable[[torch.Tensor], torch.Tensor],
+    model: _Model | Sequence[_Model],
     subjects_dataset: Any,
     patch_size: int | Sequence[int],
     *,
-    image_name: str = "image",
+    image_name: str | Sequence[str] = "image",
     overlap: float = 0.5,
     batch_size: int = 1,
-    mirror: int | Iterable[int] = (),
-    output: Literal["labels", "logits"] = "labels",
+    mirror: int | str | Iterable[int | str] = (),
+    output: Literal["labels", "regions", "logits", "values"] = "labels",
+    fill: float | Sequence[float] | None = None,
     device: torch.device | str | int | None = None,
     shard: bool | World | None = None,
     num_workers: int = 0,
@@ -52,14 +63,21 @@ def predict(
     The model sees sliding windows, without gradients and in eval mode. Its mode is restored before each yield.
 
     Args:
-        model: Any callable from (B, C, W, H, D) images to (B, classes, W, H, D) logits.
+        model: Any callable from (B, C, W, H, D) images to (B, classes, W, H, D) logits. The logits of a list of
+            models are averaged.
         subjects_dataset: Any dataset that a `Queue` takes. Its transform must be deterministic and keep affines true.
         patch_size: The windows' size: one number or three. A smaller volume is padded with zeros.
-        image_name: The image that the model takes.
+        image_name: The image that the model takes, or a list of images to stack as its channels. The result is on
+            the grid of the first one.
         overlap: The least share of a window that its neighbour covers too, from 0 to below 1.
         batch_size: Windows in each call of the model.
-        mirror: Spatial axes, of 0, 1 and 2. The logits are averaged over every combination of flips along them.
-        output: "labels" gives a `tio.LabelMap`, and "logits" a `tio.ScalarImage` with a channel for each class.
+        mirror: Spatial axes, of 0, 1 and 2, or of "LR", "AP" and "IS". The logits are averaged over every combination
+            of flips along them.
+        output: "labels" gives a `tio.LabelMap` with the class of the highest logit. "regions" gives one with a channel
+            for each sigmoid head, which is 1 where the logit is above 0. "logits" and "values" give the model's output
+            as a `tio.ScalarImage`.
+        fill: What "values" and "logits" hold where the scan was cropped: one number, or one for each channel. By
+            default values are 0, and logits are those of the background under a softmax.
         device: The model's device, where the windows are also blended if they fit. By default its parameters' device.
         shard: True gives each subject to one of the job's ranks, a `World` gives that rank's share, and False
             says that every rank has its own subjects already.
@@ -80,26 +98,33 @@ def predict(
         >>> [(index, labels.shape) for index, labels in predict(torch.nn.Conv3d(1, 3, 1), dataset, 8)]
         [(0, (1, 20, 30, 10))]
     """
-    one_of("output", output, "labels", "logits")
+    one_of("output", output, "labels", "regions", "logits", "values")
+    is_ensemble = isinstance(model, list | tuple) or type(model) is torch.nn.ModuleList
+    models: list[Any] = list(cast(Any, model)) if is_ensemble else [model]
+    names: list[Any] = list(image_name) if isinstance(image_name, list | tuple) else [image_name]
+    fills = None if fill is None else np.ravel(np.array(fill, object)).tolist()
+    are_models = models and all(callable(one) and not isinstance(one, type) for one in models)
+    are_numbers = fills is None or (fills and all(isinstance(one, numbers.Real) for one in fills))
     is_share = isinstance(overlap, numbers.Real) and 0 <= float(overlap) < 1
     for name, value, fits, wanted in (
-        ("model", model, callable(model) and not isinstance(model, type), "a module or a function"),
+        ("model", model, are_models, "a module, a function or a list of them"),
+        ("image_name", image_name, names and all(isinstance(one, str) for one in names), "a name or a list of names"),
+        ("fill", fill, are_numbers, "a number, or one for each channel"),
+        ("fill", fill, fill is None or output in ("logits", "values"), f"None with output={output!r}"),
         ("overlap", overlap, is_share, "a share from 0 to below 1"),
         ("shard", shard, isinstance(shard, bool | World | None), "True, False, None or a patchq.World"),
         ("cache_dir", cache_dir, isinstance(cache_dir, str | os.PathLike | None), "a path"),
     ):
         if not fits:
             raise ArgumentError(f"{name} must be {wanted}, not {value!r}.")
-    flips = mirror if isinstance(mirror, Iterable) else [mirror]
-    axes = sorted({whole_number("An axis in mirror", axis, 0, 2) for axis in flips})
-    network = Network(model, device, whole_number("batch_size", batch_size, 1), axes)
-    predictor = Predictor(network, patch_size_of(patch_size), float(overlap), gives_labels=output == "labels")
+    network = Network(models, device, whole_number("batch_size", batch_size, 1))
+    predictor = Predictor(network, patch_size_of(patch_size), float(overlap), checked_axes(mirror), output, fills)
     workers = whole_number("num_workers", num_workers, 0, MOST_WORKERS)
     if workers and not system.HAS_WORKERS:
         warnings.warn(system.NO_WORKERS, stacklevel=2)
         workers = 0
 
-    source = _source_of(subjects_dataset, cache_dir, image_name)
+    source = _source_of(subjects_dataset, cache_dir, names)
     world = shard if isinstance(shard, World) else World.detect()
     indices = range(len(source.catalogue.subjects))
     if shard:
@@ -110,19 +135,25 @@ def predict(
             "them, or shard=False if only one rank calls it, or every rank already has its own subjects.",
             stacklevel=2,
         )
-    reader, options = ScanReader(source, image_name, world.rank), WorkerOptions(dataset=subjects_dataset)
+    reader, options = ScanReader(source, names, world.rank), WorkerOptions(dataset=subjects_dataset)
     return _predictions(predictor, reader, indices, workers, options, shows_bar=bool(progress) and not world.rank)
 
 
-def _source_of(dataset: Any, cache_dir: str | os.PathLike[str] | None, image_name: str) -> VolumeSource:
+def _source_of(dataset: Any, cache_dir: str | os.PathLike[str] | None, names: list[str]) -> VolumeSource:
     replaceable_parts(dataset)  # This raises an error if it is not a dataset.
     source = VolumeSource(Catalogue(dataset, 1), cache_dir, compression=None)
-    for base in source.catalogue.distinct_bases():
-        if faults := list(faults_in_transform(base.transform, image_name)):
+    bases, subjects = source.catalogue.distinct_bases(), source.catalogue.subjects
+    for base in bases:
+        if faults := list(faults_in_transform(base.transform, names)):
             raise ArgumentError("\n".join(["predict cannot use the dataset's transform.", *dict.fromkeys(faults)]))
+    if subjects and all(base.stock and not may_add_images(base.transform) for base in bases):
+        known = list(dict.fromkeys(name for subject in subjects for name in images_of(subject)))
+        if missing := [name for name in names if name not in known]:
+            raise _NoSuchImage(f"The dataset has no image {missing[0]!r}, only {known}. Set image_name.")
     for level, message in dict.fromkeys(about_cache(source)):
         logging.getLogger("patchq").log(level, "%s", message)
-    for message in about_torchio(source):
+    doubts = (doubt for base in bases for doubt in warnings_for_transform(base.transform))
+    for message in dict.fromkeys([*about_torchio(source), *doubts]):
         warnings.warn(message, stacklevel=3)
     return source
 
@@ -142,10 +173,13 @@ def _predictions(
         for warning in scan.warnings:
             notices.warn(warning)
         try:
-            return image_on(scan.original, predictor.predict(scan, show), is_label=predictor.gives_labels)
-        except PatchqError as error:  # The model's own errors pass as they are.
+            result, doubts = predictor.predict(scan, show)
+        except SubjectError as error:  # The model's own errors pass as they are.
             error.args = (f"{reader.name((indices[done], 0))}: {error}",)
             raise
+        for warning in doubts:
+            notices.warn(warning)
+        return image_on(scan.way.scan, scan.forms, result)
 
     with contextlib.closing(scans), bar:
         for done, index in enumerate(indices):

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,15 @@ from patchq.files.members import extension
 from patchq.voxels import Array
 
 _ROUNDING = 0.1  # Voxels. A qform's quaternion, in float32, can move the far corner by hundredths.
+
+
+class Forms(NamedTuple):
+    """The two matrices of a NIfTI header. A code of 0 says that the matrix is not set."""
+
+    qform: Array
+    qform_code: int
+    sform: Array
+    sform_code: int
 
 
 def corners(shape: Sequence[int], affine: Array) -> Array:
@@ -45,8 +55,26 @@ def channels_apart(shape: Sequence[int], first: tuple[Path, Array], other: tuple
 
 def conflicting_forms(path: Path, shape: Sequence[int]) -> list[Array]:
     """Return a NIfTI file's qform and sform if it has both and they disagree. Otherwise return an empty list."""
+    forms = _forms_in(path)
+    if forms is None or not (forms.qform_code and forms.sform_code) or agree(shape, forms.qform, forms.sform):
+        return []
+    return [forms.qform, forms.sform]
+
+
+def forms_to_keep(shape: Sequence[int], affine: Array, files: Sequence[Path]) -> Forms | None:
+    """Return the forms of an image from these `files`, or None if its affine without shear says all that they do."""
+    for file in files[:1]:
+        if any(agree(shape, form, affine) for form in conflicting_forms(file, shape)):
+            return _forms_in(file)
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    left, _, right = np.linalg.svd(affine[:3, :3] / spacing)
+    straight = affine.copy()
+    straight[:3, :3] = left @ right * spacing
+    return None if agree(shape, affine, straight) else Forms(straight, 0, affine, 2)
+
+
+def _forms_in(path: Path) -> Forms | None:
     with contextlib.suppress(OSError, ValueError):
         if extension(path) in (".nii", ".hdr") and (header := nifti_header(path)) is not None:
-            forms = [header.get_qform(), header.get_sform()] if header["qform_code"] and header["sform_code"] else []
-            return [] if not forms or agree(shape, *forms) else forms
-    return []
+            return Forms(header.get_qform(), int(header["qform_code"]), header.get_sform(), int(header["sform_code"]))
+    return None

@@ -1,40 +1,53 @@
-"""Turn a voxel's logits into its value in the result: the logits themselves, or a label."""
+"""Turn a voxel's logits into its value in the result: the logits themselves, a label, or its regions."""
 
 from __future__ import annotations
 
-from typing import Protocol
+import math
+from collections.abc import Sequence
 
 import torch
 
-from patchq.errors import ArgumentError
+from patchq.errors import ArgumentError, SubjectError
 
 _RULED_OUT = -100.0  # A logit whose softmax beside 0, and whose sigmoid, is 0 for any purpose.
 
 
-class OutputKind(Protocol):
+class OutputKind:
     """One kind of result, for a network with a given number of classes."""
 
     background: torch.Tensor
-    """Each channel's value where the network saw nothing, in the result's dtype."""
+    """Each channel's value where the scan was cropped, in the result's dtype."""
 
     def of(self, logits: torch.Tensor) -> torch.Tensor:
         """Return the result's channels from (classes, ...) logits."""
-
-
-class Logits:
-    """The blended logits, as float32."""
-
-    def __init__(self, classes: int) -> None:
-        self.background = torch.full((classes,), _RULED_OUT, dtype=torch.float32, device="cpu")
-        if classes > 1:
-            self.background[0] = 0
-
-    def of(self, logits: torch.Tensor) -> torch.Tensor:
         return logits
 
+    def warnings(self) -> list[str]:
+        """Return what is doubtful about the logits so far."""
+        return []
 
-class Labels:
-    """The label is the first class with the highest logit. A single logit gives 1 where it is above 0."""
+
+def output_kind(name: str, classes: int, fill: Sequence[float] | None) -> OutputKind:
+    if name == "regions" or (name == "labels" and classes == 1):
+        return Regions(classes)
+    if name == "labels":
+        return Labels(classes)
+    if fill is None:
+        fill = [0] if name == "values" else [0] * (classes > 1) + [_RULED_OUT] * max(1, classes - 1)
+    return Values(classes, fill)
+
+
+class Values(OutputKind):
+    """The blended output of the network, as float32."""
+
+    def __init__(self, classes: int, fill: Sequence[float]) -> None:
+        if len(fill) not in (1, classes):
+            raise ArgumentError(f"fill has {len(fill)} numbers, and the model gives {classes} channels.")
+        self.background = torch.tensor(fill, dtype=torch.float32, device="cpu").expand(classes)
+
+
+class Labels(OutputKind):
+    """The label is the first class with the highest logit."""
 
     def __init__(self, classes: int) -> None:
         dtype = next(kind for kind in (torch.uint8, torch.int16, torch.int32) if classes - 1 <= torch.iinfo(kind).max)
@@ -42,11 +55,43 @@ class Labels:
 
     def of(self, logits: torch.Tensor) -> torch.Tensor:
         highest, classes = _highest(logits)
-        if highest.max().isnan():
-            raise ArgumentError(
-                "The model gave NaN, from which no label can be chosen. Check its weights, and the scan for NaNs."
-            )
-        return (highest > 0 if len(logits) == 1 else classes).to(self.background.dtype)
+        _require_number(float(highest.max()))
+        return classes.to(self.background.dtype)
+
+
+class Regions(OutputKind):
+    """Each channel is 1 where its logit is above 0."""
+
+    def __init__(self, classes: int) -> None:
+        self.background = torch.zeros(classes, dtype=torch.uint8, device="cpu")
+        self._lowest, self._highest = math.inf, -math.inf
+
+    def of(self, logits: torch.Tensor) -> torch.Tensor:
+        _require_number(highest := float(logits.amax()))
+        self._highest = max(self._highest, highest)
+        if self._lowest >= 0:
+            self._lowest = min(self._lowest, float(logits.amin()))
+        return (logits > 0).view(torch.uint8)
+
+    def warnings(self) -> list[str]:
+        if not (0 <= self._lowest <= 0.5 and 0 < self._highest <= 1.001):
+            return []
+        return [
+            "All of the model's values lie between 0 and 1, so they seem to be probabilities. predict takes them for "
+            'logits, and gives 1 wherever they are above 0. Remove the model\'s sigmoid, or pass output="values" and '
+            "compare the result with 0.5."
+        ]
+
+
+class NotANumber(SubjectError, ArgumentError):
+    """The model gave NaN. The cause may be in the subject or in the model."""
+
+
+def _require_number(highest: float) -> None:
+    if math.isnan(highest):
+        raise NotANumber(
+            "The model gave NaN, from which no label can be chosen. Check its weights, and the scan for NaNs."
+        )
 
 
 def _highest(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from patchq.errors import SubjectError, error_like
+from patchq.inference.inputs import Inputs
+from patchq.inference.mirror import spatial_axes
 from patchq.inference.network import Network
-from patchq.inference.outputs import Labels, Logits, OutputKind
+from patchq.inference.outputs import Labels, OutputKind, output_kind
 from patchq.inference.regrid import regridded
 from patchq.inference.scans import Scan
 from patchq.inference.slab import Slab, blended, slab_shape
@@ -19,6 +22,12 @@ from patchq.inference.windows import Window, Windows
 from patchq.launchers import ranks_on_node
 from patchq.machine import memory_limit, pretty_size
 from patchq.voxels import Triple, dimensions
+
+# cuBLAS and cuDNN take memory outside torch's allocator, and their failures arrive as a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|CU(BLAS|DNN)_STATUS_\w*(ALLOC\w*_FAILED|NOT_INITIALIZED)|unable to find a(n engine| valid cuDNN)",
+    re.IGNORECASE,
+)
 
 ProgressCallback = Callable[[float], None]
 """A function that is called with the share of a scan's windows that are done."""
@@ -31,28 +40,33 @@ class Predictor:
     network: Network
     size: Triple
     overlap: float
-    gives_labels: bool
+    mirror: Sequence[int | str]
+    output: str
+    fill: Sequence[float] | None
 
-    def predict(self, scan: Scan, progress: ProgressCallback) -> torch.Tensor:
-        """Return the result on the scan's original grid. The slab is on the network's device if it fits there."""
+    def predict(self, scan: Scan, progress: ProgressCallback) -> tuple[torch.Tensor, list[str]]:
+        """Return the result on the scan's own grid, and warnings. The slab is on the network's device if it fits."""
         with self.network.evaluating():
-            if self.network.device.type != "cpu":
+            if (device := self.network.device).type != "cpu":
                 try:
-                    return self._predict(scan, self.network.device, progress)
-                except torch.cuda.OutOfMemoryError:
-                    logging.getLogger("patchq").warning(
-                        "%s is out of memory. Blending on the CPU.", self.network.device
-                    )
+                    return self._predict(scan, device, progress)
+                except RuntimeError as error:
+                    if not (isinstance(error, torch.cuda.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error))):
+                        raise
+                logging.getLogger("patchq").warning("%s is out of memory. Blending on the CPU.", device)
+                torch.cuda.empty_cache()
             return self._predict(scan, torch.device("cpu"), progress)
 
-    def _predict(self, scan: Scan, device: torch.device, progress: ProgressCallback) -> torch.Tensor:
-        windows = Windows(scan.grid.shape, self.size, self.overlap)
-        batch = min(self.network.batch_size, len(windows)) * scan.voxels.shape[0] * math.prod(self.size)
+    def _predict(self, scan: Scan, device: torch.device, progress: ProgressCallback) -> tuple[torch.Tensor, list[str]]:
+        windows = Windows(scan.way.volume.shape, self.size, self.overlap, device)
+        channels = sum(image.shape[0] for image in scan.images)
+        batch = min(self.network.batch_size, len(windows)) * channels * math.prod(self.size)
         _require_room(scan, batch, Labels(1))
-        results = self.network.results(scan.voxels, windows)
+        mirror = spatial_axes(self.mirror, scan.way.volume.affine)
+        results = self.network.results(Inputs(scan.images, windows, device), windows, mirror)
         first = [next(results)]  # Only a call tells how many classes there are.
-        classes = len(first[0][1])
-        output, shape = (Labels if self.gives_labels else Logits)(classes), slab_shape(windows, classes)
+        shape = slab_shape(windows, classes := len(first[0][1]))
+        output = output_kind(self.output, classes, self.fill)
         _require_room(scan, batch + math.prod(shape) * (device.type == "cpu"), output)
 
         def counted() -> Iterator[tuple[Window, torch.Tensor]]:
@@ -60,21 +74,21 @@ class Predictor:
                 yield first.pop() if first else next(results)
                 progress((done + 1) / len(windows))
 
-        planes = blended(windows, counted(), Slab(shape, windows.axis, device))
-        return regridded(planes, scan.grid, scan.original, output)
+        result = regridded(blended(windows, counted(), Slab(shape, windows.axis, device)), scan.way, output)
+        return result, self.network.warnings() + output.warnings()
 
 
 def _require_room(scan: Scan, floats: int, output: OutputKind) -> None:
     """Refuse a scan whose input, result and `floats` for blending exceed this rank's share of the node's memory."""
-    blending, result = 4 * floats, output.background.nbytes * math.prod(scan.original.shape)
-    needed = blending + result + math.prod(scan.voxels.shape) * scan.voxels.dtype.itemsize
+    blending, result = 4 * floats, output.background.nbytes * math.prod(scan.way.scan.shape)
+    needed = blending + result + sum(math.prod(image.shape) * image.dtype.itemsize for image in scan.images)
     if needed > (room := memory_limit() // ranks_on_node()):
         smaller = "Use a smaller patch_size or batch_size, or a coarser Resample."
         fix = smaller if blending > result else 'Use output="labels".'
         raise error_like(
             SubjectError,
             MemoryError,
-            f"Predicting its {dimensions(scan.grid.shape)} voxels needs {pretty_size(needed)}, of which "
+            f"Predicting its {dimensions(scan.way.volume.shape)} voxels needs {pretty_size(needed)}, of which "
             f"{pretty_size(blending)} is for blending and {pretty_size(result)} for the result. This rank has "
             f"{pretty_size(room)}. {fix}",
         )

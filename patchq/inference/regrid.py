@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,19 +13,29 @@ import torch
 from patchq.errors import SubjectError
 from patchq.inference.outputs import OutputKind
 from patchq.inference.slab import Planes
-from patchq.records import Grid
+from patchq.inference.way_back import ROUNDING, WayBack
 from patchq.voxels import Array
 
-_ROUNDING = 1e-3  # In voxels. Files keep their affines in float32.
 _AT_ONCE = 1 << 20  # Logits, which then stay in the processor's cache. An accelerator takes `_AT_ONCE << 5`.
+_HUGE = 1e30  # This stands for infinity, which would interpolate to NaN.
+
+Choice = Callable[[torch.Tensor], torch.Tensor]
+"""A function that returns the result's channels from (classes, ...) logits."""
 
 
-def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: OutputKind) -> torch.Tensor:
-    """Return the result on the `scan`'s grid, from the `planes` of a volume on `grid`."""
-    result = output.background.view(-1, 1, 1, 1).expand(-1, *scan.shape).clone(memory_format=torch.contiguous_format)
-    grid_map = _GridMap(grid, scan)
+def regridded(planes: Iterator[Planes], way: WayBack, output: OutputKind) -> torch.Tensor:
+    """Return the result on the scan's grid, from the `planes` of the transformed volume."""
+    result = output.background.view(-1, 1, 1, 1).expand(-1, *way.scan.shape)
+    result = result.clone(memory_format=torch.contiguous_format)
+    grid_map, written = _GridMap(way), 0
     carry = _carry_oblique if grid_map.scan_axes is None else _carry_aligned
-    if not sum(carry(finished, grid_map, output, result) for finished in planes):
+    for finished in planes:
+        choose: Choice = output.of
+        if grid_map.interpolates and not finished.logits.sum().isfinite():
+            finished = finished._replace(logits=finished.logits.clamp(-_HUGE, _HUGE))
+            choose = functools.partial(_with_infinities, output)
+        written += carry(finished, grid_map, choose, result)
+    if not written:
         raise SubjectError(
             "By their affines, the transformed image and the scan have no voxel in common. "
             "Make each step that moves the image set its affine to match."
@@ -32,31 +43,40 @@ def regridded(planes: Iterator[Planes], grid: Grid, scan: Grid, output: OutputKi
     return result
 
 
+def _with_infinities(output: OutputKind, logits: torch.Tensor) -> torch.Tensor:
+    """Choose from logits that hold `_HUGE` for infinity. Where each class is ruled out nearby, the nearest one wins."""
+    chosen = output.of(logits)
+    return chosen.where(chosen.abs() < _HUGE * 1e-10, chosen * math.inf) if chosen.is_floating_point() else chosen
+
+
 class _GridMap:
     """The position of each voxel of the scan in the volume that the network saw."""
 
-    def __init__(self, grid: Grid, scan: Grid) -> None:
-        matrix = np.linalg.solve(grid.affine, scan.affine)
-        self.steps, self.origin = matrix[:3, :3], matrix[:3, 3]
-        self.shape, self.scan_shape = grid.shape, scan.shape
-        # A lone slice is as thick as its spacing, and a resampling leaves its one plane anywhere within that.
-        self.margin = 0.5 + _ROUNDING + 0.5 * np.abs(self.steps[:, np.equal(scan.shape, 1)]).sum(axis=1)
-        along = np.abs(self.steps).argmax(axis=1)
-        drift = np.abs(self.steps) * np.subtract(scan.shape, 1)
-        drift[range(3), along] = 0
-        self.scan_axes: list[int] | None = along.tolist() if len(set(along)) == 3 and drift.max() < _ROUNDING else None
+    def __init__(self, way: WayBack) -> None:
+        self.steps, self.origin = way.matrix[:3, :3], way.matrix[:3, 3]
+        self.scan_shape, self.cuts, self.limits = way.scan.shape, way.cuts, way.limits
+        rows = np.abs(np.vstack([self.steps, self.cuts[:, :3]]))
+        along, drift = rows.argmax(axis=1), rows * np.subtract(self.scan_shape, 1)
+        drift[range(len(rows)), along] = 0
+        is_aligned = len(set(along[:3])) == 3 and drift.max() < ROUNDING
+        self.scan_axes: list[int] | None = along[:3].tolist() if is_aligned else None
         """For each axis of the volume, the scan's axis that is parallel to it. None if the grids are oblique."""
+        self._cut_axes = along[3:]
+        off_voxels = np.abs(way.matrix - way.matrix.round()) @ [*self.scan_shape, 1]
+        self.interpolates = not is_aligned or off_voxels.max() >= ROUNDING
 
-    def is_inside(self, axis: int, places: Array) -> Array:
-        return np.asarray((places > -self.margin[axis]) & (places < self.shape[axis] - 1 + self.margin[axis]))
+    def kept_along(self, scan_axis: int) -> Array:
+        """Return the indices along one axis of the scan that were not cropped. The grids must not be oblique."""
+        indices, cuts = np.arange(self.scan_shape[scan_axis]), self.cuts[self._cut_axes == scan_axis]
+        return np.asarray(indices[(cuts[:, [scan_axis]] * indices + cuts[:, 3:] > -ROUNDING).all(axis=0)])
 
     def clamped(self, axis: int, places: Array) -> Array:
-        """Limit positions to the volume.
+        """Limit positions to the part of the volume that holds the scan, so that a lost rim is filled from the edge.
 
-        One within rounding of a voxel is put on it, so that a crop changes no value.
+        A position within rounding of a voxel is put on it, so that a crop changes no value.
         """
         nearest = places.round()
-        return np.asarray(np.where(abs(places - nearest) < _ROUNDING, nearest, places).clip(0, self.shape[axis] - 1))
+        return np.asarray(np.where(abs(places - nearest) < ROUNDING, nearest, places).clip(*self.limits[:, axis]))
 
 
 class _AxisSamples(NamedTuple):
@@ -89,15 +109,14 @@ def _select(logits: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tens
     return logits.gather(dim, indices.expand(*logits.shape[:-1], -1))
 
 
-def _carry_aligned(planes: Planes, grid_map: _GridMap, output: OutputKind, result: torch.Tensor) -> int:
+def _carry_aligned(planes: Planes, grid_map: _GridMap, choose: Choice, result: torch.Tensor) -> int:
     """Interpolate along one axis after another. Return the number of voxels written."""
     assert grid_map.scan_axes is not None
     taps = []
     for axis, scan_axis in enumerate(grid_map.scan_axes):
         step = grid_map.steps[axis, scan_axis]
-        indices = np.arange(grid_map.scan_shape[scan_axis])[:: 1 if step > 0 else -1]
-        places = grid_map.origin[axis] + step * indices
-        taps.append(_AxisSamples(indices, grid_map.clamped(axis, places)).part(grid_map.is_inside(axis, places)))
+        indices = grid_map.kept_along(scan_axis)[:: 1 if step > 0 else -1]
+        taps.append(_AxisSamples(indices, grid_map.clamped(axis, grid_map.origin[axis] + step * indices)))
     ready = taps[planes.axis].part(_is_ready(taps[planes.axis].places, planes))
     taps[planes.axis] = ready._replace(places=ready.places - planes.first)
     if not (voxels := math.prod(len(one.places) for one in taps)):
@@ -109,17 +128,17 @@ def _carry_aligned(planes: Planes, grid_map: _GridMap, output: OutputKind, resul
         parts, logits = [taps[0].part(slice(row, row + rows)), *taps[1:]], planes.logits
         for axis in (0, 2, 1):  # The last axis is the slowest to read along, so it comes before the voxels multiply.
             logits = parts[axis].read(logits, 1 + axis)
-        turned[(slice(None), *(part.in_scan for part in parts))] = output.of(logits).flip(backwards).cpu()
+        turned[(slice(None), *(part.in_scan for part in parts))] = choose(logits).flip(backwards).cpu()
     return voxels
 
 
-def _carry_oblique(planes: Planes, grid_map: _GridMap, output: OutputKind, result: torch.Tensor) -> int:
+def _carry_oblique(planes: Planes, grid_map: _GridMap, choose: Choice, result: torch.Tensor) -> int:
     """Interpolate each voxel of the scan that lies between these planes. Return the number of voxels written."""
     written, logits = 0, planes.logits[None]
     last = np.maximum(np.subtract(logits.shape[2:], 1), 1)
     for indices in _near(planes, grid_map):
         places = [sum(map(np.multiply, grid_map.steps[axis], indices), grid_map.origin[axis]) for axis in range(3)]
-        is_due = np.all([grid_map.is_inside(axis, places[axis]) for axis in range(3)], axis=0)
+        is_due = (grid_map.cuts[:, :3] @ indices + grid_map.cuts[:, 3:] > -ROUNDING).all(axis=0)
         places = [grid_map.clamped(axis, places[axis]) for axis in range(3)]
         if not (is_due := is_due & _is_ready(places[planes.axis], planes)).any():
             continue
@@ -128,7 +147,7 @@ def _carry_oblique(planes: Planes, grid_map: _GridMap, output: OutputKind, resul
         read = torch.nn.functional.grid_sample(
             logits, grid.to(logits.device)[None, None, None], padding_mode="border", align_corners=True
         )
-        result[(slice(None), *torch.from_numpy(indices[:, is_due]))] = output.of(read[0, :, 0, 0]).cpu()
+        result[(slice(None), *torch.from_numpy(indices[:, is_due]))] = choose(read[0, :, 0, 0]).cpu()
         written += len(grid)
     return written
 
@@ -139,7 +158,9 @@ def _near(planes: Planes, grid_map: _GridMap) -> Iterator[Array]:
     across = int(np.abs(steps).argmax())
     others = [axis for axis in range(3) if axis != across]
     columns = np.indices([grid_map.scan_shape[axis] for axis in others]).reshape(2, -1)
-    band = np.array([planes.first - grid_map.margin[planes.axis], planes.new.stop - 1 + grid_map.margin[planes.axis]])
+    # Every voxel beyond a limit is read from the plane at that limit.
+    is_at_limit = _is_ready(grid_map.limits[:, planes.axis], planes)
+    band = np.where(is_at_limit, [-np.inf, np.inf], [planes.first - ROUNDING, planes.new.stop - 1 + ROUNDING])
     ends = (band[:, None] - grid_map.origin[planes.axis] - steps[others] @ columns) / steps[across]
     firsts = np.floor(ends.min(axis=0)).clip(0, grid_map.scan_shape[across]).astype(np.int64)
     counts = (np.ceil(ends.max(axis=0)) + 1).clip(0, grid_map.scan_shape[across]).astype(np.int64) - firsts

@@ -7,15 +7,19 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
-from patchq.adapter import grids
+from patchq.adapter.grids import begins_with_copy_affine
 from patchq.adapter.steps import name_of, steps_of
 from patchq.chain.background.pickling import with_traceback
-from patchq.errors import SubjectError, naming_subject
+from patchq.errors import SubjectError, error_like, naming_subject
+from patchq.files.geometry import Forms, agree
+from patchq.inference.origins import Origin
+from patchq.inference.way_back import WayBack
 from patchq.plan.visits import Visit
-from patchq.records import Grid, Metadata
+from patchq.records import Volume
+from patchq.sampling.mismatch import explain_mismatch
 from patchq.stats import Metrics
 from patchq.visits.source import VolumeSource
-from patchq.voxels import ORIGIN, ArrayVoxels, Voxels, copy_box, empty
+from patchq.voxels import ORIGIN, ArrayVoxels, Layout, Voxels, copy_box, empty
 from patchq.workers.pool import Pool, WorkerOptions
 from patchq.workers.slots import Slots
 
@@ -23,44 +27,60 @@ _SLOT_STRIDE = 1 << 40  # A volume may be larger than a patch's slot.
 
 
 class Scan(NamedTuple):
-    """One subject's image after the dataset's transform."""
+    """The images that the network takes of one subject, after the dataset's transform."""
 
-    voxels: Voxels
-    grid: Grid
-    original: Grid
-    """The image's grid before the transform."""
+    images: list[Voxels]
+    way: WayBack
+    forms: Forms | None
     warnings: list[str]
+
+
+class _InSlot(NamedTuple):
+    """An image that a worker has left in shared memory."""
+
+    offset: int
+    layout: Layout
+
+    def taken_from(self, slots: Slots) -> Voxels:
+        voxels = ArrayVoxels.of(empty(*self.layout))
+        slots.read_into(self.offset, voxels.array)
+        return voxels
 
 
 class ScanReader:
     """Loads and transforms subjects as a queue does. In a worker, it leaves the voxels in a slot."""
 
-    def __init__(self, source: VolumeSource, image_name: str, rank: int) -> None:
-        self._source, self._image_name, self._rank = source, image_name, rank
+    def __init__(self, source: VolumeSource, image_names: list[str], rank: int) -> None:
+        self._source, self._image_names, self._rank = source, image_names, rank
 
     def read(self, index: int) -> Scan:
-        metrics, name = Metrics(), self._image_name
+        metrics, names, catalogue = Metrics(), self._image_names, self._source.catalogue
         with naming_subject(lambda: self.name((index, 0))):
             volume = self._source.load(Visit(index, (), quota=0, seed=0, key=(index,)), metrics).volume
-            if (image := volume.metadata.images.get(name)) is None:
-                raise grids.missing_image(name, volume.metadata.images)
-            _, width, height, depth = image.shape
-            grid = Grid((width, height, depth), image.affine)
-            return Scan(volume.voxels[name], grid, self._original(index, volume.metadata) or grid, metrics.warnings)
+            _require_one_grid(volume, names)
+            transform = catalogue.locate(index)[0].transform
+            origin = Origin(catalogue.subjects[index], volume.metadata, begins_with_copy_affine(transform))
+            way, forms = origin.way_back(names)
+            return Scan([volume.voxels[name] for name in names], way, forms, metrics.warnings + origin.warnings)
 
     def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> Any:
-        """Read a scan in a worker. Return the error, or the scan. Voxels in the slot are given by shape and dtype."""
+        """Read a scan in a worker. Return the error, or the scan. Its images are in the slot if they fit."""
         index, slot = request
         try:
             scan = self.read(index)
         except SubjectError as error:
             return with_traceback(error, SubjectError)
-        voxels = copy_box(scan.voxels, ORIGIN, scan.voxels.shape)
-        try:
-            slots.write(slot * _SLOT_STRIDE, voxels.array)
-        except OSError:  # A limit on the size of files covers shared memory too, and not the pipe.
-            return voxels, scan[1:]
-        return (voxels.shape, voxels.dtype), scan[1:]
+        images: list[Any] = []
+        offset = slot * _SLOT_STRIDE
+        for image in scan.images:
+            voxels = copy_box(image, ORIGIN, image.shape)
+            try:
+                slots.write(offset, voxels.array)
+                images.append(_InSlot(offset, (voxels.shape, voxels.dtype)))
+            except OSError:  # A limit on the size of files covers shared memory too, and not the pipe.
+                images.append(voxels)
+            offset += voxels.array.nbytes
+        return scan._replace(images=images)
 
     def name(self, request: tuple[int, int]) -> str:
         return f"{self._source.catalogue.name(request[0])} on rank {self._rank}"
@@ -69,20 +89,15 @@ class ScanReader:
         bases = self._source.catalogue.bases.values()
         return [(name_of(step), step) for base in bases for step in steps_of(base.transform)]
 
-    def _original(self, index: int, transformed: Metadata) -> Grid | None:
-        """Return the image's grid before the transform, or None if that is unknown and no transform has run."""
-        source = self._source.catalogue.subjects[index]
-        history = transformed.history[0 if source is None else len(source.applied_transforms) :]
-        for fault in grids.faults_in_history(history, self._image_name):
-            raise SubjectError(fault)
-        if source is not None:
-            return grids.grid_of(source, self._image_name)
-        if (grid := grids.grid_in_file(transformed.images[self._image_name])) is None and history:
-            raise SubjectError(
-                "The dataset transforms it, and shows neither the subject nor its file, so its own grid is unknown. "
-                "Use a tio.SubjectsDataset, or give the dataset a dry_iter() that lists its subjects."
-            )
-        return grid
+
+def _require_one_grid(volume: Volume, names: list[str]) -> None:
+    images = volume.metadata.images
+    for name in names:
+        if name not in images:
+            raise error_like(SubjectError, KeyError, f"It has no image {name!r}, only {list(images)}. Set image_name.")
+        first, image = images[names[0]], images[name]
+        if image.shape[1:] != first.shape[1:] or not agree(first.shape[1:], first.affine, image.affine):
+            raise SubjectError(explain_mismatch(volume, names[0], name))
 
 
 def scans_in_order(
@@ -101,14 +116,12 @@ def scans_in_order(
                 pool.poll(block=True)
             if isinstance(failure := ticket.error or ticket.answer, SubjectError):
                 raise failure
-            voxels, rest = ticket.answer
-            if not isinstance(voxels, ArrayVoxels):
-                voxels = ArrayVoxels.of(empty(*voxels))
-                pool.slots.read_into(worker * _SLOT_STRIDE, voxels.array)
+            scan: Scan = ticket.answer
+            images = [one.taken_from(pool.slots) if isinstance(one, _InSlot) else one for one in ticket.answer.images]
             if turn + workers < len(indices):
                 tickets.append(pool.submit(worker, (indices[turn + workers], worker)))
             elif not tickets:
                 pool.close()
-            return Scan(voxels, *rest)
+            return scan._replace(images=images)
 
         yield from map(take, range(len(indices)))

@@ -78,7 +78,7 @@ def blended(windows: Windows, results: Iterable[tuple[Window, torch.Tensor]], sl
             finished = start
         slab.part([span.unseen for span in window]).zero_()  # Only now, as it is then in the cache for the sum.
         sums = slab.part([span.in_volume for span in window])
-        i, j, k = (span.weights.to(sums.device) for span in window)
+        i, j, k = (span.weights for span in window)
         inside = logits[(slice(None), *(span.in_window for span in window))]
         sums.addcmul_(inside.to(sums.device), i[:, None, None] * j[:, None] * k)
         del logits, inside  # Before the network makes the next.

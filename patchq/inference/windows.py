@@ -34,11 +34,11 @@ Window = tuple[WindowSpan, ...]
 class Windows:
     """The windows of one volume, in an order that finishes its planes along `axis` one after another."""
 
-    def __init__(self, shape: Triple, size: Triple, overlap: float) -> None:
+    def __init__(self, shape: Triple, size: Triple, overlap: float, device: torch.device) -> None:
         self.shape, self.size = shape, size
         self.axis = min(range(3), key=lambda axis: size[axis] / shape[axis])
         """The axis along which the slab moves. It is the one that makes the slab smallest."""
-        self._spans = [_spans(length, width, overlap) for length, width in zip(shape, size, strict=True)]
+        self._spans = [_on(device, _spans(n, width, overlap)) for n, width in zip(shape, size, strict=True)]
 
     def __len__(self) -> int:
         return math.prod(map(len, self._spans))
@@ -46,6 +46,12 @@ class Windows:
     def __iter__(self) -> Iterator[Window]:
         for span in self._spans[self.axis]:
             yield from itertools.product(*([span] if a == self.axis else self._spans[a] for a in range(3)))
+
+
+def _on(device: torch.device, spans: list[WindowSpan]) -> list[WindowSpan]:
+    """Move the weights of all these spans to the device in one copy."""
+    weights = torch.stack([span.weights for span in spans]).to(device)
+    return [span._replace(weights=own) for span, own in zip(spans, weights, strict=True)]
 
 
 def _spans(length: int, width: int, overlap: float) -> list[WindowSpan]:

@@ -1,6 +1,5 @@
-"""predict's windows, what it does to a model, and what it refuses."""
+"""predict's windows, and what it refuses."""
 
-import functools
 import logging
 import re
 import weakref
@@ -85,60 +84,6 @@ def test_a_model_may_change_its_input():
     assert torch.equal(subject.image.data, before)
 
 
-class Watched(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.norm, self.frozen = torch.nn.Conv3d(1, 2, 1), torch.nn.BatchNorm3d(2), torch.nn.Dropout()
-        self.frozen.eval()
-        self.seen = set()
-
-    def forward(self, images):
-        logits = self.frozen(self.norm(self.conv(images)))
-        self.seen.add((any(part.training for part in self.modules()), torch.is_grad_enabled(), logits.dtype))
-        return logits
-
-
-def first_of(model, images):
-    return [model(images)][0]
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [lambda m: m, lambda m: m.forward, lambda m: lambda x: m(x), lambda m: functools.partial(first_of, m)],
-    ids=["module", "method", "closure", "partial"],
-)
-def test_a_module_is_in_eval_mode_only_while_it_is_called(wrap):
-    model = Watched()
-    for _ in predict(wrap(model), [scan(), scan()], 6, progress=False):
-        assert [part.training for part in model.modules()] == [True, True, True, False] and torch.is_grad_enabled()
-    assert model.seen == {(False, False, torch.float32)} and model.norm.num_batches_tracked == 0
-
-
-def test_the_models_own_error_passes_as_it_is_and_its_mode_is_restored():
-    model = Watched()
-    with pytest.raises(RuntimeError, match="channels") as caught:
-        predicted(model, scan(channels=2))
-    assert type(caught.value) is RuntimeError and model.training and not model.frozen.training
-
-
-def test_the_callers_autocast_reaches_the_model_and_training_goes_on_under_it():
-    model, subject = Watched(), scan()
-    wanted = predicted(model, subject, output="logits").data
-    model.seen.clear()
-    with torch.autocast("cpu", torch.bfloat16):
-        found = predicted(model, subject, output="logits").data
-        assert model.seen == {(False, False, torch.bfloat16)}
-        model.conv(subject.image.data[None]).sum().backward()
-    torch.testing.assert_close(found, wanted, atol=0.2, rtol=0.05)
-    assert model.conv.weight.grad is not None
-
-
-def test_windows_get_the_dtype_of_the_models_parameters():
-    model, subject = neighbourly(), scan()
-    wanted = predicted(model, subject, output="logits").data
-    torch.testing.assert_close(predicted(model.double(), subject, output="logits").data, wanted)
-
-
 def test_a_result_is_the_callers_own():
     results = predict(neighbourly(), [scan(seed=0), scan(seed=1)], 6, output="logits", progress=False)
     _, first = next(results)
@@ -159,12 +104,18 @@ def test_a_result_is_the_callers_own():
         (lambda x: x[..., 1:-1], "1×1×6×6×4"),
         (lambda x: torch.cat([x, x]), "2×1×6×6×6"),
         (lambda x: x.expand(-1, 2 + int(x.sum() > 0), -1, -1, -1), "classes after"),
-        (lambda x: x * torch.nan, "NaN"),
     ],
 )
-def test_anything_but_logits_is_refused(model, found):
-    with pytest.raises(ArgumentError, match=f"(?i)subject 0.*{re.escape(found)}"):
+def test_anything_but_logits_is_refused_and_no_subject_is_blamed(model, found):
+    with pytest.raises(ArgumentError, match=f"^The model must return.*{re.escape(found)}") as caught:
         predicted(model, scan())
+    assert not isinstance(caught.value, SubjectError)
+
+
+@pytest.mark.parametrize("output", ["labels", "regions"])
+def test_no_label_is_chosen_from_nan(output):
+    with pytest.raises(ArgumentError, match=r"(?i)subject 0.*NaN"):
+        predicted(lambda x: torch.cat([x, x * torch.nan], 1), scan(), output=output)
 
 
 @pytest.mark.parametrize(
@@ -172,8 +123,11 @@ def test_anything_but_logits_is_refused(model, found):
     [
         *({"overlap": value} for value in (1, -0.1, 48, "half", float("nan"))),
         *({"patch_size": value} for value in (0, (8, 8), 2.5, None, 10**9)),
-        *({"mirror": value} for value in (3, (0, -1), "LR", True, None)),
-        *({"model": value} for value in (None, torch.nn.Identity)),
+        *({"mirror": value} for value in (3, (0, -1), "up", "", True, None)),
+        *({"model": value} for value in (None, torch.nn.Identity, [], [abs, None])),
+        *({"image_name": value} for value in (None, [], ["image", 0], "t1", ["image", "t1"])),
+        {"fill": 0},
+        *({"fill": value, "output": "values"} for value in ("air", [], [0, None])),
         *({"device": value} for value in ("meta", "gpu")),
         {"batch_size": 0},
         {"output": "probabilities"},

@@ -1,5 +1,7 @@
 """Predictions come back on each scan's own grid."""
 
+import copy
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import SimpleITK as sitk
 import torch
 import torchio as tio
 from helpers import AFFINE, SHARED, make_subjects, needs_scans, write_dicom
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from predictions import assert_chosen_from, blend, carried_back, neighbourly, predicted, scan
 from scipy.spatial.transform import Rotation
@@ -43,35 +45,134 @@ STEPS = {
 }
 
 
+AFFINES = st.sampled_from(
+    [np.eye(4), AFFINE, np.diag([-1.0, -0.8, 2.5, 1]), turned((5, 80, -170), (1.2, 1, 2), (3, -4, 5))]
+)
+
+
 @pytest.mark.filterwarnings("ignore:Output shape")
 @given(
     st.tuples(*[st.integers(10, 14)] * 3),
-    st.sampled_from([np.eye(4), AFFINE, np.diag([-1.0, -0.8, 2.5, 1]), turned((5, 80, -170), (1.2, 1, 2), (3, -4, 5))]),
+    AFFINES,
     st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=3, unique=True),
     st.sampled_from([(6, 6, 6), (4, 9, 9), (9, 4, 9), (9, 9, 4), (8, 8, 1)]),
 )
 def test_logits_are_interpolated_by_the_affines_and_then_chosen(shape, affine, steps, size):
     model, subject = neighbourly(), scan(shape, affine=affine)
+    subject.add_image(tio.ScalarImage(tensor=torch.ones(1, *shape), affine=affine), "ones")
     transform = tio.Compose([STEPS[name](subject.image) for name in steps])
-    seen = transform(subject).image
-    wanted, depth = carried_back(blend(model, seen.data, size), seen.affine, subject.image)
+    seen = transform(subject)
+    wanted, depth = carried_back(blend(model, seen.image.data, size), seen.image.affine, subject.image)
     logits, labels = (predicted(model, subject, size, transform, batch_size=9, output=o) for o in ("logits", "labels"))
     for image in (logits, labels):
         assert image.spatial_shape == shape and np.array_equal(image.affine, subject.image.affine)
-    inside, outside = depth > 0, depth < -2e-3
-    assert inside.any()
+    is_far_from_padding = carried_back(-torch.max_pool3d(-seen.ones.data, 3, 1, 1), seen.ones.affine, subject.image)[0]
+    inside = (depth > 0.5) & (is_far_from_padding[0] > 0.999)
     torch.testing.assert_close(logits.data[:, inside], wanted[:, inside], atol=5e-3, rtol=0)
     assert_chosen_from(labels.data, logits.data)
-    assert not labels.data[0, outside].any() and (logits.data.softmax(0)[0, outside] == 1).all()
+
+
+def always_one(images):
+    return torch.cat([images * 0, images * 0 + 1], 1)
+
+
+def triples(numbers):
+    return st.tuples(*[numbers] * 3)
+
+
+SIDES = st.tuples(*[st.integers(0, 2)] * 6)
+CHAINS = st.lists(
+    st.builds(tio.Resample, triples(st.floats(0.6, 3.1)))
+    | st.builds(tio.Resize, triples(st.integers(6, 20)))
+    | st.builds(tio.Crop, SIDES)
+    | st.builds(tio.Pad, SIDES)
+    | st.builds(tio.CropOrPad, triples(st.integers(6, 20)))
+    | st.builds(tio.ToCanonical),
+    min_size=1,
+    max_size=4,
+)
+
+
+@pytest.mark.filterwarnings("ignore:Output shape")
+@settings(max_examples=150)
+@given(triples(st.integers(12, 31)), triples(st.floats(0.7, 3)), AFFINES, CHAINS)
+def test_exactly_the_voxels_that_were_not_cropped_come_back(shape, spacing, orientation, steps):
+    """Each of TorchIO's own crops is followed: it removes what lies beyond a side at which it took real voxels."""
+    affine = orientation @ np.diag([*(spacing / np.linalg.norm(orientation[:3, :3], axis=0)), 1])
+    subject = tio.Subject(image=tio.ScalarImage(tensor=torch.ones(1, *shape), affine=affine))
+    world = affine @ np.vstack([np.indices(shape).reshape(3, -1), np.ones(np.prod(shape))])
+    ends = affine @ np.array([[-0.5] * 3 + [1], [*np.subtract(shape, 0.5), 1]]).T  # Two corners of the real voxels.
+    transformed = subject
+    for step in steps:
+        assume(min(transformed.spatial_shape) > 4)
+        transformed = step(transformed)
+    depth, seen = np.full(world.shape[1], np.inf), copy.deepcopy(subject)
+    for step in transformed.history:  # Resize and CropOrPad are recorded as the simple steps that they call.
+        seen = seen if isinstance(step, tio.Resize | tio.CropOrPad) else step(seen)
+        low, high = -0.5, np.subtract(seen.spatial_shape, 0.5)[:, None]
+        places, corners = (np.linalg.solve(seen.image.affine, points)[:3] for points in (world, ends))
+        if isinstance(step, tio.Crop):
+            for inside, taken in [(places - low, low - corners), (high - places, corners - high)]:
+                depth = np.vstack([depth, inside[taken.max(axis=1) > 1e-3]]).min(axis=0)
+        ends = seen.image.affine @ np.vstack([corners.clip(low, high), [1, 1]])
+    assert seen.shape == transformed.shape and np.allclose(seen.image.affine, transformed.image.affine)
+    assume((depth > 0.01).any())
+    labels = predicted(always_one, subject, 16, tio.Compose(steps)).numpy().ravel()
+    assert labels[depth > 0.01].all() and not labels[depth < -0.01].any()
+
+
+@pytest.mark.parametrize(("length", "spacing", "target"), [(155, 1, 3), (12, 5, 1.5), (101, 0.8, 1.5), (20, 0.9, 2.6)])
+def test_what_a_resampling_loses_to_rounding_is_filled_from_the_edge_and_not_from_padding(length, spacing, target):
+    image = tio.ScalarImage(tensor=torch.full((1, 9, 9, length), 0.5), affine=np.diag([1, 1, spacing, 1]))
+    transform = tio.Compose([tio.Resample(target), tio.Pad(3)])
+    found = predicted(lambda x: x, tio.Subject(image=image), 8, transform, output="values", fill=-7)
+    torch.testing.assert_close(found.data, image.data)
+
+
+def test_a_template_that_is_oblique_to_the_scan_crops_it():
+    subject = tio.Subject(image=tio.ScalarImage(tensor=torch.ones(1, 20, 22, 24)))
+    transform = tio.Resample(template(subject.image))
+    seen = transform(subject).image
+    depth, labels = carried_back(seen.data, seen.affine, subject.image)[1], predicted(always_one, subject, 6, transform)
+    assert labels.data[0, depth > 0].all() and not labels.data[0, depth < -2e-3].any() and (depth < -1).any()
 
 
 def test_reorienting_cropping_and_padding_change_no_value():
     subject = scan(affine=AFFINE @ np.diag([1, 1, -1, 1]))
     transform = tio.Compose([tio.Crop((2, 1, 0, 3, 1, 0)), tio.ToCanonical(), tio.Pad(2)])
     wanted = torch.full_like(subject.image.data, -100)
-    wanted[:, :, :10] = 0
     wanted[:, 2:-1, :-3, 1:] = subject.image.data[:, 2:-1, :-3, 1:]
     assert torch.equal(predicted(lambda x: x, subject, 32, transform, output="logits").data, wanted)
+
+
+def stack(subject):
+    both = torch.cat([subject["t2"].data, subject["adc"].data])
+    subject.add_image(tio.ScalarImage(tensor=both, affine=subject["t2"].affine), "image")
+    return subject
+
+
+@pytest.mark.parametrize("position", range(3))
+def test_an_image_that_the_transform_makes_comes_back_on_the_grid_of_its_sources(position):
+    subject, steps = tio.Subject(t2=scan(affine=AFFINE).image, adc=scan(affine=AFFINE, seed=1).image), [tio.Crop(1)]
+    steps += [tio.ToCanonical()]
+    steps.insert(position, stack)
+    found = predicted(lambda x: x[:, 1:], subject, 16, tio.Compose(steps), output="values")
+    assert torch.equal(found.data, tio.Pad(1)(tio.Crop(1)(subject.adc.data))) and np.allclose(found.affine, AFFINE)
+
+
+def test_an_image_that_is_made_from_two_grids_gets_a_warning():
+    subject = tio.Subject(t2=scan((12, 12, 12)).image, adc=scan((6, 6, 6), affine=np.diag([2.0, 2, 2, 1])).image)
+    with pytest.warns(UserWarning, match="on the grid of 't2', and not of 'adc'"):
+        found = predicted(neighbourly(2), subject, 6, tio.Compose([tio.Resample("t2"), stack]))
+    assert found.spatial_shape == (12, 12, 12)
+
+
+@pytest.mark.parametrize("before", [[], [tio.Pad(1)]])
+def test_a_scan_that_takes_its_labels_affine_comes_back_voxel_for_voxel(before):
+    subject = scan(label=tio.LabelMap(tensor=torch.ones(1, 13, 11, 9), affine=AFFINE))
+    transform = tio.Compose([*before, tio.CopyAffine("label"), tio.ToCanonical(), tio.Pad((0, 1, 2))])
+    found = predicted(lambda x: x, subject, 32, transform, output="values")
+    assert torch.equal(found.data, subject.image.data) and np.array_equal(found.affine, np.eye(4))
 
 
 @pytest.mark.parametrize("spacing", [(2, 2, 1), 2, 0.5])
@@ -184,7 +285,7 @@ def test_a_dataset_that_hides_its_subjects_comes_back_by_their_files_or_is_refus
         (type("Mirror", (tio.Flip,), {})(0), "Mirror moves the voxels"),
         (tio.Affine(1, 10, 0), "Affine moves the voxels"),
         (cacheable(tio.Flip(1), "1"), "Flip.* moves the voxels"),
-        (tio.CopyAffine("label"), "CopyAffine replaces the affine"),
+        (tio.Resample(2, pre_affine_name="to_mni"), "Resample replaces the affine"),
     ],
 )
 def test_a_step_that_cannot_be_undone_is_refused_by_name(step, message):

@@ -91,6 +91,8 @@ def test_image_name_chooses_the_image_and_a_wrong_one_lists_them(workers):
     assert torch.equal(labels.data, (subjects[0].label.data == 2).byte())
     with pytest.raises(SubjectError, match=r"no image 't1', only \['image', 'label'\]. Set image_name"):
         results(subjects, image_name="t1", num_workers=workers)
+    with pytest.raises(SubjectError, match=r"(?i)subject 1.*no image 'label', only \['image'\]"):
+        results([*subjects, scan()], image_name="label", num_workers=workers)
 
 
 def test_indices_are_those_of_the_dataset_that_was_given(tmp_path):
