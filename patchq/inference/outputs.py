@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from patchq.errors import ArgumentError, SubjectError
+from patchq.voxels import empty
 
 _RULED_OUT = -100.0  # A logit whose softmax beside 0, and whose sigmoid, is 0 for any purpose.
 
@@ -21,6 +22,15 @@ class OutputKind:
     def of(self, logits: torch.Tensor) -> torch.Tensor:
         """Return the result's channels from (classes, ...) logits."""
         return logits
+
+    def finished(self, result: torch.Tensor) -> torch.Tensor:
+        """Return the final result, from the channels that `of` has given for the whole scan."""
+        return result
+
+    @property
+    def voxel_bytes(self) -> int:
+        """The size of one voxel of the final result."""
+        return self.background.nbytes
 
     def warnings(self) -> list[str]:
         """Return what is doubtful about the logits so far."""
@@ -60,18 +70,34 @@ class Labels(OutputKind):
 
 
 class Regions(OutputKind):
-    """Each channel is 1 where its logit is above 0."""
+    """Each channel is 1 where its logit is above 0. Eight channels share a byte for as long as the slab exists."""
 
     def __init__(self, classes: int) -> None:
-        self.background = torch.zeros(classes, dtype=torch.uint8, device="cpu")
-        self._lowest, self._highest = math.inf, -math.inf
+        self.background = torch.zeros(-(-classes // 8), dtype=torch.uint8, device="cpu")
+        self._classes, self._lowest, self._highest = classes, math.inf, -math.inf
 
     def of(self, logits: torch.Tensor) -> torch.Tensor:
-        _require_number(highest := float(logits.amax()))
+        _require_number(highest := float((logits := logits.contiguous()).amax()))
         self._highest = max(self._highest, highest)
         if self._lowest >= 0:
             self._lowest = min(self._lowest, float(logits.amin()))
-        return (logits > 0).view(torch.uint8)
+        # NumPy compares several times as fast as torch does on the CPU.
+        bits = (torch.from_numpy(logits.numpy() > 0) if logits.is_cpu else logits > 0).view(torch.uint8)
+        for bit in range(1, min(8, self._classes)):
+            bits[::8][: len(bits[bit::8])].add_(bits[bit::8], alpha=1 << bit)
+        return bits[::8]
+
+    def finished(self, result: torch.Tensor) -> torch.Tensor:
+        if self._classes == 1:
+            return result
+        regions = empty((self._classes, *result.shape[1:]), torch.uint8)
+        for number, region in enumerate(regions):
+            torch.bitwise_and(result[number // 8], 1 << number % 8, out=region).clamp_(max=1)
+        return regions
+
+    @property
+    def voxel_bytes(self) -> int:
+        return self._classes
 
     def warnings(self) -> list[str]:
         if not (0 <= self._lowest <= 0.5 and 0 < self._highest <= 1.001):

@@ -75,12 +75,12 @@ class Predictor:
                 progress((done + 1) / len(windows))
 
         result = regridded(blended(windows, counted(), Slab(shape, windows.axis, device)), scan.way, output)
-        return result, self.network.warnings() + output.warnings()
+        return output.finished(result), self.network.warnings() + output.warnings()
 
 
 def _require_room(scan: Scan, floats: int, output: OutputKind) -> None:
     """Refuse a scan whose input, result and `floats` for blending exceed this rank's share of the node's memory."""
-    blending, result = 4 * floats, output.background.nbytes * math.prod(scan.way.scan.shape)
+    blending, result = 4 * floats, output.voxel_bytes * math.prod(scan.way.scan.shape)
     needed = blending + result + sum(math.prod(image.shape) * image.dtype.itemsize for image in scan.images)
     if needed > (room := memory_limit() // ranks_on_node()):
         smaller = "Use a smaller patch_size or batch_size, or a coarser Resample."

@@ -128,7 +128,8 @@ def _carry_aligned(planes: Planes, grid_map: _GridMap, choose: Choice, result: t
         parts, logits = [taps[0].part(slice(row, row + rows)), *taps[1:]], planes.logits
         for axis in (0, 2, 1):  # The last axis is the slowest to read along, so it comes before the voxels multiply.
             logits = parts[axis].read(logits, 1 + axis)
-        turned[(slice(None), *(part.in_scan for part in parts))] = choose(logits).flip(backwards).cpu()
+        chosen = choose(logits).flip(backwards) if backwards else choose(logits)
+        turned[(slice(None), *(part.in_scan for part in parts))] = chosen.cpu()
     return voxels
 
 

@@ -130,3 +130,11 @@ def test_a_random_monai_step_is_mentioned_at_the_call():
     shift = monai.Compose([monai.ScaleIntensity(), monai.RandShiftIntensity(500)])
     with pytest.warns(UserWarning, match="RandShiftIntensity.* is random"):
         predict(neighbourly(), tio.SubjectsDataset([scan()], tio.Lambda(lambda data: shift(data).as_tensor())), 6)
+
+
+@pytest.mark.parametrize("heads", [2, 8, 9, 19])
+def test_any_number_of_regions_are_the_signs_of_the_values(heads):
+    torch.manual_seed(heads)
+    model, subject = torch.nn.Conv3d(1, heads, 1), tio.Subject(image=tio.ScalarImage(tensor=torch.randn(1, 12, 13, 14)))
+    regions, values = (predicted(model, subject, 6, CROP, output=kind).data for kind in ("regions", "values"))
+    assert regions.dtype == torch.uint8 and torch.equal(regions, (values > 0).byte())
