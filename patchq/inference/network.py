@@ -80,7 +80,7 @@ class Network:
             found = f"{logits.shape[1]} classes after {self._classes}. Every call must give the same number"
         else:
             self._classes = logits.shape[1]
-            return logits.as_subclass(torch.Tensor)
+            return logits if type(logits) is torch.Tensor else logits.as_subclass(torch.Tensor)
         wanted = dimensions([batch, "classes", *size])  # type: ignore[list-item]
         name = f"model[{number}]" if len(self._models) > 1 else "The model"
         raise ArgumentError(f"{name} must return a tensor of {wanted} logits, and it returned {found}.")

@@ -80,6 +80,6 @@ def blended(windows: Windows, results: Iterable[tuple[Window, torch.Tensor]], sl
         sums = slab.part([span.in_volume for span in window])
         i, j, k = (span.weights for span in window)
         inside = logits[(slice(None), *(span.in_window for span in window))]
-        sums.addcmul_(inside.to(sums.device), i[:, None, None] * j[:, None] * k)
+        sums.addcmul_(inside.to(sums), i[:, None, None] * j[:, None] * k)
         del logits, inside  # Before the network makes the next.
     yield slab.planes(range(finished, windows.shape[windows.axis]))

@@ -98,10 +98,12 @@ def test_a_deployed_model_gives_the_plain_ones_logits(kind, wrap):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("kind", ["exported", "traced"])
-def test_a_model_that_was_deployed_in_training_mode_is_mentioned(kind):
+@pytest.mark.parametrize(
+    ("kind", "layers"), [("exported", slice(0, 3, 2)), ("traced", slice(2))], ids=["dropout", "norm"]
+)
+def test_a_model_that_was_deployed_in_training_mode_is_mentioned(kind, layers):
     with pytest.warns(UserWarning, match="before you export or trace it"):
-        predicted(deployed(kind, normalised()), scan(), batch_size=2)
+        predicted(deployed(kind, normalised()[layers]), scan(), batch_size=2)
 
 
 def test_a_module_that_is_found_only_when_it_is_called_runs_in_eval_mode_and_is_mentioned():
@@ -163,7 +165,7 @@ class Accelerator(TorchDispatchMode):
         return view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        kwargs, name = kwargs or {}, operation.overloadpacket.__name__
         places = {one.device.type for one in tree_flatten(args)[0] if isinstance(one, torch.Tensor) and one.ndim}
         places |= {one.device.type for one in args[:1] if isinstance(one, torch.Tensor)}
         target = kwargs["device"].type if kwargs.get("device") else None
@@ -172,9 +174,9 @@ class Accelerator(TorchDispatchMode):
         on_cpu = {**kwargs, "device": torch.device("cpu")} if target else kwargs
         values = operation(*tree_map(self.values, args), **tree_map(self.values, on_cpu))
         if len({*places, target} - {None}) > 1 or isinstance(values, float | bool):
-            assert operation._opname in ("_to_copy", "copy_", "_local_scalar_dense"), f"{operation} mixes devices."
+            assert name in ("_to_copy", "copy_", "_local_scalar_dense"), f"{operation} mixes devices."
             self.copies.append(operation)
-            if target != "meta" and not (operation._opname == "copy_" and args[0].is_meta):
+            if target != "meta" and not (name == "copy_" and args[0].is_meta):
                 return values
         results = operation(*args, **kwargs)
         for result, value in zip(tree_flatten(results)[0], tree_flatten(values)[0], strict=True):

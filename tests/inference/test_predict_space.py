@@ -66,7 +66,9 @@ def test_logits_are_interpolated_by_the_affines_and_then_chosen(shape, affine, s
     logits, labels = (predicted(model, subject, size, transform, batch_size=9, output=o) for o in ("logits", "labels"))
     for image in (logits, labels):
         assert image.spatial_shape == shape and np.array_equal(image.affine, subject.image.affine)
-    is_far_from_padding = carried_back(-torch.max_pool3d(-seen.ones.data, 3, 1, 1), seen.ones.affine, subject.image)[0]
+    # Older TorchIO rounds a resampling's size up, and so pads too.
+    real = seen.ones.data * (carried_back(subject.ones.data, affine, seen.ones)[1] >= 0)
+    is_far_from_padding = carried_back(-torch.max_pool3d(-real, 3, 1, 1), seen.ones.affine, subject.image)[0]
     inside = (depth > 0.5) & (is_far_from_padding[0] > 0.999)
     torch.testing.assert_close(logits.data[:, inside], wanted[:, inside], atol=5e-3, rtol=0)
     assert_chosen_from(labels.data, logits.data)
