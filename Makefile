@@ -57,7 +57,7 @@ FROM_PIP.oldest := torchio==0.20.0 "numpy<2"
 
 # nnU-Net's own requirements would bring another torch.
 .venv/.installed-peers: .venv/.installed
-	$(BIN)/python -m pip install -q future monai nilearn psutil scikit-image connected-components-3d yacs
+	$(BIN)/python -m pip install -q -e ".[hdf5,zarr]" future monai nilearn psutil scikit-image connected-components-3d yacs
 	$(BIN)/python -m pip install -q --no-deps nnunetv2==2.8.1 acvl_utils batchgenerators batchgeneratorsv2 \
 		dynamic-network-architectures fft-conv-pytorch
 	touch $@

@@ -3,6 +3,7 @@
 from patchq import testing
 from patchq.datasets.listing import load_subjects
 from patchq.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
+from patchq.files.array_reader import ArrayReader
 from patchq.legacy import pickles as _pickles
 from patchq.loader import SubjectsLoader
 from patchq.plan.schedule import Plan
@@ -19,6 +20,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",
+    "ArrayReader",
     "ForegroundSampler",
     "PatchqError",
     "Plan",

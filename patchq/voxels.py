@@ -33,6 +33,17 @@ class Box(NamedTuple):
         """The index that selects the box from (C, W, H, D) voxels."""
         return slice(None), *(slice(first, first + n) for first, n in zip(self.start, self.size, strict=True))
 
+    def shared_with(self, other: Box) -> Box | None:
+        """Return the part that two boxes have in common, or None if there is none."""
+        i, j, k = start = tuple(map(max, self.start, other.start))
+        x, y, z = (min(self.start[a] + self.size[a], other.start[a] + other.size[a]) - start[a] for a in range(3))
+        return Box((i, j, k), (x, y, z)) if min(x, y, z) > 0 else None
+
+    def relative_to(self, other: Box) -> Box:
+        """Return this box, counted from the start of the other."""
+        i, j, k = (first - origin for first, origin in zip(self.start, other.start, strict=True))
+        return Box((i, j, k), self.size)
+
     def mirrored(self, axes: Sequence[int], shape: Triple) -> Box:
         """Return where the box lies after a volume of this `shape` is flipped along `axes`."""
         i, j, k = (shape[a] - self.size[a] - first if a in axes else first for a, first in enumerate(self.start))
@@ -97,15 +108,11 @@ class PaddedVoxels:
         self.shape, self.dtype, self.fill = image.shape, image.dtype, fill
 
     def read(self, start: Triple, out: Array) -> None:
-        (_, width, height, depth), (i, j, k) = self.shape, (max(-n, 0) for n in start)
-        out[...] = self._fill
-        inside = out[:, i : i + width, j : j + height, k : k + depth]
-        self._image.read((start[0] + i, start[1] + j, start[2] + k), inside)
-
-    def whole(self, size: Sequence[int]) -> torch.Tensor:
-        """Return the image with as much padding as a patch of `size` needs."""
-        i, j, k = (-before for before, _ in padding_for(self.shape[1:], size))
-        return tensor_of(self, (i, j, k), (self.shape[0], *map(max, self.shape[1:], size)))
+        (_, width, height, depth), box = self.shape, Box(start, out.shape[1:])
+        if (inside := box.shared_with(Box(ORIGIN, (width, height, depth)))) != box:
+            out[...] = self._fill
+        if inside is not None:
+            self._image.read(inside.start, out[inside.relative_to(box).slices])
 
 
 def _reorder(source: Array, out: Array) -> None:

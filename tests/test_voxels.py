@@ -48,7 +48,8 @@ def test_any_box_reads_as_a_slice_of_the_padded_image(holding, dtype):
         expected = padded[(slice(None), *(slice(c, c + p) for c, p in zip(corner, size, strict=True)))]
         start = tuple(c - before for c, (before, _) in zip(corner, padding, strict=True))
         overhung = PaddedVoxels(voxels, torch.ones((), dtype=dtype))
-        assert frozen(bits_of(overhung.whole(size))) == frozen(bits_of(padded))
+        whole = tensor_of(overhung, tuple(-before for before, _ in padding), padded.shape)
+        assert frozen(bits_of(whole)) == frozen(bits_of(padded))
         assert frozen(bits_of(tensor_of(overhung, start, (2, *size)))) == frozen(bits_of(expected))
         if not any(after for _, after in padding):
             voxels.read(start, bits_of(out := torch.empty((2, *size), dtype=dtype)))

@@ -12,6 +12,7 @@ import torchio as tio
 
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.steps import MarkedDeterministic, children_of, is_random, name_of, random_monai_parts, steps_of
+from patchq.adapter.stores import opened, stored_images
 from patchq.adapter.subjects import added_to_files, images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
 from patchq.files.headers import itk_header
 from patchq.isolation.object_graph import reachable
@@ -27,6 +28,9 @@ def grid_of(subject: tio.Subject, name: str) -> Grid:
     image = images_of(subject)[name]
     if not loads_as_usual(subject):
         subject.load()
+    elif name in stored_images(subject):
+        _, width, height, depth = (voxels := opened(image)).shape
+        return Grid((width, height, depth), voxels.affine)
     elif not is_loaded(image):
         image.path = paths_of(image)[0]  # Each further file is a channel on the same grid.
         if added_to_files(image) is not None or not _header_has_grid(image.path):

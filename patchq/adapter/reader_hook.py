@@ -24,11 +24,13 @@ from patchq import system
 from patchq.adapter.subjects import added_to_files, assemble, is_loaded, own_reader, paths_of, torchio_release
 from patchq.errors import PatchqError, SubjectError, error_like
 from patchq.files import dicom, watching
+from patchq.files.arrays import is_array_file
 from patchq.files.geometry import channels_apart
 from patchq.files.integrity import verify
 from patchq.files.members import extension, is_shadowed, members
 from patchq.files.nifti import read_nifti
 from patchq.files.streams import verify_checksums
+from patchq.files.zarr_stores import is_zarr
 from patchq.stats import Metrics
 
 ReadMethod = Callable[[tio.Image, Path], Any]
@@ -111,8 +113,13 @@ def _read(original: ReadMethod, image: tio.Image, path: Path, metrics: Metrics, 
             if thorough:
                 verify_checksums(path)
         return original(image, path)
-    metrics.warnings += verify(path)
     added = added_to_files(image)
+    if not (is_array_file(path) and (is_zarr(path) or path.is_file())):
+        metrics.warnings += verify(path)
+    elif added is None:
+        raise SubjectError(
+            f"{path} is an array, which TorchIO cannot read. Give its image reader=patchq.ArrayReader()."
+        )
     reader = _read_stock if added is None else functools.partial(added, read=_read_stock)
     return original(assemble(type(image), {**image}, {**vars(image), "reader": reader}), path)
 

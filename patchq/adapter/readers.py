@@ -12,12 +12,15 @@ import numpy as np
 import torch
 from torchio.data.io import ensure_4d, read_image
 
+from patchq.files.array_reader import ArrayReader
+from patchq.files.arrays import is_array_file
+
 Spacing = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads a file as TorchIO does, and then adds the spacing or the zeros. Checkpoints may hold its pickle."""
+    """Reads an image or an array, and then adds the spacing or the zeros. Checkpoints may hold its pickle."""
 
     parts: tuple[Path | None, ...]
     """The image's files in order, with None for a channel of zeros. If all are None, the path gives only the grid."""
@@ -25,7 +28,7 @@ class Reader:
     spacing: Spacing | None
 
     def __call__(self, path: Path, read: Callable[[Path], Any] = read_image) -> tuple[torch.Tensor, Any]:
-        data, affine = read(path)
+        data, affine = ArrayReader()(path) if is_array_file(path) else read(path)
         data = ensure_4d(data)
         if self.spacing is not None:
             affine = affine @ np.diag([*(self.spacing / np.linalg.norm(affine[:3, :3], axis=0)), 1])

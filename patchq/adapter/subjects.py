@@ -52,7 +52,7 @@ def new_subject(items: Mapping[str, Any]) -> tio.Subject:
     return tio.Subject(items)
 
 
-def lazy_image(path: Path | list[Path], *, is_label: bool, reader: Reader | None = None) -> tio.Image:
+def lazy_image(path: Path | list[Path], *, is_label: bool, reader: Any = None) -> tio.Image:
     """Make an image whose files need not exist yet. Older TorchIO has no option to skip that check."""
     image = (tio.LabelMap if is_label else tio.ScalarImage)(os.sep, reader=reader or read_image)
     image.path = path

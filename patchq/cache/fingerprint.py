@@ -25,6 +25,7 @@ from patchq.cache import code
 from patchq.cache.code import full_name, root_of
 from patchq.cache.sources import MOST_HASHED, content_of, stamps_of
 from patchq.errors import SubjectError, error_like
+from patchq.files.array_reader import ArrayReader
 from patchq.files.members import extension
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
@@ -187,6 +188,8 @@ class Fingerprint:
             self._note("set", sorted(map(self._apart, value)))
         elif isinstance(value, MarkedDeterministic):
             self._add_marked(value)
+        elif type(value) is ArrayReader:
+            self._note(repr(value))
         elif isinstance(value, functools.partial):
             self.add([value.func, value.args, value.keywords])
         elif isinstance(value, types.MethodType):

@@ -13,6 +13,8 @@ from patchq.adapter import Image, Subject
 from patchq.adapter.readers import Reader, Spacing
 from patchq.adapter.subjects import lazy_image, new_subject
 from patchq.errors import ArgumentError
+from patchq.files.array_reader import ArrayReader
+from patchq.files.arrays import is_array_file
 
 IMAGE_FILE = re.compile(
     r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|mnc|gipl|mrc|vtk|dcm|tiff?|png|jpe?g|bmp)(\.gz)?$",
@@ -106,7 +108,10 @@ def _image(cases: Cases, place: int, cells: list[list[Path]], grid: Path, is_lab
         raise cases.fault(place, "one file is given for two channels, and another is empty. Give each its own file.")
     reader = Reader(tuple(parts) if None in parts else (), is_label, cases.spacings.get((files or [grid])[0]))
     path = files if len(files) > 1 else (files or [grid])[0]
-    return lazy_image(path, is_label=is_label, reader=reader if reader.parts or reader.spacing else None)
+    arrays = list(map(is_array_file, files))
+    if not (reader.parts or reader.spacing) and len(set(arrays)) == 1:
+        return lazy_image(path, is_label=is_label, reader=ArrayReader() if arrays[0] else None)
+    return lazy_image(path, is_label=is_label, reader=reader)
 
 
 def _some(names: Collection[str]) -> str:

@@ -12,6 +12,7 @@ from patchq.adapter.readers import Spacing
 from patchq.datasets.cases import IMAGE_FILE, Cases, Choices
 from patchq.datasets.description import Description, json_object
 from patchq.errors import ArgumentError
+from patchq.files.arrays import ARRAY_FILE
 from patchq.files.headers import channels_in
 from patchq.files.members import PICTURES, extension
 
@@ -81,8 +82,11 @@ def _names(folder: Path) -> list[str]:
 
 
 def _image_names(folder: Path) -> set[str]:
-    """Return the names of the image files in a folder. An Analyze pair is listed by its header."""
-    names = {name for name in _names(folder) if IMAGE_FILE.search(name)}
+    """Return the names of the image files in a folder. An Analyze pair is listed by its header.
+
+    Arrays count only in a folder that has no ordinary images.
+    """
+    names = set(filter(IMAGE_FILE.search, every := _names(folder))) or set(filter(ARRAY_FILE.search, every))
     headers = {IMAGE_FILE.sub("", name) for name in names if extension(Path(name)) == ".hdr"}
     return {name for name in names if extension(Path(name)) != ".img" or IMAGE_FILE.sub("", name) not in headers}
 

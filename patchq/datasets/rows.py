@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from patchq.datasets.cases import IMAGE_FILE
 from patchq.errors import ArgumentError
+from patchq.files.arrays import ARRAY_FILE
 
 MAX_CELLS = 50_000_000
 _DELIMITERS = ",;\t|"
@@ -26,7 +27,7 @@ class TableRow(NamedTuple):
 
     @property
     def has_a_file(self) -> bool:
-        return any(map(IMAGE_FILE.search, self.cells))
+        return any(IMAGE_FILE.search(cell) or ARRAY_FILE.search(cell) for cell in self.cells)
 
 
 class ParsedTable(NamedTuple):

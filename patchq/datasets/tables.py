@@ -11,6 +11,7 @@ from patchq.datasets.cases import IMAGE_FILE, Cases, Choices
 from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.datasets.rows import table_of
 from patchq.datasets.text import text_of
+from patchq.files.arrays import ARRAY_FILE
 
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,14})")
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?")
@@ -45,6 +46,9 @@ def _image_columns(folder: Path, columns: dict[str, list[str]], choices: Choices
         or any(map(IMAGE_FILE.search, cells))
         or (choices.zeros and not cells and choices.is_label(name))
     }
+    # Beside ordinary scans, an array may be anything, such as a vector of features.
+    if not any(IMAGE_FILE.search(cell) for name in images if not choices.is_label(name) for cell in filled[name]):
+        images.update(name for name, cells in filled.items() if any(map(ARRAY_FILE.search, cells)))
     if all(map(choices.is_label, images)):  # Then the scans can only be folders of DICOM slices.
         folders = (name for name, cells in filled.items() if all(os.path.isdir(_path(folder, c)) for c in cells))
         images.update(name for name in folders if filled[name])
@@ -59,7 +63,7 @@ def _files(cases: Cases, place: int, name: str, cell: str) -> list[Path]:
     path = _path(cases.source.parent, cell)
     if cell.lower() in _NOTHING and not (cell and os.path.exists(path)):
         return []
-    if not (IMAGE_FILE.search(cell) or "/" in cell or os.path.exists(path)):
+    if not (IMAGE_FILE.search(cell) or ARRAY_FILE.search(cell) or "/" in cell or os.path.exists(path)):
         raise cases.fault(place, f"{name} is {cell!r}, which is not an image's path. Give its file, or remove the row.")
     return [path]
 

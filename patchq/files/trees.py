@@ -1,12 +1,17 @@
-"""List every file in a folder, at any depth."""
+"""List the files in a folder, at any depth."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+
+from patchq import system
+
+SEEN_OF_A_STORE = 500
 
 
 def walk(folder: Path, leave_out: Path | None = None) -> Iterator[tuple[str, os.stat_result]]:
@@ -31,6 +36,26 @@ def walk(folder: Path, leave_out: Path | None = None) -> Iterator[tuple[str, os.
                     entered.add(_identity(status))
                     folders.append(name)
                 yield (prefix / name).as_posix(), status
+
+
+def store_stamps(path: Path) -> list[tuple[int, int, int]]:
+    """Return the size and the times of a store, and of its first files and folders from the top down.
+
+    Zarr's libraries write a chunk by renaming a new file, which also changes the time of the chunk's folder.
+    """
+    seen = [os.fspath(path)]
+    for name in seen:
+        if len(seen) >= SEEN_OF_A_STORE:
+            break
+        with contextlib.suppress(OSError), os.scandir(name) as entries:
+            names = (entry.path for entry in entries if ".patchq" not in entry.name)
+            seen += sorted(itertools.islice(names, SEEN_OF_A_STORE - len(seen)))
+    stamps = []
+    for name in seen:
+        with contextlib.suppress(OSError):
+            status = os.stat(name)
+            stamps.append((status.st_size, status.st_mtime_ns, system.change_time(status)))
+    return stamps
 
 
 def is_file(status: os.stat_result) -> bool:

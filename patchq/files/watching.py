@@ -13,6 +13,7 @@ from typing import Any
 
 from patchq.files import trees
 from patchq.files.members import stamps
+from patchq.files.zarr_stores import is_zarr
 
 Reads = dict[str, tuple[float, int | None, bool]]
 """For each file: the monotonic time before it was read, a digest of its stamps, and whether it is temporary.
@@ -60,6 +61,8 @@ def have_changed(reads: Reads, before: float) -> bool:
 
 def _digest(name: str) -> int | None:
     try:
+        if is_zarr(Path(name)):
+            return hash(tuple(trees.store_stamps(Path(name))))
         if os.path.isdir(name):
             files = [stat for _, stat in trees.walk(Path(name)) if trees.is_file(stat)]
             return hash(tuple((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in files))

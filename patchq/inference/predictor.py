@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from patchq.errors import SubjectError, error_like
+from patchq.files.array_reader import StoredVoxels
 from patchq.inference.inputs import Inputs
 from patchq.inference.mirror import spatial_axes
 from patchq.inference.network import Network
@@ -81,7 +82,8 @@ class Predictor:
 def _require_room(scan: Scan, floats: int, output: OutputKind) -> None:
     """Refuse a scan whose input, result and `floats` for blending exceed this rank's share of the node's memory."""
     blending, result = 4 * floats, output.voxel_bytes * math.prod(scan.way.scan.shape)
-    needed = blending + result + sum(math.prod(image.shape) * image.dtype.itemsize for image in scan.images)
+    held = [image for image in scan.images if not isinstance(image, StoredVoxels)]
+    needed = blending + result + sum(math.prod(image.shape) * image.dtype.itemsize for image in held)
     if needed > (room := memory_limit() // ranks_on_node()):
         smaller = "Use a smaller patch_size or batch_size, or a coarser Resample."
         fix = smaller if blending > result else 'Use output="labels".'

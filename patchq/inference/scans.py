@@ -11,6 +11,7 @@ from patchq.adapter.grids import begins_with_copy_affine
 from patchq.adapter.steps import name_of, steps_of
 from patchq.chain.background.pickling import with_traceback
 from patchq.errors import SubjectError, error_like, naming_subject
+from patchq.files.array_reader import StoredVoxels
 from patchq.files.geometry import Forms, agree
 from patchq.inference.origins import Origin
 from patchq.inference.way_back import WayBack
@@ -73,6 +74,9 @@ class ScanReader:
         images: list[Any] = []
         offset = slot * _SLOT_STRIDE
         for image in scan.images:
+            if isinstance(image, StoredVoxels):
+                images.append(image)
+                continue
             voxels = copy_box(image, ORIGIN, image.shape)
             try:
                 slots.write(offset, voxels.array)

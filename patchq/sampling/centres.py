@@ -2,12 +2,14 @@
 
 A *rule* is how one kind of sampler places patches. It draws a centre in three steps: a *stratum* (such as a class), a
 plane along the first axis, and a voxel in that plane. Only each plane's total weight is kept, so a draw reads at most
-one plane.
+one plane. For an image that stays in its store, the totals of each plane's *bands* of rows are kept too.
 """
 
 from __future__ import annotations
 
+import bisect
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,8 +18,9 @@ import numpy as np
 import torch
 
 from patchq.errors import SubjectError, error_like
+from patchq.files.array_reader import boxes_of, pieces_of
 from patchq.records import Metadata
-from patchq.voxels import Array, Box, Triple, Voxels, contiguous, dimensions, values_in, values_of
+from patchq.voxels import Array, Box, Triple, Voxels, bits_of, contiguous, dimensions, values_in, values_of
 
 _BAND, _LISTED = 16384, 4096  # Voxels.
 
@@ -30,6 +33,8 @@ class Index(NamedTuple):
     """The running total of the strata's probabilities."""
     planes: Array
     """For each stratum, the running total of its planes' weights."""
+    bands: Array = np.zeros((0, 5))
+    """For a stored image, a sorted row for each band that has weight: stratum, plane, first row, rows and weight."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +81,41 @@ class Weighted(Uniform):
 
     def index(self, data: torch.Tensor) -> Index:
         self._validate(data)
-        rows = [row for row in self._tally(values_of(contiguous(data[self._centres(data.shape).slices]))) if row[1] > 0]
-        rows = [row for row in rows if row[2].any()]
-        if not rows:
+        return self._index_of(self._tally(values_of(contiguous(data[self._centres(data.shape).slices]))))
+
+    def index_in_pieces(self, image: Voxels) -> Index:
+        """Return the index of an image that is too large to hold. It gives the same draws as `index` does."""
+        centres, boxes = self._centres(image.shape), boxes_of(image)
+        weights: dict[tuple[float, int, int], Array] = defaultdict(lambda: np.zeros(centres.size[0]))
+        of_zeros: dict[torch.Size, dict[float, Array]] = {}
+        for box, piece in zip(boxes, pieces_of(image, boxes), strict=True):
+            if has_values := np.count_nonzero(bits_of(piece)):
+                self._validate(piece)
+            if (part := box.shared_with(centres)) is None:
+                continue
+            piece = piece[part.relative_to(box).slices]
+            if has_values or piece.shape not in of_zeros:
+                tally = self._tally(values_of(piece))
+            tally = tally if has_values else of_zeros.setdefault(piece.shape, tally)
+            (plane, row, _), (planes, rows, _) = part.relative_to(centres)
+            for stratum, totals in tally.items():
+                if totals.any():
+                    weights[stratum, row, rows][plane : plane + planes] += totals
+        by_plane: dict[float, Array] = defaultdict(lambda: np.zeros(centres.size[0]))
+        bands = [Index._field_defaults["bands"]]
+        for (stratum, row, rows), totals in weights.items():
+            by_plane[stratum] += totals
+            used = totals.nonzero()[0]
+            bands.append(np.stack(np.broadcast_arrays(stratum, used, row, rows, totals[used]), axis=1))
+        table = np.concatenate(bands)
+        return self._index_of(by_plane)._replace(bands=table[np.lexsort(table.T[2::-1])])
+
+    def _index_of(self, totals: Mapping[float, Array]) -> Index:
+        shares = {key: n for key, n in self._shares(totals).items() if n > 0 and key in totals and totals[key].any()}
+        if not shares:
             return self._empty()
-        strata, shares, planes = zip(*rows, strict=True)
-        return Index(np.array(strata, float), np.cumsum(shares, dtype=float), np.cumsum(planes, 1, dtype=float))
+        planes = np.cumsum([totals[stratum] for stratum in shares], 1, dtype=float)
+        return Index(np.array(list(shares), float), np.cumsum(list(shares.values()), dtype=float), planes)
 
     def narrowed(self, index: Index, metadata: Metadata) -> Index:
         """Return the index to draw from. Settings that act only here can share one stored index in the cache."""
@@ -95,15 +129,25 @@ class Weighted(Uniform):
         stratum = _pick(index.shares, draws[0])
         plane = _pick(index.planes[stratum], draws[1])
         (i, j, k), (_, height, depth) = self._centres(image.shape)
-        rows = values_in(image, (i + plane, j, k), (1, height, depth))[:, 0]
         totals, value = index.planes[stratum], index.strata[stratum].item()
+        total, first, draw = totals[plane] - (totals[plane - 1] if plane else 0), 0, draws[2]
+        before, weight = 0, total
+        if len(index.bands):
+            ends = (
+                bisect.bisect_left(index.bands, (value, n), key=lambda row: tuple(row[:2])) for n in (plane, plane + 1)
+            )
+            bands = index.bands[slice(*ends)]
+            band = _pick(running := bands[:, 4].cumsum(), draws[2])
+            first, height, weight = int(bands[band, 2]), int(bands[band, 3]), bands[band, 4]
+            before = running[band] - weight
+            draw = max(0, draws[2] * running[-1] - before) / weight
+        rows = values_in(image, (i + plane, j + first, k), (1, height, depth))[:, 0]
         if self._weights(rows[:, :0], value).dtype == bool:
-            count = int(totals[plane] - (totals[plane - 1] if plane else 0))
-            voxel = self._nth_voxel(rows, value, int(draws[2] * count), count)
+            voxel = self._nth_voxel(rows, value, int(draws[2] * int(total)) - int(before), int(weight))
         else:
-            voxel = _pick(np.cumsum(self._weights(rows, value), dtype=float), draws[2])
+            voxel = _pick(np.cumsum(self._weights(rows, value), dtype=float), draw)
         row, column = divmod(voxel, rows.shape[2])
-        return plane, row, column
+        return plane, first + row, column
 
     def _nth_voxel(self, rows: Array, stratum: float, n: int, count: int) -> int:
         """Return the flat index of the nth of a plane's `count` voxels in a stratum.
@@ -119,7 +163,10 @@ class Weighted(Uniform):
             if to_pass < (here := int(np.count_nonzero(mask))):
                 return first * int(depth) + _nth_true(mask, here - 1 - to_pass if backwards else to_pass)
             to_pass -= here
-        raise SubjectError("Its label changed while patches were being placed. Copy it before changing it in place.")
+        raise SubjectError(
+            "Its label changed while patches were being placed. Copy it before changing it in place. If it is a Zarr "
+            "store that was rewritten in part, touch the store's folder."
+        )
 
     def _centres(self, shape: Sequence[int]) -> Box:
         """Return the box where a patch's centre may lie, in an image of this (C, W, H, D) shape."""
@@ -133,9 +180,13 @@ class Weighted(Uniform):
             message = f"The probability map {self.name!r} has {problem}. Replace them with 0."
             raise error_like(SubjectError, ValueError, message)
 
-    def _tally(self, data: Array) -> list[tuple[float, float, Array]]:
-        """Return each stratum, its share, and its planes' weights."""
-        return [(0, 1, self._totals(data, 0))]
+    def _tally(self, data: Array) -> dict[float, Array]:
+        """Return the weights of each stratum's planes."""
+        return {0: self._totals(data, 0)}
+
+    def _shares(self, totals: Mapping[float, Array]) -> Mapping[float, float]:
+        """Return the strata that may be drawn, in order, with their shares."""
+        return {0: 1}
 
     def _weights(self, plane: Array, stratum: float) -> Array:
         return np.asarray(plane[0])
@@ -167,7 +218,7 @@ class Labelled(Weighted):
 class ByClass(Weighted):
     """The rule of `tio.LabelSampler` with `label_probabilities`, whose keys are channels if there are several."""
 
-    probabilities: Mapping[int, float]
+    probabilities: Mapping[float, float]
 
     def _validate(self, data: torch.Tensor) -> None:
         if len(data) > 1:
@@ -176,8 +227,11 @@ class ByClass(Weighted):
                 raise error_like(SubjectError, IndexError, message)
             super()._validate(data)
 
-    def _tally(self, data: Array) -> list[tuple[float, float, Array]]:
-        return [(key, share, self._totals(data, key)) for key, share in self.probabilities.items()]
+    def _tally(self, data: Array) -> dict[float, Array]:
+        return {key: self._totals(data, key) for key in self.probabilities}
+
+    def _shares(self, totals: Mapping[float, Array]) -> Mapping[float, float]:
+        return self.probabilities
 
     def _weights(self, plane: Array, stratum: float) -> Array:
         return np.asarray(plane[int(stratum)] if len(plane) > 1 else plane[0] == exactly(stratum))

@@ -8,9 +8,10 @@ import torch
 
 from patchq.adapter.convert import crops_of
 from patchq.errors import SubjectError
+from patchq.files.array_reader import pieces_of
 from patchq.records import Patch, Volume
 from patchq.sampling.centres import Uniform
-from patchq.voxels import PaddedVoxels, Triple, Voxels, tensor_of
+from patchq.voxels import PaddedVoxels, Triple, Voxels
 
 
 def crops(
@@ -43,10 +44,11 @@ def padded(volume: Volume, rule: Uniform) -> dict[str, PaddedVoxels]:
 def _fill(name: str, voxels: Voxels, value: float | str) -> torch.Tensor:
     """Return the pad value of each channel, or one value for all channels."""
     if isinstance(value, str):
-        data = tensor_of(voxels)
         # torch finds no minimum of its wider unsigned types, and a NaN would be every minimum.
-        data = data.nan_to_num(torch.inf) if data.is_floating_point() else data.double()
-        return data.amin(dim=(1, 2, 3)).to(voxels.dtype)
+        pieces = (
+            data.nan_to_num(torch.inf) if data.is_floating_point() else data.double() for data in pieces_of(voxels)
+        )
+        return torch.stack([data.amin(dim=(1, 2, 3)) for data in pieces]).amin(0).to(voxels.dtype)
     fill = torch.tensor(value, dtype=torch.float64, device="cpu").to(voxels.dtype)
     if not (fill.isfinite() if fill.is_floating_point() else fill.item() == value):
         raise SubjectError(

@@ -26,6 +26,8 @@ from patchq.sampling.cropping import crops, padded
 from patchq.sampling.space import common_shape, patch_size_of
 from patchq.voxels import ORIGIN, Array, Box, Triple, Voxels, tensor_of
 
+_UNCOVERED = -1  # A stratum that is never drawn. It marks the planes with a voxel that is in no channel.
+
 
 @dataclass(frozen=True)
 class Anywhere(Uniform):
@@ -76,7 +78,7 @@ class Foreground(Weighted):
         weights = np.array([given.get(label, 1.0) for label in index.strata.tolist()])
         if not (drawn := weights > 0).any():
             return self._empty()
-        return Index(index.strata[drawn], np.cumsum(weights[drawn] / weights.max()), index.planes[drawn])
+        return Index(index.strata[drawn], np.cumsum(weights[drawn] / weights.max()), index.planes[drawn], index.bands)
 
     def place(self, image: Voxels, index: Index, draws: Sequence[float]) -> Triple:
         anywhere = self.anywhere(image.shape[1:], draws)
@@ -96,18 +98,22 @@ class Foreground(Weighted):
     def _validate(self, data: torch.Tensor) -> None:
         pass
 
-    def _tally(self, data: Array) -> list[tuple[float, float, Array]]:
+    def _tally(self, data: Array) -> dict[float, Array]:
         planes = range(data.shape[1])
         if len(data) > 1:
-            # One-hot channels cover every voxel, and the first is the background. Masks of regions do not.
-            one_hot = all((data[:, i] > 0).any(axis=0).all() for i in planes)
-            return [(channel, 1, self._totals(data, channel)) for channel in range(1 if one_hot else 0, len(data))]
+            uncovered = np.array([not (data[:, i] > 0).any(axis=0).all() for i in planes])
+            return {_UNCOVERED: uncovered, **{channel: self._totals(data, channel) for channel in range(len(data))}}
         totals: dict[float, Array] = defaultdict(lambda: np.zeros(len(planes)))
         for i in planes:
             classes = classes_of(data[0, i])
             for label, count in zip(*np.unique(classes[classes > 0], return_counts=True), strict=True):
                 totals[label.item()][i] = count
-        return [(label, 1, totals[label]) for label in sorted(totals)]
+        return totals
+
+    def _shares(self, totals: Mapping[float, Array]) -> Mapping[float, float]:
+        # One-hot channels cover every voxel, and the first is the background. Masks of regions do not.
+        has_background = _UNCOVERED not in totals or not totals[_UNCOVERED].any()
+        return {label: 1 for label in sorted(totals) if label >= has_background}
 
     def _weights(self, plane: Array, stratum: float) -> Array:
         return np.asarray(plane[int(stratum)] >= 0.5 if len(plane) > 1 else classes_of(plane[0]) == exactly(stratum))

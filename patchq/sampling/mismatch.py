@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from patchq.adapter.convert import files_of
+from patchq.files.array_reader import boxes_of
 from patchq.files.geometry import agree, conflicting_forms, corners
 from patchq.records import ImageMetadata, Volume
 from patchq.voxels import Array, Voxels, dimensions, tensor_of
@@ -126,10 +127,12 @@ def _cover_same_box(one: _ComparedImage, other: _ComparedImage) -> bool:
 def _share_inside(one: _ComparedImage, other: _ComparedImage) -> float:
     """Return the share of `one` that lies inside `other`. For a label, only its foreground counts."""
     to_other, inside, total = np.linalg.pinv(other.affine) @ one.affine, 0, 0
-    data = tensor_of(one.voxels) if one.image.is_label else None
-    for plane in range(0, one.shape[0], 1 if data is not None else 1 + one.shape[0] // 16):
-        mask = np.ones(one.shape[1:], bool) if data is None else (data[:, plane] != 0).any(0).numpy()
-        places = np.argwhere(mask) @ to_other[:3, 1:3].T + to_other[:3, 0] * plane + to_other[:3, 3]
-        inside += int(((places >= -0.5) & (places <= np.subtract(other.shape, 0.5))).all(axis=1).sum())
-        total += len(places)
+    step = 1 if one.image.is_label else 1 + one.shape[0] // 16
+    for start, size in boxes_of(one.voxels):
+        data = tensor_of(one.voxels, start, (one.image.shape[0], *size)) if one.image.is_label else None
+        for plane in range(-start[0] % step, size[0], step):
+            mask = np.ones(size[1:], bool) if data is None else (data[:, plane] != 0).any(0).numpy()
+            places = np.argwhere(mask) @ to_other[:3, 1:3].T + to_other[:3] @ [start[0] + plane, *start[1:], 1]
+            inside += int(((places >= -0.5) & (places <= np.subtract(other.shape, 0.5))).all(axis=1).sum())
+            total += len(places)
     return inside / total if total else 1

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from patchq.adapter.methods import has_replaced_methods
 from patchq.adapter.samplers import name_of_map, settings_of
-from patchq.cache import container
 from patchq.cache.folder import Cache, CacheEntry
 from patchq.errors import ArgumentError
 from patchq.plan.seeds import uniforms
 from patchq.plan.visits import Visit
 from patchq.records import Volume
-from patchq.sampling.centres import ByClass, Index, Labelled, Uniform, Weighted
-from patchq.sampling.foreground import Foreground, ForegroundSampler, rule_of
+from patchq.sampling.centres import ByClass, Labelled, Uniform, Weighted
+from patchq.sampling.foreground import ForegroundSampler, rule_of
+from patchq.sampling.indexes import index_for
 from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
-from patchq.voxels import Triple, Voxels, tensor_of
-
-Stored = tuple[CacheEntry, Cache]
-"""The cache entry that a volume comes from, and its cache."""
+from patchq.voxels import Triple
 
 
 def rule_for(sampler: Any) -> Uniform | None:
@@ -53,14 +49,21 @@ def followed_by(sampler: Any) -> str | None:
 class Placer:
     """Draws the starts of one visit's patches."""
 
-    def __init__(self, rule: Uniform, visit: Visit, volume: Volume, stored: Stored | None, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        rule: Uniform,
+        visit: Visit,
+        volume: Volume,
+        entry: CacheEntry | None,
+        cache: Cache | None,
+        metrics: Metrics,
+    ) -> None:
         self._rule, self._visit = rule, visit
         self._shape = common_shape(volume)
         require_fit(rule, self._shape)
         if isinstance(rule, Weighted):
             self._image = volume.voxels[rule.image_name(volume.metadata)]
-            index = _stored_index(rule, self._image, *stored, metrics) if stored else rule.index(tensor_of(self._image))
-            self._index = rule.narrowed(index, volume.metadata)
+            self._index = rule.narrowed(index_for(rule, self._image, entry, cache, metrics), volume.metadata)
             metrics.warnings += rule.warnings_for(volume.metadata)
 
     def starts(self, numbers: Sequence[int]) -> list[Triple]:
@@ -68,20 +71,3 @@ class Placer:
         if isinstance(rule, Weighted):
             return [rule.place(self._image, self._index, draws) for draws in patches]
         return [rule.anywhere(self._shape, draws) for draws in patches]
-
-
-def _stored_index(rule: Weighted, image: Voxels, entry: CacheEntry, cache: Cache, metrics: Metrics) -> Index:
-    """Return a rule's index from the cache, or build it. Each index has its own file, so samplers share the voxels."""
-    purpose = repr(("foreground", rule.name) if isinstance(rule, Foreground) else rule)
-    if purpose not in entry.indexes:
-        name = f"{entry.key}.{hashlib.sha256(purpose.encode()).hexdigest()[:16]}"
-        found = container.identity_of(cache.path(name))
-        if (file := container.read(cache.path(name))) is not None:
-            arrays = zip(file.blobs, file.value, strict=True)
-            index = Index(*(blob.copy().view("<f8").reshape(shape) for blob, shape in arrays))
-        else:
-            index = rule.index(tensor_of(image))
-            blobs = [np.frombuffer(array.astype("<f8").tobytes(), np.uint8) for array in index]
-            cache.store(name, [array.shape for array in index], blobs, metrics, found)
-        entry.indexes[purpose] = index
-    return cast(Index, entry.indexes[purpose])

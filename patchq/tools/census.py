@@ -11,10 +11,11 @@ import nibabel
 import numpy as np
 
 from patchq.datasets.catalogue import ignored_in
+from patchq.files.array_reader import boxes_of, pieces_of
 from patchq.records import ImageMetadata, Volume
 from patchq.sampling.foreground import classes_of
 from patchq.tools.figures import ChannelFigures, ClassFigures, ImageFigures, Spread
-from patchq.voxels import Array, tensor_of, values_of
+from patchq.voxels import Array, Voxels, values_in, values_of
 
 _DROPPED_BITS = 8
 """The low bits of a float32 that a histogram bin drops. 16-bit integers stay exact, and others within 1 in 65,000."""
@@ -63,20 +64,54 @@ def samples_of(volume: Volume, followed: str | None, zeros: Mapping[str, Sequenc
     `zeros` marks the channels that stand for missing files, which are left out.
     """
     images = volume.metadata.images
-    data = {name: values_of(tensor_of(volume.voxels[name])) for name in images}
-    mask = None if followed is None else _foreground(data[followed], ignored_in(volume.metadata, followed))
+    real = {
+        name: [number for number in range(image.shape[0]) if not _is_marked(zeros.get(name, ()), number, image)]
+        for name, image in images.items()
+    }
     samples = {}
     for name, image in images.items():
-        real = [number for number in range(image.shape[0]) if not _is_marked(zeros.get(name, ()), number, image)]
-        if not real:
-            continue
-        if image.is_label:
-            samples[name] = Sample(_grid(image), {}, class_counts(data[name]), 0)
-            continue
-        fits = not image.dtype.is_complex and (mask is None or mask.shape == image.shape[1:])
-        found = {number: _intensities(data[name][number], mask) for number in real if fits}
-        samples[name] = Sample(_grid(image), {n: one for n, one in found.items() if one}, {}, image.shape[0])
+        if real[name] and image.is_label:
+            samples[name] = Sample(_grid(image), {}, classes_in(volume.voxels[name]), 0)
+        elif real[name]:
+            fits = not image.dtype.is_complex and (followed is None or images[followed].shape[1:] == image.shape[1:])
+            channels = _channels_of(volume, name, real[name], followed) if fits else {}
+            samples[name] = Sample(_grid(image), channels, {}, image.shape[0])
     return samples
+
+
+def _channels_of(
+    volume: Volume, name: str, numbers: list[int], followed: str | None
+) -> dict[int, tuple[_Intensities, _Histogram]]:
+    image, label = volume.voxels[name], volume.voxels[followed or name]
+    ignored = None if followed is None else ignored_in(volume.metadata, followed)
+    is_one_hot = followed is not None and label.shape[0] > 1 and all((p > 0).any(0).all() for p in pieces_of(label))
+    found: dict[int, tuple[_Intensities, _Histogram]] = {}
+    for box in max(boxes_of(image), boxes_of(label), key=len):
+        mask = _foreground(values_in(label, *box), ignored, is_one_hot) if followed is not None else None
+        if mask is not None and not mask.any():
+            continue
+        data = values_in(image, *box)
+        for number in numbers:
+            if one := _intensities(data[number], mask):
+                found[number] = _both(found[number], one) if number in found else one
+    return found
+
+
+def _both(*parts: tuple[_Intensities, _Histogram]) -> tuple[_Intensities, _Histogram]:
+    moments, histograms = zip(*parts, strict=True)
+    every, counts = map(np.concatenate, zip(*histograms, strict=True))
+    bins, which = np.unique(every, return_inverse=True)
+    return _joined(moments), _Histogram(bins, np.bincount(which, counts).astype(np.int64))
+
+
+def classes_in(label: Voxels) -> dict[int, int]:
+    """Return the number of voxels in each class. Return nothing if there are too many classes."""
+    total: Counter[int] = Counter()
+    for piece in pieces_of(label):
+        total.update(counts := class_counts(values_of(piece)))
+        if len(total) > _MOST_CLASSES or not (counts or len(piece) > 1):
+            return {}
+    return dict(total)
 
 
 class Census:
@@ -163,11 +198,10 @@ def _grid(image: ImageMetadata) -> _Geometry:
     return _Geometry(spacing.tolist(), list(image.shape[1:]), "".join(code or "?" for code in codes))
 
 
-def _foreground(label: Array, ignored: int | None) -> Array:
+def _foreground(label: Array, ignored: int | None, is_one_hot: bool) -> Array:
     """Return a label's foreground mask, as `ForegroundSampler` defines it."""
     if len(label) > 1:
-        first = 1 if (label > 0).any(axis=0).all() else 0
-        return np.asarray((label[[n for n in range(first, len(label)) if n != ignored]] >= 0.5).any(axis=0))
+        return np.asarray((label[[n for n in range(is_one_hot, len(label)) if n != ignored]] >= 0.5).any(axis=0))
     classes = classes_of(label[0])
     return classes > 0 if ignored is None else (classes > 0) & (classes != ignored)
 

@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from patchq.adapter.convert import files_of, volume_of
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.steps import steps_of
-from patchq.adapter.subjects import added_to_files, images_of, is_loaded, load, paths_of, read_file, shallow_copy
+from patchq.adapter.subjects import (
+    added_to_files,
+    images_of,
+    is_loaded,
+    load,
+    own_reader,
+    paths_of,
+    read_file,
+    shallow_copy,
+)
 from patchq.cache.compression import pack
 from patchq.cache.prefix import CachedPrefix
 from patchq.config.budget import Footprint, widest_footprint
 from patchq.errors import SubjectError, described
+from patchq.files.array_reader import ArrayReader, StoredVoxels, pieces_of
 from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.sampling.centres import ByClass, Labelled, Weighted
+from patchq.sampling.indexes import index_for
 from patchq.sampling.placing import followed_by
 from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
@@ -70,16 +82,25 @@ class Examiner(VisitHandler):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Error loading image with SimpleITK")
             with failure.catching("transform"):
-                loaded = self.maker.source.load(request, metrics, private=True, thorough=True)
+                loaded = self.maker.source.load(
+                    request, metrics, private=True, thorough=True, in_boxes=self.maker.rule is not None
+                )
             if loaded is None:
                 # The first bad file hides any other.
                 self._read_each_file(request, found)
                 found.problems = found.problems or failure.problems
                 return found
         found.problems += [Finding("ambiguous", warning, warning) for warning in dict.fromkeys(metrics.warnings)]
+        stored = [image for image in loaded.volume.voxels.values() if isinstance(image, StoredVoxels)]
+        for voxels in stored:
+            with failure.catching("damaged"):
+                deque(pieces_of(voxels), maxlen=0)
+        if failure.problems:
+            return failure
         volume, images = loaded.volume, loaded.volume.metadata.images
         found.channels = {name: image.shape[0] for name, image in images.items()}
-        found.volume_bytes = self._packed_size(request, volume) if self._compression else volume.metadata.nbytes
+        if not stored:
+            found.volume_bytes = self._packed_size(request, volume) if self._compression else volume.metadata.nbytes
         zeros = self._zeros(request)
         found.samples = samples_of(volume, self._label_of(volume), zeros)
         found.problems += self._implausible_findings(request, volume)
@@ -92,7 +113,7 @@ class Examiner(VisitHandler):
                     found.patch_shapes.append({name: image.shape for name, image in patch.metadata.images.items()})
                     found.reshaped.update(patch.reshaped)
         for name, image in images.items():
-            found.problems += bad_values(name, tensor_of(volume.voxels[name]), image.is_label, files_of(image))
+            found.problems += bad_values(name, volume.voxels[name], image.is_label, files_of(image))
         if not any(finding.kind == "NaN" for finding in found.problems):
             found.problems += hidden_nans(self.maker.source.catalogue.files(request.subject))
         return found
@@ -139,7 +160,10 @@ class Examiner(VisitHandler):
                 found.problems.append(missing_file(path))
                 continue
             with found.catching("damaged"), checked_reads(Metrics(), thorough=True):
-                read_file(image, path)
+                if isinstance(reader := own_reader(image), ArrayReader):
+                    StoredVoxels(reader, [path])
+                else:
+                    read_file(image, path)
 
     def _can_be_sampled(self, volume: Volume, found: Findings, zeros: Mapping[str, tuple[bool, ...]]) -> bool:
         rule, before = self.maker.rule, len(found.problems)
@@ -157,11 +181,11 @@ class Examiner(VisitHandler):
         for name, image in volume.metadata.images.items():
             if not image.is_label or (name in zeros and name != followed):
                 continue
-            if not (data := tensor_of(volume.voxels[name])).any():
+            if not any(piece.any() for piece in pieces_of(volume.voxels[name])):
                 message = f"The label {name!r} is empty. Drop the subject, or use patchq.ForegroundSampler."
                 found.problems.append(Finding("empty label", message))
             elif name == followed and placeable:
                 assert isinstance(rule, Weighted)
                 with found.catching("border-only label"):
-                    rule.index(data)
+                    index_for(rule, volume.voxels[name], None, None, Metrics())
         return len(found.problems) == before

@@ -10,6 +10,7 @@ from patchq.adapter.augment.forms import only_saves_a_copy, why_no_fast_form
 from patchq.adapter.augment.placement import with_first_unfused_step
 from patchq.adapter.datasets import BaseDataset
 from patchq.adapter.steps import MarkedDeterministic, is_random, leaf_steps, name_of, steps_of
+from patchq.adapter.stores import stored_images, why_read_whole
 from patchq.cache.prefix import CachedPrefix
 from patchq.stats import text_table
 from patchq.visits.maker import PatchMaker
@@ -35,7 +36,17 @@ class Explanation(tuple[Row, ...]):
 def explain(maker: PatchMaker) -> Explanation:
     bases, has_cache = maker.source.catalogue.distinct_bases(), maker.source.cache is not None
     on_volumes = [row for base in bases for row in _on_volumes(base, has_cache)]
-    return Explanation([*on_volumes, *(() if maker.patch_transform is None else _on_patches(maker))])
+    return Explanation(
+        [*dict.fromkeys(_on_stores(maker)), *on_volumes, *(() if maker.patch_transform is None else _on_patches(maker))]
+    )
+
+
+def _on_stores(maker: PatchMaker) -> Iterator[Row]:
+    catalogue = maker.source.catalogue
+    for index, subject in enumerate(catalogue.subjects):
+        if stored_images(subject):
+            reason = why_read_whole(subject, catalogue.locate(index)[0], knows_sampler=maker.rule is not None)
+            yield Row("ArrayReader", "volume" if reason else "boxes", reason or "only the patches' voxels are read")
 
 
 def _on_volumes(base: BaseDataset, has_cache: bool) -> Iterator[Row]:

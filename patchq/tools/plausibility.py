@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from patchq.adapter.convert import files_of
 from patchq.datasets.description import Description
+from patchq.files.array_reader import pieces_of
 from patchq.files.members import PICTURES, extension, text_header
 from patchq.records import Volume
-from patchq.tools.census import class_counts
-from patchq.voxels import Array, tensor_of, values_of
+from patchq.tools.census import class_counts, classes_in
+from patchq.voxels import Array, Voxels, values_of
 
 UNDECLARED_CHANNELS = "undeclared channels"
 _FEW, _MANY = 8, 256  # Values in a mask.
@@ -48,33 +50,34 @@ def implausible_findings(
     found: dict[tuple[str, str], Finding] = {}
     for name, image in volume.metadata.images.items():
         if files := files_of(image):
-            data = values_of(tensor_of(volume.voxels[name]))
+            voxels = volume.voxels[name]
             if image.is_label:
-                findings = list(_of_label(name, data, files, declared if name == "label" else None))
+                findings = list(_of_label(name, voxels, files, declared if name == "label" else None))
             else:
-                findings = [] if name == probability_map else list(_of_intensities(name, data))
+                findings = [] if name == probability_map else list(_of_intensities(name, voxels))
             found |= {(finding.kind, name): finding for finding in findings}
     return found | {(finding.kind, "image"): finding for finding in _channels(volume, declared)}
 
 
-def _of_label(name: str, data: Array, files: list[Path], declared: Declared | None) -> Iterator[Finding]:
+def _of_label(name: str, voxels: Voxels, files: list[Path], declared: Declared | None) -> Iterator[Finding]:
     values = None if declared is None else declared.label_values
-    if len(data) > 1 and len(files) == 1:
-        if extension(files[0]) in PICTURES and data.max() > 1:
+    channels = voxels.shape[0]
+    if channels > 1 and len(files) == 1:
+        if extension(files[0]) in PICTURES and any(piece.max() > 1 for piece in pieces_of(voxels)):
             yield Finding(
                 "label of colours",
-                f"{files[0]} is read as {len(data)} channels of colour, and not as one class for each pixel. "
+                f"{files[0]} is read as {channels} channels of colour, and not as one class for each pixel. "
                 "Save it in grey, with each class's number as its value.",
                 name,
             )
-        elif values is not None or _has_layers(files[0], data):
+        elif values is not None or any(_has_layers(files[0], values_of(piece)) for piece in pieces_of(voxels)):
             yield Finding(
                 "label of layers",
-                f"{files[0]} has {len(data)} layers, and each is taken for one class whatever it holds. "
+                f"{files[0]} has {channels} layers, and each is taken for one class whatever it holds. "
                 "Export the segments as one label map, or as one channel of 0 and 1 for each.",
                 name,
             )
-    elif len(data) == 1 and values is not None and (stray := sorted(class_counts(data).keys() - values)):
+    elif channels == 1 and values is not None and (stray := sorted(classes_in(voxels).keys() - values)):
         assert declared is not None
         yield Finding(
             "undeclared label",
@@ -91,18 +94,23 @@ def _has_layers(file: Path, data: Array) -> bool:
     return bool(data.max() > 1) and any(len(class_counts(layer[None]).keys() - {0}) > 1 for layer in data)
 
 
-def _of_intensities(name: str, data: Array) -> Iterator[Finding]:
-    flat = data.ravel("K")
-    if data.dtype.kind == "c" or len(np.unique(flat[:: 1 + len(flat) // 2048])) > _MANY:
-        return
-    changes = flat[1:] != flat[:-1]
-    if np.count_nonzero(changes) > len(flat) / 2:
-        return
-    values = np.unique(np.append(flat[1:][changes], flat[0]))
-    # Away from the background, a scan's neighbours mostly differ and a mask's mostly agree.
-    inside = (flat[1:] != values[0]) & (flat[:-1] != values[0])
-    is_flat = np.count_nonzero(changes & inside) < 0.2 * np.count_nonzero(inside)
-    if len(values) > 1 and np.isfinite(values).all() and len(values) <= (_MANY if is_flat else _FEW):
+def _of_intensities(name: str, voxels: Voxels) -> Iterator[Finding]:
+    values: Any = ()
+    changing = inside = count = 0
+    for piece in pieces_of(voxels):
+        flat = values_of(piece).ravel("K")
+        if flat.dtype.kind == "c" or len(np.unique(flat[:: 1 + len(flat) // 2048])) > _MANY:
+            return
+        changes = flat[1:] != flat[:-1]
+        values = np.union1d(values, np.append(flat[1:][changes], flat[0]))
+        if len(values) > _MANY:
+            return
+        # Away from the background, a scan's neighbours mostly differ and a mask's mostly agree.
+        away = (flat[1:] != values[0]) & (flat[:-1] != values[0])
+        changing, inside = changing + int(np.count_nonzero(changes & away)), inside + int(np.count_nonzero(away))
+        count += int(np.count_nonzero(changes))
+    is_noisy, is_flat = count > math.prod(voxels.shape) / 2, changing < 0.2 * inside
+    if not is_noisy and np.isfinite(values).all() and 1 < len(values) <= (_MANY if is_flat else _FEW):
         yield Finding(
             "mask as intensities",
             f"{name!r} is an intensity image, and has only {len(values)} values, in regions, as a mask does. "

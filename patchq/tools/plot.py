@@ -7,7 +7,6 @@ import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from patchq.adapter.convert import location_of, stem_of
 from patchq.config.setup import Setup
@@ -17,7 +16,7 @@ from patchq.records import Metadata, Patch, Volume
 from patchq.sampling.placing import followed_by
 from patchq.stats import Metrics
 from patchq.visits.modes import open_visit
-from patchq.voxels import Array, tensor_of, values_of
+from patchq.voxels import Array, values_in
 
 try:
     from matplotlib import colormaps, pyplot
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
 _COLUMNS = 6
 _OPACITY = 0.35
 _BOX = "gold"
+_WIDEST = 1024  # Voxels.
 
 
 def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
@@ -102,29 +102,37 @@ def _draw(above: Any, below: Any, patch: Patch, volume: Volume, overlay: _Overla
     shape = next(iter(patch.metadata.images.values())).shape[1:]
     # Look along the last axis, or along the one that a 2D patch lacks.
     axis = next((axis for axis in (2, 1, 0) if shape[axis] == 1), 2)
-    _show(above, patch.metadata, patch.tensors(), axis, shape[axis] // 2, overlay)
+    own = Volume(patch.metadata, patch.copy().voxels)
+    _show(above, own, axis, np.floor_divide(shape, 2), overlay)
     stem = stem_of(patch.metadata)
     above.set_title(f"{patch.subject}: {stem}" if stem else f"subject {patch.subject}", fontsize=9, parse_math=False)
     if (location := location_of(patch)) is not None:
         start, stop = np.reshape(location, (2, 3))
-        whole = {name: tensor_of(voxels) for name, voxels in volume.voxels.items()}
-        _show(below, volume.metadata, whole, axis, (start[axis] + stop[axis]) // 2, overlay)
+        _show(below, volume, axis, (start + stop) // 2, overlay)
         corner, size = np.delete(start, axis) - 0.5, np.delete(stop - start, axis)
         below.add_patch(Rectangle(tuple(corner), size[0], size[1], fill=False, color=_BOX, linewidth=1.5))
         below.set_title(f"at {tuple(start.tolist())}", fontsize=8)
 
 
-def _show(
-    axes: Any, metadata: Metadata, data: dict[str, torch.Tensor], axis: int, position: int, overlay: _Overlay
-) -> None:
-    def plane(name: str) -> Array:
-        return np.asarray(np.take(values_of(data[name]), position, axis=1 + axis, mode="clip"), float).swapaxes(1, 2)
+def _show(axes: Any, volume: Volume, axis: int, centre: Array, overlay: _Overlay) -> None:
+    """Draw the plane through `centre`. Of a very large plane, only the part around it is read."""
+    metadata = volume.metadata
+
+    def plane(name: str) -> tuple[Array, tuple[float, ...]]:
+        shape = np.array((voxels := volume.voxels[name]).shape[1:])
+        size = np.where(np.arange(3) == axis, 1, np.minimum(shape, _WIDEST))
+        start = np.clip(centre - size // 2, 0, shape - size)
+        values = values_in(voxels, tuple(start.tolist()), tuple(size.tolist())).squeeze(1 + axis)
+        extent = np.delete([start - 0.5, start + size - 0.5], axis, axis=1).T.ravel()
+        return np.nan_to_num(values.astype(float).swapaxes(1, 2)), tuple(extent)
 
     spacing = np.linalg.norm(next(iter(metadata.images.values())).affine[:3, :3], axis=0)
     across, up = np.delete(spacing, axis)
     style = {"origin": "lower", "aspect": up / across, "interpolation": "nearest"}
     for name in [name for name, image in metadata.images.items() if not image.is_label][:1]:
-        low, high = np.percentile(values := np.nan_to_num(plane(name)[0]), (0.5, 99.5))
-        axes.imshow(values, cmap="gray", vmin=low, vmax=high, **style)
+        (values, *_), extent = plane(name)
+        low, high = np.percentile(values, (0.5, 99.5))
+        axes.imshow(values, cmap="gray", vmin=low, vmax=high, extent=extent, **style)
     if (label := overlay.label_in(metadata)) is not None:
-        axes.imshow(overlay.colours(label, np.nan_to_num(plane(label))), **style)
+        values, extent = plane(label)
+        axes.imshow(overlay.colours(label, values), extent=extent, **style)

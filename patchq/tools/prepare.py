@@ -27,7 +27,9 @@ class _Filler(VisitHandler):
         assert entries is not None
         try:
             with self.maker.naming_subject(request):
-                loaded = entries.get(request, metrics)
+                if stored := self.maker.source.in_stores(request, metrics, False, self.maker.rule is not None):
+                    mode_for(self.maker, request, stored, metrics)  # Only the sampler's index is stored.
+                loaded = stored or entries.get(request, metrics)
                 if loaded is None or loaded.entry is None:
                     return 0, metrics.warnings, None
                 if self.maker.rule is not None and not entries.prefix(request).ending:

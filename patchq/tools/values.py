@@ -11,26 +11,32 @@ import nibabel
 import numpy as np
 import torch
 
+from patchq.files.array_reader import pieces_of
 from patchq.files.headers import nifti_header
 from patchq.files.members import extension
 from patchq.tools.plausibility import Finding
-from patchq.voxels import Array, values_of
+from patchq.voxels import Array, Voxels, values_of
 
+_MOST_VALUES = 1 << 16
 _NEARLY_WHOLE = 0.25  # Stored in 8 bits, each of 128 classes is within this of its number.
 
 
-def bad_values(name: str, data: torch.Tensor, is_label: bool, files: list[Path]) -> Iterator[Finding]:
-    if not data.is_floating_point():
-        return
-    finite = data.isfinite()
-    if count := data.numel() - int(finite.sum()):
+def bad_values(name: str, voxels: Voxels, is_label: bool, files: list[Path]) -> Iterator[Finding]:
+    count, example, values = 0, None, np.zeros(0)
+    for data in pieces_of(voxels) if voxels.dtype.is_floating_point else ():
+        finite = data.isfinite()
+        count += data.numel() - int(finite.sum())
+        if is_label and example is None and (fractional := finite & (data != torch.round(data))).any():
+            example = float(data[fractional][0])
+        if example is not None and len(values) <= _MOST_VALUES:
+            values = np.union1d(values, values_of(data[finite]))
+    if count:
         yield Finding(
             "NaN", f"{name!r} has {count:,} NaN or infinite voxels. Replace them, for example with torch.nan_to_num."
         )
-    if is_label and (fractional := finite & (data != torch.round(data))).any():
-        example = float(data[fractional][0])
+    if example is not None:
         facts = f"The label {name!r} has fractional values, such as {example:.7g}."
-        yield Finding("fractional label", f"{facts} {_why_fractional(name, np.unique(values_of(data[finite])), files)}")
+        yield Finding("fractional label", f"{facts} {_why_fractional(name, values, files)}")
 
 
 def hidden_nans(files: Iterable[str]) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from patchq.adapter.samplers import needs_one_space
 from patchq.adapter.subjects import images_of, require_subject, shallow_copy, voxels
 from patchq.cache.readahead import read_ahead
 from patchq.errors import SubjectError
+from patchq.files.array_reader import StoredVoxels
 from patchq.isolation.scope import isolated, reproducible_arithmetic
 from patchq.plan.seeds import Use, seeds_for
 from patchq.plan.visits import Visit
@@ -39,7 +40,8 @@ _PATCHES_READ_BY_A_WARP = 3  # A rotation of some 10 degrees reads this many pat
 def open_visit(maker: PatchMaker, visit: Visit, metrics: Metrics) -> OpenVisit:
     """Load and transform a visit's volume, and return the object that makes its patches."""
     with maker.naming_subject(visit):
-        loaded = maker.source.load(visit, metrics, private=maker.rule is None, demand=maker.demand(visit))
+        is_known = maker.rule is not None
+        loaded = maker.source.load(visit, metrics, private=not is_known, demand=maker.demand(visit), in_boxes=is_known)
         return mode_for(maker, visit, loaded, metrics)
 
 
@@ -60,6 +62,8 @@ def mode_for(maker: PatchMaker, visit: Visit, loaded: LoadedVolume, metrics: Met
         mode = AugmentedCrops
     elif _deferred_in(volume.voxels):
         mode = DeferredCrops
+    elif any(isinstance(image, StoredVoxels) for image in volume.voxels.values()):
+        mode = StoredCrops
     else:
         mode = Crops if entry is None or entry.is_compressed else CachedCrops
     with metrics.timing("sample"):
@@ -96,8 +100,7 @@ class Crops(OpenVisit):
     def __init__(self, maker: PatchMaker, visit: Visit, loaded: LoadedVolume, metrics: Metrics) -> None:
         super().__init__(maker, visit, loaded, metrics)
         assert maker.rule is not None
-        stored = (self.entry, maker.source.cache) if self.entry and maker.source.cache else None
-        self._placer = Placer(maker.rule, visit, self.volume, stored, metrics)
+        self._placer = Placer(maker.rule, visit, self.volume, self.entry, maker.source.cache, metrics)
         self._rule, self._padded = maker.rule, cropping.padded(self.volume, maker.rule)
 
     def starts(self, numbers: Sequence[int], metrics: Metrics) -> list[Triple]:
@@ -116,6 +119,16 @@ class Crops(OpenVisit):
 
 class CachedCrops(Crops):
     """Plain crops of a mapped cache entry. They are only boxes, and take no memory until a batch is made."""
+
+
+class StoredCrops(Crops):
+    """Crops that are read from a store of arrays, one box at a time."""
+
+    def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
+        for crop in super().patches(numbers, metrics):
+            with self._maker.naming_subject(self.visit), metrics.timing("read"):
+                patch = crop.copy()
+            yield patch
 
 
 class DeferredCrops(Crops):

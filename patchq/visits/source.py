@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from patchq.adapter import subjects
+from patchq.adapter import stores, subjects
 from patchq.adapter.convert import volume_of, whole_subject
 from patchq.adapter.steps import steps_of
 from patchq.cache.folder import Cache
@@ -52,25 +52,43 @@ class VolumeSource:
         private: bool = False,
         thorough: bool = False,
         demand: PatchDemand | None = None,
+        in_boxes: bool = True,
     ) -> LoadedVolume:
         """Return a visit's volume. A `thorough` load bypasses the cache, and verifies every byte of the files.
 
-        With a `demand`, the volume's images may be `Deferred`.
+        With a `demand`, the volume's images may be `Deferred`. If it is read `in_boxes`, they may stay in their stores.
         """
         for pause in _RETRY_AFTER:
             try:
-                return self._load(visit, metrics, private, thorough, demand)
+                return self._load(visit, metrics, private, thorough, demand, in_boxes)
             except Exception as error:
                 if not any(getattr(e, "errno", None) in (errno.EIO, errno.ESTALE) for e in _causes(error)):
                     raise
             time.sleep(pause)
-        return self._load(visit, metrics, private, thorough, demand)
+        return self._load(visit, metrics, private, thorough, demand, in_boxes)
+
+    def in_stores(self, visit: Visit, metrics: Metrics, thorough: bool, in_boxes: bool) -> LoadedVolume | None:
+        """Return a volume whose arrays stay in their stores, or None if there are none or they must be read whole."""
+        if not (images := stores.stored_images(source := self.catalogue.subjects[visit.subject])):
+            return None
+        base, _ = self.catalogue.locate(visit.subject)
+        reason = stores.why_read_whole(source, base, knows_sampler=in_boxes)
+        with self.reader.loading(visit, metrics, thorough), metrics.timing("read"):
+            stored = {name: stores.opened(image) for name, image in images.items() if base.stock}
+            if reason is None:
+                metrics.visits["uncached"] += 1
+                return LoadedVolume(stores.volume_in_stores(source, stored))
+        for voxels in stored.values():  # Before the cache reads all of it to make its key.
+            voxels.require_room(f"It is read whole, because {reason}.")
+        return None
 
     def _load(
-        self, visit: Visit, metrics: Metrics, private: bool, thorough: bool, demand: PatchDemand | None
+        self, visit: Visit, metrics: Metrics, private: bool, thorough: bool, demand: PatchDemand | None, in_boxes: bool
     ) -> LoadedVolume:
         base, index = self.catalogue.locate(visit.subject)
         steps = steps_of(base.transform)
+        if (loaded := self.in_stores(visit, metrics, thorough, in_boxes)) is not None:
+            return loaded
         if self.entries is not None and not thorough:
             writable = private or len(self.entries.prefix(visit).steps) < len(steps)
             if (loaded := self.entries.get(visit, metrics, private=writable)) is not None:

@@ -13,7 +13,18 @@ from patchq.adapter.augment.mappings import interpolation_of, mapping_of, pad_va
 from patchq.adapter.subjects import images_of, voxels
 from patchq.transforms.mapping import SpatialMapping
 from patchq.transforms.resample import KERNELS, SourceRegion, margin_of, resample, resample_with_itk
-from patchq.voxels import ORIGIN, Array, ArrayVoxels, Box, PaddedVoxels, Voxels, contiguous, flipped, tensor_of
+from patchq.voxels import (
+    ORIGIN,
+    Array,
+    ArrayVoxels,
+    Box,
+    PaddedVoxels,
+    Voxels,
+    contiguous,
+    flipped,
+    padding_for,
+    tensor_of,
+)
 
 
 class Recipe(NamedTuple):
@@ -47,19 +58,17 @@ class Surroundings:
     def sources(self, names: Sequence[str], mapping: SpatialMapping, margin: int) -> tuple[list[Array], SourceRegion]:
         """Return these images: whole if they are in memory, and otherwise only the region that the mapping reads."""
         images = [self._images[name] for name in names]
-        if self._padded or any(isinstance(image, ArrayVoxels) for image in images):
-            arrays = [self._whole(name, mapping.size) for name in names]
-            return arrays, SourceRegion(ORIGIN, arrays[0].shape[1:])
-        start, size = mapping.source_box(whole := images[0].shape[1:], margin)
-        arrays = [_readable(tensor_of(image, start, (image.shape[0], *size))) for image in images]
-        return arrays, SourceRegion(start, whole)
-
-    def _whole(self, name: str, size: Sequence[int]) -> Array:
-        """Return a whole image. One that is smaller than the patch is padded as the sampler pads it."""
-        if name not in self._arrays:
-            padded = self._padded.get(name)
-            self._arrays[name] = _readable(tensor_of(self._images[name]) if padded is None else padded.whole(size))
-        return self._arrays[name]
+        if not self._padded and all(isinstance(image, ArrayVoxels) for image in images):
+            for name in set(names) - self._arrays.keys():
+                self._arrays[name] = _readable(tensor_of(self._images[name]))
+            return [self._arrays[name] for name in names], SourceRegion(ORIGIN, images[0].shape[1:])
+        # A volume that is smaller than the patch is padded as the sampler pads it.
+        shape = images[0].shape[1:]
+        box = mapping.source_box(whole := tuple(map(max, shape, mapping.size)), margin)
+        i, j, k = (first - before for first, (before, _) in zip(box.start, padding_for(shape, whole), strict=True))
+        images = [self._padded.get(name, self._images[name]) for name in names]
+        arrays = [_readable(tensor_of(image, (i, j, k), (image.shape[0], *box.size))) for image in images]
+        return arrays, SourceRegion(box.start, whole)
 
 
 def _readable(data: torch.Tensor) -> Array:

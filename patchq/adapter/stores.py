@@ -1,0 +1,58 @@
+"""Find a subject's images that stay in their stores, and are read box by box."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+import torchio as tio
+
+from patchq.adapter import subjects
+from patchq.adapter.convert import volume_of
+from patchq.adapter.datasets import BaseDataset
+from patchq.adapter.steps import name_of, steps_of
+from patchq.files import watching
+from patchq.files.array_reader import ArrayReader, StoredVoxels
+from patchq.files.members import extension
+from patchq.records import Volume
+
+
+def stored_images(subject: tio.Subject | None) -> dict[str, tio.Image]:
+    """Return the images that an `ArrayReader` has yet to read. A subclass with its own `__call__` does not count."""
+    images = {} if subject is None else subjects.images_of(subject)
+    unread = {name: one for name, one in images.items() if not subjects.is_loaded(one)}
+    return {name: one for name, one in unread.items() if type(one.reader).__call__ is ArrayReader.__call__}
+
+
+def opened(image: tio.Image) -> StoredVoxels:
+    for path in (paths := subjects.paths_of(image)):
+        watching.note(path)
+    return StoredVoxels(image.reader, paths)
+
+
+def why_read_whole(subject: tio.Subject, base: BaseDataset, *, knows_sampler: bool) -> str | None:
+    """Return why a subject's `stored_images` cannot be read box by box, with the fix. Return None if they can."""
+    images = stored_images(subject).values()
+    if not base.stock:
+        return f"{base.getter_name} loads it. Use a tio.SubjectsDataset, and move that work to patch_transform"
+    if steps := steps_of(base.transform):
+        return f"the dataset has a transform. Move {', '.join(map(name_of, steps))} to patch_transform"
+    if not knows_sampler:
+        return "the sampler is a class of your own. Use one of TorchIO's samplers, or patchq.ForegroundSampler"
+    if not subjects.loads_as_usual(subject):
+        return "its class loads images in its own way. Use TorchIO's classes, and override ArrayReader.open"
+    if any(image.check_nans for image in images):
+        return "check_nans is set. Run queue.check() once in its place"
+    if any(extension(path) == ".npz" for image in images for path in subjects.paths_of(image)):
+        return "a .npz file cannot be read in pieces. Save it as .npy"
+    return None
+
+
+def volume_in_stores(subject: tio.Subject, stored: Mapping[str, StoredVoxels]) -> Volume:
+    """Return a subject as a volume with these voxels. Its other images are loaded."""
+    subject = subjects.shallow_copy(subject)
+    for name, voxels in stored.items():
+        subject[name].set_data(torch.zeros(1, 1, 1, 1, device="cpu"))
+        subject[name].affine, subject[name]._loaded = voxels.affine, True
+    subjects.load(subject)
+    return volume_of(subject, stored)
