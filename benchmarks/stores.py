@@ -52,11 +52,16 @@ def bare_reads(path: Path) -> None:
 
 
 def speed(folder: Path) -> None:
+    torch.set_num_threads(1)  # As under torchrun. Idle threads would spin, and count as CPU time.
     print("store | patches a visit | bare, ms | patchq, ms | ratio")
     for name, path in write_stores(folder).items():
-        subject = tio.Subject(image=tio.ScalarImage(path, reader=patchq.ArrayReader()))
+        # Each visit gets the store under a new name, so that it finds no chunks from an earlier visit.
+        links = [folder / f"{number}-{path.name}" for number in range(16)]
+        for link in links:
+            link.symlink_to(path)
+        subjects = [tio.Subject(image=tio.ScalarImage(link, reader=patchq.ArrayReader())) for link in links]
         for count in (8, 64):
-            queue = patchq.Queue([subject] * (PATCHES // count), 16, count, tio.UniformSampler(PATCH))
+            queue = patchq.Queue(subjects, 16, count, tio.UniformSampler(PATCH), patches_per_epoch=PATCHES)
             loader = patchq.SubjectsLoader(queue, batch_size=2)
             costs: list[list[float]] = [[], []]
             for _ in range(1 + TURNS):
@@ -87,12 +92,13 @@ def train(folder: Path) -> str:
     reader = patchq.ArrayReader()
     subject = tio.Subject(image=tio.ScalarImage(image, reader=reader), label=tio.LabelMap(label, reader=reader))
     queue = patchq.Queue([subject], 8, 16, patchq.ForegroundSampler(PATCH), patch_transform=tio.RandomAffine())
-    model, seconds, labelled = torch.nn.Conv3d(1, 4, 1), [], 0
+    model, seconds, labelled = torch.nn.Conv3d(1, 4, 4, stride=4), [], 0
     for _ in range(3):
         began = time.perf_counter()
         for batch in patchq.SubjectsLoader(queue, batch_size=2):
             labels = batch["label"][tio.DATA][:, 0].long()
-            torch.nn.functional.cross_entropy(model(batch["image"][tio.DATA].float()), labels).backward()
+            logits = model(batch["image"][tio.DATA].float())  # It is small, so that the memory is the loader's.
+            torch.nn.functional.cross_entropy(logits, labels[:, ::4, ::4, ::4]).backward()
             labelled += int(labels.flatten(1).any(1).sum())
         seconds.append(time.perf_counter() - began)
     assert labelled > 5

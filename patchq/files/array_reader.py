@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import mmap
 import numbers
 import os
 import re
@@ -19,7 +20,7 @@ from patchq.errors import ArgumentError, PatchqError, SubjectError, described, e
 from patchq.files.arrays import open_array
 from patchq.files.zarr_stores import OmeArray, chunks_of, open_zarr
 from patchq.machine import memory_limit, pretty_size
-from patchq.voxels import ORIGIN, Array, Box, Triple, Voxels, dimensions, tensor_of
+from patchq.voxels import ORIGIN, Array, ArrayVoxels, Box, Triple, Voxels, bits_dtype, copy_box, dimensions, tensor_of
 
 _URL = re.compile(r"(^|[/\\])(s3|gs|gcs|az|abfs|ftp|https?):[/\\]")
 _WIDENED = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
@@ -72,7 +73,7 @@ class ArrayReader:
     def __call__(self, path: str | os.PathLike[str]) -> tuple[torch.Tensor, Array]:
         voxels = StoredVoxels(self, [Path(path)])
         voxels.require_room("A Queue reads only its patches if the dataset has no transform. Use patch_transform.")
-        return tensor_of(voxels), voxels.affine
+        return tensor_of(voxels.cut(Box(ORIGIN, voxels.shape[1:]))), voxels.affine
 
     def open(self, path: Path) -> Any:
         """Return the array, unread: anything with a `shape`, a `dtype` and slicing. Override it for another store.
@@ -109,7 +110,7 @@ class StoredVoxels:
             if other.shape[1:] != first.shape[1:]:
                 sizes = " and ".join(f"{one.path} is {dimensions(one.shape[1:])}" for one in (first, other))
                 raise SubjectError(f"{sizes}, so they cannot be channels of one image. Resample them to one grid.")
-        self.shape = (sum(store.shape[0] for store in self._stores), *first.shape[1:])
+        self.shape: tuple[Any, ...] = (sum(store.shape[0] for store in self._stores), *first.shape[1:])
         self.dtype, self.affine, self.chunks = first.dtype, first.affine, first.chunks
         for other in others:
             self.dtype = torch.promote_types(self.dtype, other.dtype)
@@ -121,6 +122,15 @@ class StoredVoxels:
         for store in self._stores:
             out[: store.shape[0]] = store.values(Box(start, out.shape[1:]))
             out = out[store.shape[0] :]
+
+    def cut(self, box: Box) -> ArrayVoxels:
+        """Return a box in memory of its own. The library's result is not copied if it is in the right form already."""
+        if len(self._stores) > 1:
+            return copy_box(self, box.start, (self.shape[0], *box.size))
+        values = self._stores[0].values(box)
+        is_lent = isinstance(values.base, np.ndarray | mmap.mmap) or not values.flags.writeable
+        values = values.astype(bits_dtype(self.dtype), order="C", copy=is_lent)
+        return ArrayVoxels(values.reshape(self.shape[0], *box.size), self.dtype)
 
     def require_room(self, fix: str) -> None:
         """Refuse to read the whole image if it cannot fit in memory."""

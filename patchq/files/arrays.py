@@ -17,8 +17,8 @@ from patchq.files.members import extension
 from patchq.voxels import Array
 
 ARRAY_FILE = re.compile(r"\.(npy|npz|h5|hdf5?|he5|b2nd)$|\.zarr($|[/\\])", re.IGNORECASE)
-KEPT_UNPACKED = 256 << 20
-"""The most bytes of unpacked chunks that one open array keeps. An array stays open for one visit."""
+KEPT_UNPACKED = 128 << 20
+"""The most bytes of unpacked chunks that a process keeps of Zarr stores, and of each open HDF5 array."""
 
 _KEYS_SHOWN = 20
 

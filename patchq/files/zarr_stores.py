@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import sys
 from collections.abc import Iterator
@@ -86,12 +87,17 @@ def _opened(folder: Path, metadata: dict[str, Any]) -> Any:
         spec = {
             "driver": "zarr3" if metadata["zarr_format"] == 3 else "zarr",
             "kvstore": {"driver": "file", "path": str(folder.absolute())},
-            "context": {"cache_pool": {"total_bytes_limit": KEPT_UNPACKED}},
-            "recheck_cached_data": False,
+            "recheck_cached_data": "open",  # A chunk from an earlier visit is used only if its file is unchanged.
         }
         with contextlib.suppress(ValueError):  # zarr knows more codecs and dtypes.
-            return tensorstore.open(spec, read=True).result()
+            return tensorstore.open(spec, read=True, context=_shared_context(tensorstore)).result()
     return library("zarr", "zarr", folder).open_array(str(folder), mode="r")
+
+
+@functools.cache
+def _shared_context(tensorstore: Any) -> Any:
+    """Return one pool of unpacked chunks for all visits. A new pool's page faults would cost a quarter of the speed."""
+    return tensorstore.Context({"cache_pool": {"total_bytes_limit": KEPT_UNPACKED}})
 
 
 def chunks_of(array: Any) -> Any:

@@ -127,8 +127,14 @@ class StoredCrops(Crops):
     def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
         for crop in super().patches(numbers, metrics):
             with self._maker.naming_subject(self.visit), metrics.timing("read"):
-                patch = crop.copy()
-            yield patch
+                box, made = Box(crop.corner, self._rule.size), {}
+                for name, one in crop.voxels.items():
+                    made[name] = (
+                        one.cut(box)
+                        if isinstance(one, StoredVoxels)
+                        else copy_box(one, box.start, (one.shape[0], *box.size))
+                    )
+            yield crop._replace(voxels=dict(made), is_cut=True)
 
 
 class DeferredCrops(Crops):
