@@ -44,9 +44,11 @@ class ArrayReader:
         ArgumentError: If `key` is not text, or `spacing` is not one or three numbers above 0.
 
     Example:
-        >>> import numpy, torchio as tio
-        >>> numpy.save("scan.npy", numpy.zeros((20, 30, 40), numpy.int16))
-        >>> image = tio.ScalarImage("scan.npy", reader=ArrayReader(spacing=0.5))
+        >>> import numpy, tempfile, torchio as tio
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     numpy.save(f"{folder}/scan.npy", numpy.zeros((20, 30, 40), numpy.int16))
+        ...     image = tio.ScalarImage(f"{folder}/scan.npy", reader=ArrayReader(spacing=0.5))
+        ...     image.load()
         >>> image.shape, image.spacing
         ((1, 20, 30, 40), (0.5, 0.5, 0.5))
     """
@@ -87,9 +89,10 @@ class ArrayReader:
             SubjectError: If the path is missing or remote, the key is not there, or the format's library is missing.
 
         Example:
-            >>> import numpy
-            >>> numpy.savez("case.npz", ct=numpy.zeros((20, 30, 40)), mask=numpy.zeros((20, 30, 40), bool))
-            >>> ArrayReader("mask").open("case.npz").shape
+            >>> import numpy, tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     numpy.savez(f"{folder}/case.npz", ct=numpy.zeros((9, 9, 9)), mask=numpy.zeros((20, 30, 40), bool))
+            ...     ArrayReader("mask").open(f"{folder}/case.npz").shape
             (20, 30, 40)
         """
         if not (path := Path(path)).exists():
