@@ -12,10 +12,10 @@ demo: .venv/.installed
 	$(BIN)/torchrun --nproc-per-node $$($(BIN)/python -c 'import torch; print(min(2, torch.cuda.device_count()) or 2)') \
 		--master-addr 127.0.0.1 --local-addr 127.0.0.1 examples/train_ddp.py $(if $(DATA),--data "$(DATA)")
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/.installed-nnunet
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-test-quick: .venv/.installed-dev
+test-quick: .venv/.installed-dev .venv/.installed-nnunet
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 compat: compat-oldest compat-newest
@@ -55,9 +55,13 @@ FROM_PIP.oldest := torchio==0.20.0 "numpy<2"
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	touch $@
 
-# nnU-Net's own requirements would bring another torch.
-.venv/.installed-peers: .venv/.installed
-	$(BIN)/python -m pip install -q -e ".[hdf5,zarr]" future monai nilearn psutil scikit-image connected-components-3d yacs
-	$(BIN)/python -m pip install -q --no-deps nnunetv2==2.8.1 acvl_utils batchgenerators batchgeneratorsv2 \
+# nnU-Net's own requirements would bring another torch, for torchvision. Only its commands need that.
+.venv/.installed-nnunet: .venv/.installed
+	$(BIN)/python -m pip install -q connected-components-3d future scikit-image scikit-learn seaborn yacs
+	$(BIN)/python -m pip install -q --no-deps nnunetv2==2.8.1 acvl_utils batchgenerators batchgeneratorsv2==0.3.6 \
 		dynamic-network-architectures fft-conv-pytorch
+	touch $@
+
+.venv/.installed-peers: .venv/.installed-nnunet
+	$(BIN)/python -m pip install -q -e ".[hdf5,zarr]" monai nilearn psutil
 	touch $@

@@ -108,6 +108,12 @@ def check(
     raise typer.Exit(0 if report.ok else 1)
 
 
+@app.command()
+def nnunet() -> None:
+    """Print the folder to put in nnUNet_extTrainer, so that nnU-Net finds nnUNetTrainerPatchq."""
+    print(Path(__file__).resolve().parent / "nnunet" / "external")
+
+
 @cache_app.command()
 def info(folder: Folder) -> None:
     """List the entries by transform, with their sizes and last use."""

@@ -28,6 +28,12 @@ class Box(NamedTuple):
     start: Triple
     size: Triple
 
+    @classmethod
+    def between(cls, low: Any, high: Any) -> Box:
+        """Return the box from the voxel `low` up to the voxel `high`, which it does not include."""
+        (i, j, k), (x, y, z) = map(int, low), map(int, high)
+        return cls((i, j, k), (x - i, y - j, z - k))
+
     @property
     def slices(self) -> tuple[slice, ...]:
         """The index that selects the box from (C, W, H, D) voxels."""

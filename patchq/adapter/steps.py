@@ -9,6 +9,7 @@ import torchio as tio
 from torchio.transforms.augmentation import RandomTransform
 
 from patchq.adapter.methods import has_replaced_methods, is_patched_class
+from patchq.adapter.own_steps import FixedStep
 
 # By name, so that a class added to TorchIO counts as unknown until someone has read it. LabelsToImage and PCA
 # are absent on purpose: they draw random numbers.
@@ -84,8 +85,10 @@ def is_deterministic(step: Any) -> bool:
     """Tell whether `step` is known to be deterministic, or its user has marked it so."""
     if isinstance(step, MarkedDeterministic):
         return True
-    if is_random(step) or not type(step).__module__.startswith("torchio.") or is_patched_class(type(step)):
+    if is_random(step) or not type(step).__module__.startswith(("torchio.", "patchq.")) or is_patched_class(type(step)):
         return False
+    if isinstance(step, FixedStep):
+        return True
     return all(map(is_deterministic, step.transforms)) if type(step) is tio.Compose else type(step).__name__ in _FIXED
 
 

@@ -186,6 +186,15 @@ def shallow_copy(subject: tio.Subject) -> tio.Subject:
     return assemble(type(subject), items, attributes_of(subject))
 
 
+def with_voxels(subject: tio.Subject, tensors: Mapping[str, torch.Tensor], affine: Any = None) -> tio.Subject:
+    """Return a subject whose images have these voxels, and this affine if one is given. It has its own history."""
+    items = dict(subject.items())
+    for name, data in tensors.items():
+        changes = {"data": data} if affine is None else {"data": data, "affine": affine.copy()}
+        items[name] = assemble(type(subject[name]), {**subject[name], **changes}, vars(subject[name]))
+    return assemble(type(subject), items, {**attributes_of(subject), HISTORY: list(subject.applied_transforms)})
+
+
 def deep_copy(subject: tio.Subject, convert: Callable[[torch.Tensor], torch.Tensor] | None = None) -> tio.Subject:
     """Copy a subject. The copy shares the large arrays in the history, and the voxels unless `convert` is given."""
     loaded = [voxels(image) for image in images_of(subject).values() if is_loaded(image)]

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 from patchq.adapter.grids import begins_with_copy_affine
 from patchq.adapter.steps import name_of, steps_of
 from patchq.chain.background.pickling import with_traceback
-from patchq.errors import SubjectError, error_like, naming_subject
+from patchq.errors import SubjectError, naming_subject
 from patchq.files.array_reader import StoredVoxels
-from patchq.files.geometry import Forms, agree
+from patchq.files.geometry import Forms
 from patchq.inference.origins import Origin
 from patchq.inference.way_back import WayBack
 from patchq.plan.visits import Visit
-from patchq.records import Volume
-from patchq.sampling.mismatch import explain_mismatch
+from patchq.sampling.space import require_same_grid
 from patchq.stats import Metrics
 from patchq.visits.source import VolumeSource
 from patchq.voxels import ORIGIN, ArrayVoxels, Layout, Voxels, copy_box, empty
@@ -58,7 +57,7 @@ class ScanReader:
         metrics, names, catalogue = Metrics(), self._image_names, self._source.catalogue
         with naming_subject(lambda: self.name((index, 0))):
             volume = self._source.load(Visit(index, (), quota=0, seed=0, key=(index,)), metrics).volume
-            _require_one_grid(volume, names)
+            require_same_grid(volume, names)
             transform = catalogue.locate(index)[0].transform
             origin = Origin(catalogue.subjects[index], volume.metadata, begins_with_copy_affine(transform))
             way, forms = origin.way_back(names)
@@ -92,16 +91,6 @@ class ScanReader:
     def user_objects(self) -> list[tuple[str, Any]]:
         bases = self._source.catalogue.bases.values()
         return [(name_of(step), step) for base in bases for step in steps_of(base.transform)]
-
-
-def _require_one_grid(volume: Volume, names: list[str]) -> None:
-    images = volume.metadata.images
-    for name in names:
-        if name not in images:
-            raise error_like(SubjectError, KeyError, f"It has no image {name!r}, only {list(images)}. Set image_name.")
-        first, image = images[names[0]], images[name]
-        if image.shape[1:] != first.shape[1:] or not agree(first.shape[1:], first.affine, image.affine):
-            raise SubjectError(explain_mismatch(volume, names[0], name))
 
 
 def scans_in_order(

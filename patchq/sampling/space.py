@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from patchq.adapter.convert import in_same_space
-from patchq.errors import ArgumentError, SubjectError
+from patchq.errors import ArgumentError, SubjectError, error_like
+from patchq.files.geometry import agree
 from patchq.records import Volume
 from patchq.sampling.centres import Uniform
 from patchq.sampling.mismatch import explain_mismatch
@@ -36,6 +37,17 @@ def common_shape(volume: Volume) -> tuple[int, ...]:
         if image.shape[1:] != shape or not (is_same or in_same_space(first, image)):
             raise SubjectError(explain_mismatch(volume, first_name, name))
     return shape
+
+
+def require_same_grid(volume: Volume, names: Sequence[str]) -> None:
+    """Raise an error unless these images exist, and their voxels lie in the same places."""
+    images = volume.metadata.images
+    for name in names:
+        if name not in images:
+            raise error_like(SubjectError, KeyError, f"It has no image {name!r}, only {list(images)}. Set image_name.")
+        first, image = images[names[0]], images[name]
+        if image.shape[1:] != first.shape[1:] or not agree(first.shape[1:], first.affine, image.affine):
+            raise SubjectError(explain_mismatch(volume, names[0], name))
 
 
 def require_fit(rule: Uniform, shape: Sequence[int]) -> None:

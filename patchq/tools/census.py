@@ -22,6 +22,7 @@ _DROPPED_BITS = 8
 _OCTAVE = 1 << (23 - _DROPPED_BITS)
 _CHUNK = 1 << 20
 _MOST_CLASSES = 1 << 16
+_FIXED_WEIGHT = 1 << 36
 
 
 class _Intensities(NamedTuple):
@@ -56,6 +57,15 @@ class Sample(NamedTuple):
     classes: dict[int, int]
     width: int
     """The number of intensity channels in the image."""
+
+    def with_fixed_weight(self) -> Sample:
+        """Return a sample that counts as much as any other such sample, however large its foreground is."""
+        channels = {}
+        for number, ((voxels, mean, squares), (bins, counts)) in self.channels.items():
+            scaled = np.rint(counts * (_FIXED_WEIGHT / voxels)).astype(np.int64)
+            total = int(scaled.sum())
+            channels[number] = _Intensities(total, mean, squares * total / voxels), _Histogram(bins, scaled)
+        return self._replace(channels=channels)
 
 
 def samples_of(volume: Volume, followed: str | None, zeros: Mapping[str, Sequence[bool]]) -> dict[str, Sample]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from patchq.adapter.augment.draw import can_be_fused
 from patchq.adapter.augment.forms import only_saves_a_copy, why_no_fast_form
-from patchq.adapter.augment.placement import with_first_unfused_step
+from patchq.adapter.augment.placement import can_see_volume, with_first_unfused_step
 from patchq.adapter.datasets import BaseDataset
+from patchq.adapter.own_steps import FixedStep, SurroundedStep
 from patchq.adapter.steps import MarkedDeterministic, is_random, leaf_steps, name_of, steps_of
 from patchq.adapter.stores import stored_images, why_read_whole
 from patchq.cache.prefix import CachedPrefix
@@ -61,7 +61,8 @@ def _on_volumes(base: BaseDataset, has_cache: bool) -> Iterator[Row]:
                 why = "it is marked cacheable()" if isinstance(part, MarkedDeterministic) else "it is deterministic"
                 yield Row(name_of(part), "cached", why)
                 continue
-            reasons = [_why_not_cached(steps, number, prefix), fault := why_no_fast_form(part, on_patch=False)]
+            fault = None if isinstance(part, FixedStep | SurroundedStep) else why_no_fast_form(part, on_patch=False)
+            reasons = [_why_not_cached(steps, number, prefix), fault]
             if fault is None and only_saves_a_copy(part):
                 reasons.append("TorchIO's code runs without its copy of the subject")
             where = "volume, fast" if fault is None else "volume, in TorchIO"
@@ -79,7 +80,7 @@ def _why_not_cached(steps: list[Any], number: int, prefix: CachedPrefix) -> str:
 
 def _on_patches(maker: PatchMaker) -> Iterator[Row]:
     for part, end in with_first_unfused_step(maker.patch_transform):
-        if not can_be_fused(part):
+        if not can_see_volume(part):
             yield Row(name_of(part), "bare patch", "only TorchIO's own flips, affine and elastic steps are fused")
         elif end is not None:
             yield Row(name_of(part), "bare patch", f"it comes after {name_of(end)}")

@@ -8,11 +8,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from patchq.adapter import Subject
 from patchq.adapter.convert import subject_of, volume_of, whole_subject
 from patchq.adapter.copying import patch_of
+from patchq.adapter.own_steps import reads_surroundings
 from patchq.adapter.restoring import restored_afterwards
 from patchq.adapter.samplers import needs_one_space
+from patchq.adapter.steps import steps_of
 from patchq.adapter.subjects import images_of, require_subject, shallow_copy, voxels
 from patchq.cache.readahead import read_ahead
 from patchq.errors import SubjectError
@@ -155,7 +159,8 @@ class AugmentedCrops(Crops):
     def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
         for crop, number in zip(super().patches(numbers, metrics), numbers, strict=True):
             with self._maker.naming_subject(self.visit), metrics.timing("sample"):
-                subject = subject_of(crop.metadata, crop.tensors(), crop.start)
+                is_read_later = any(map(reads_surroundings, steps_of(self._maker.patch_transform)[:1]))
+                subject = subject_of(crop.metadata, _stand_ins(crop) if is_read_later else crop.tensors(), crop.start)
                 patch = self._augmented(subject, number, self._surroundings, metrics)
             yield patch
 
@@ -233,6 +238,12 @@ def _surroundings_of(images: dict[str, Voxels], padded: dict[str, PaddedVoxels])
     from patchq.adapter.augment.warp import Surroundings  # This imports Numba too.
 
     return Surroundings(images, padded)
+
+
+def _stand_ins(crop: Patch) -> dict[str, torch.Tensor]:
+    """Return tensors that have a crop's shapes and dtypes, and take no memory."""
+    images = crop.metadata.images.items()
+    return {name: torch.zeros((), dtype=image.dtype, device="cpu").expand(image.shape) for name, image in images}
 
 
 def _shapes_of(subject: Subject) -> set[tuple[str, tuple[int, ...]]]:

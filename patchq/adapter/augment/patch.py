@@ -13,6 +13,7 @@ from patchq.adapter import subjects
 from patchq.adapter.augment.draw import can_be_fused, happens, leaves, spatial_step
 from patchq.adapter.augment.step_runner import StepRunner
 from patchq.adapter.augment.warp import Recipe, Surroundings, warp
+from patchq.adapter.own_steps import reads_surroundings
 from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_entry, images_of
 from patchq.transforms.deferred import Timer
 from patchq.voxels import copied
@@ -25,9 +26,12 @@ def augment(transform: Any, patch: tio.Subject, around: Surroundings | None, tim
     steps = leaves(transform)
     if around is None:
         patch = subjects.deep_copy(patch, copied)
+    elif (first := list(itertools.islice(steps, 1))) and reads_surroundings(first[0]):
+        with timed(first[0].name):
+            patch = around.apply(first[0], patch)
     else:
         with timed(FUSED):
-            patch, steps = _fused(patch, steps, around)
+            patch, steps = _fused(patch, itertools.chain(first, steps), around)
     run = StepRunner(patch, timed, on_patch=True)
     for step in steps:
         run.apply(step)

@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torchio as tio
 
 from patchq.adapter.augment.mappings import interpolation_of, mapping_of, pad_value
+from patchq.adapter.own_steps import SurroundedStep
 from patchq.adapter.subjects import images_of, voxels
 from patchq.transforms.mapping import SpatialMapping
 from patchq.transforms.resample import KERNELS, SourceRegion, margin_of, resample, resample_with_itk
@@ -54,6 +56,12 @@ class Surroundings:
             and torch.equal(voxels(image), tensor_of(self._images[name])[:, i0:i1, j0:j1, k0:k1])
             for name, image in images.items()
         )
+
+    def apply(self, step: SurroundedStep, patch: tio.Subject) -> tio.Subject:
+        """Apply a step that reads the volume itself. It sees the sampler's padding too."""
+        images, (start, end) = self._images | self._padded, patch[tio.LOCATION].reshape(2, 3).numpy()
+        low, high = np.minimum(start, 0), np.maximum(end, next(iter(images.values())).shape[1:])
+        return step.apply_around(patch, images, Box.between(start, end), Box.between(low, high))
 
     def sources(self, names: Sequence[str], mapping: SpatialMapping, margin: int) -> tuple[list[Array], SourceRegion]:
         """Return these images: whole if they are in memory, and otherwise only the region that the mapping reads."""

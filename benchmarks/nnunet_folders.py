@@ -1,0 +1,78 @@
+"""Make nnU-Net's folders with nnU-Net itself. The tests use these functions too."""
+
+import json
+import multiprocessing.dummy
+import multiprocessing.pool
+import os
+from pathlib import Path
+from unittest import mock
+
+import nibabel as nib
+import numpy as np
+import torch
+from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
+from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import ExperimentPlanner
+from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
+
+NAME = "Dataset001_Trial"
+
+
+def use(root: Path) -> None:
+    os.environ.update({f"nnUNet_{kind}": str(root / kind) for kind in ("raw", "preprocessed", "results")})
+
+
+def plans_file(root: Path) -> Path:
+    return root / "preprocessed" / NAME / "nnUNetPlans.json"
+
+
+def plan(root: Path, cases, channels=("MRI",), **description) -> None:
+    """Write a raw dataset, and plan it. A case is (C, W, H, D) voxels, a (W, H, D) label and an affine."""
+    raw, highest, count = root / "raw" / NAME, 0, 0
+    for folder in ("imagesTr", "labelsTr"):
+        (raw / folder).mkdir(parents=True)
+    for count, (image, label, affine) in enumerate(cases, 1):
+        for number, channel in enumerate(image):
+            nib.save(nib.Nifti1Image(channel, affine), raw / f"imagesTr/case{count:02}_{number:04}.nii.gz")
+        nib.save(nib.Nifti1Image(label.astype(np.uint8), affine), raw / f"labelsTr/case{count:02}.nii.gz")
+        highest = max(highest, int(label.max()))
+    labels = {"background": 0} | {f"class {value}": value for value in range(1, highest + 1)}
+    usual = {"channel_names": dict(enumerate(channels)), "labels": labels, "numTraining": count}
+    (raw / "dataset.json").write_text(json.dumps({**usual, "file_ending": ".nii.gz", **description}))
+    use(root)
+    extractor = DatasetFingerprintExtractor(NAME, 1)
+    extractor.num_foreground_voxels_for_intensitystats = 3e6
+    with _on_threads(), mock.patch.dict(os.environ, nnUNet_n_proc_DA="1"):
+        extractor.run()
+        ExperimentPlanner(NAME).plan_experiment()
+
+
+def configure(root: Path, name: str, *, parent: str = "3d_fullres", preprocessed: bool = False, **changes) -> None:
+    """Add a configuration to the plans. It uses its parent's cases, unless it is `preprocessed` itself."""
+    plans = json.loads(plans_file(root).read_text())
+    own = {"data_identifier": f"nnUNetPlans_{name}"} if preprocessed else {}
+    plans["configurations"][name] = {"inherits_from": parent, **own, **changes}
+    plans_file(root).write_text(json.dumps(plans))
+    if preprocessed:
+        preprocess(root, name)
+
+
+def preprocess(root: Path, configuration: str = "3d_fullres") -> None:
+    use(root)
+    with _on_threads():
+        DefaultPreprocessor(verbose=False).run(NAME, configuration, "nnUNetPlans", 1)
+
+
+def trainer_for(kind, root: Path, configuration: str = "3d_fullres", fold="all"):
+    """Return a trainer that can make its loaders. It has no network yet."""
+    use(root)
+    plans, description = (
+        json.loads(plans_file(root).with_name(f"{n}.json").read_text()) for n in ("nnUNetPlans", "dataset")
+    )
+    trainer = kind({**plans, "continue_training": False}, configuration, fold, description, torch.device("cpu"))
+    trainer._set_batch_size_and_oversample()
+    return trainer
+
+
+def _on_threads():
+    """nnU-Net spawns a pool of processes, which take longer to import it than to do this work."""
+    return mock.patch("multiprocessing.get_context", lambda _: multiprocessing.dummy)

@@ -1,0 +1,86 @@
+"""The intensity steps of nnU-Net's augmentation. Each changes one contiguous float32 channel in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from patchq.nnunet import kernels
+from patchq.nnunet.draws import ChannelDraw
+from patchq.transforms.intensity import Noise
+from patchq.transforms.pointwise import raise_to
+from patchq.voxels import ORIGIN, Array, Box
+
+_TINY = 1e-7
+
+Taps = tuple[Array, Array]
+"""For each voxel along an axis, a row of the indices that it is made from, and a row of their weights."""
+
+
+def change_intensities(channel: Array, drawn: ChannelDraw, flips: Sequence[int]) -> None:
+    """Apply one channel's steps. nnU-Net mirrors last, and this channel has been mirrored along `flips` already."""
+    values = torch.from_numpy(channel)
+    if drawn.noise is not None:
+        values.copy_(Noise(channel.shape, 0, *drawn.noise).add(values, Box(ORIGIN, channel.shape)))
+    if drawn.blur is not None:
+        _filter(channel, list(map(_gaussian, channel.shape, drawn.blur)), ())
+    if drawn.brightness is not None:
+        values.mul_(drawn.brightness)
+    if drawn.contrast is not None:
+        mean, (low, high) = float(values.mean()), torch.aminmax(values)
+        values.sub_(mean).mul_(drawn.contrast).add_(mean).clamp_(float(low), float(high))
+    if drawn.low_resolution is not None:
+        _filter(channel, list(map(_coarsening, channel.shape, drawn.low_resolution)), flips)
+    for exponent, is_inverted in ((drawn.inverted_gamma, True), (drawn.gamma, False)):
+        if exponent is not None:
+            _gamma(channel.reshape(-1), exponent, is_inverted)
+
+
+def nearest_indices(length: int, new_length: int) -> Array:
+    """Return the voxels that torch's "nearest-exact" resampling picks."""
+    line = torch.arange(length, dtype=torch.float32, device="cpu")[None, None]
+    return torch.nn.functional.interpolate(line, new_length, mode="nearest-exact")[0, 0].long().numpy()
+
+
+def linear_taps(length: int, new_length: int) -> tuple[Array, Array, Array]:
+    """Return each new voxel's lower and higher neighbour, and its share of the way between them."""
+    places = ((np.arange(new_length) + 0.5) * (length / new_length) - 0.5).clip(0, length - 1)
+    return (low := places.astype(np.int64)), np.minimum(low + 1, length - 1), places - low
+
+
+def _gaussian(length: int, sigma: float) -> Taps:
+    offsets = np.arange(-(radius := int(3 * sigma + 0.25) * (length > 1)), radius + 1)
+    bell = np.exp(-0.5 * (offsets / sigma) ** 2)
+    reflected = np.pad(np.arange(length), radius, "reflect")
+    return reflected[np.arange(length)[:, None] + radius + offsets], np.tile(bell / bell.sum(), (length, 1))
+
+
+def _coarsening(length: int, scale: float) -> Taps:
+    """Return the taps that pick a coarser grid's nearest voxels, and interpolate linearly back from them."""
+    coarse = max(1, round(length * float(np.float32(scale))))
+    low, high, way = linear_taps(coarse, length)
+    return nearest_indices(length, coarse)[np.column_stack([low, high])], np.column_stack([1 - way, way])
+
+
+def _filter(channel: Array, taps: list[Taps], flips: Sequence[int]) -> None:
+    for axis in flips:
+        taps[axis] = channel.shape[axis] - 1 - taps[axis][0][::-1], taps[axis][1][::-1]
+    indices = tuple(np.ascontiguousarray(one, np.uint32) for one, _ in taps)
+    kernels.filter_axes(channel.copy(), indices, tuple(np.ascontiguousarray(w, np.float32) for _, w in taps), channel)
+
+
+def _gamma(flat: Array, exponent: float, is_inverted: bool) -> None:
+    """Raise the values, scaled to between 0 and 1, to a power. Then restore their mean and standard deviation."""
+    values, (mean, squares) = torch.from_numpy(flat), kernels.moments(flat)
+    low, high = map(float, torch.aminmax(values))
+    span = (low - high) if is_inverted else (high - low)
+    shares = flat - np.float32(high if is_inverted else low)
+    shares *= np.float32(1 / math.copysign(max(abs(span), _TINY), span))
+    raise_to(shares, np.float32(exponent), flat)
+    new_mean, new_squares = kernels.moments(flat)
+    count = max(1, len(flat) - 1)
+    factor = span * math.sqrt(squares / count) / max(abs(span) * math.sqrt(new_squares / count), _TINY)
+    torch.add(torch.tensor(mean - factor * new_mean, device="cpu"), values, alpha=factor, out=values)

@@ -1,0 +1,53 @@
+"""nnU-Net's ways to normalise one channel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from patchq.errors import SubjectError
+from patchq.nnunet import kernels
+from patchq.voxels import Array
+
+SCHEMES = {
+    "CTNormalization": "ct",
+    "ZScoreNormalization": "z-score",
+    "NoNormalization": "none",
+    "RescaleTo01Normalization": "0 to 1",
+    "RGBTo01Normalization": "rgb",
+}
+"""The scheme for each of nnU-Net's classes."""
+MASKED = "masked z-score"
+CT_FIGURES = ("mean", "std", "percentile_00_5", "percentile_99_5")
+
+_TINY = 1e-8
+
+
+def normalise(channel: Array, how: Mapping[str, Any], inside: Array | None) -> None:
+    """Normalise a contiguous float32 channel in place. The masked scheme changes only the voxels that are `inside`."""
+    scheme = how["scheme"]
+    if scheme == MASKED:
+        if len(values := channel[inside]):
+            normalise(values, {"scheme": "z-score"}, None)
+            channel[inside] = values
+        return
+    shift, scale = 0.0, 1.0
+    if scheme == "ct":
+        np.clip(channel, how["percentile_00_5"], how["percentile_99_5"], out=channel)
+        shift, scale = how["mean"], how["std"]
+    elif scheme == "z-score":
+        shift, squares = kernels.moments(channel.reshape(-1))
+        scale = math.sqrt(squares / channel.size)
+    elif scheme == "0 to 1":
+        shift, scale = float(channel.min()), float(channel.max() - channel.min())
+    elif scheme == "rgb":
+        if channel.min() < 0 or channel.max() > 255:
+            raise SubjectError(
+                "The plans take 'image' for colours, and it has values beyond 0 to 255. Use other plans."
+            )
+        scale = 255
+    channel -= np.float32(shift)
+    channel /= np.float32(max(scale, _TINY))

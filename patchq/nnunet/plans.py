@@ -1,0 +1,78 @@
+"""Read the preprocessing in one of nnU-Net's plans files."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from patchq.datasets.description import json_object
+from patchq.errors import ArgumentError, error_like
+from patchq.nnunet.normalising import CT_FIGURES, MASKED, SCHEMES
+
+_READERS = {
+    **dict.fromkeys(("SimpleITKIO", "NibabelIO", "Tiff3DIO"), "stored"),
+    **dict.fromkeys(("SimpleITKIOWithReorient", "NibabelIOWithReorient"), "RAS"),
+    "NaturalImage2DIO": "pixels",
+}
+_DEFAULT = {
+    "preprocessor_name": "DefaultPreprocessor",
+    "resampling_fn_data": "resample_data_or_seg_to_shape",
+    "resampling_fn_seg": "resample_data_or_seg_to_shape",
+    "resampling_fn_data_kwargs": {"is_seg": False, "order": 3, "order_z": 0, "force_separate_z": None},
+    "resampling_fn_seg_kwargs": {"is_seg": True, "order": 1, "order_z": 0, "force_separate_z": None},
+}
+
+
+def settings_in(path: Path, name: str) -> dict[str, Any]:
+    """Return the arguments of `Preprocess` for one configuration in a plans file, or in a folder that has one."""
+    files = [path / own for own in ("nnUNetPlans.json", "plans.json")] if path.is_dir() else [path]
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        message = f"{files[0]} does not exist. Pass nnU-Net's nnUNetPlans.json, or a trained model's plans.json."
+        raise error_like(ArgumentError, FileNotFoundError, message)
+    try:
+        return _settings(file, json_object(file, None), name)
+    except ArgumentError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise ArgumentError(f"{file} is not a plans file of nnU-Net 2: {cause}. Pass its nnUNetPlans.json.") from error
+
+
+def _settings(file: Path, plans: dict[str, Any], name: str) -> dict[str, Any]:
+    chosen = _inherited(file, plans["configurations"], [name])
+    schemes, reader = chosen["normalization_schemes"], plans["image_reader_writer"]
+    found: list[tuple[str, Any, list[Any]]] = [(key, chosen[key], [value]) for key, value in _DEFAULT.items()]
+    found += [("image_reader_writer", reader, list(_READERS)), *(("a scheme", one, list(SCHEMES)) for one in schemes)]
+    for key, value, known in found:
+        if value not in known:
+            raise ArgumentError(
+                f"In {file}, {key} is {value!r}, and Preprocess reproduces only {' or '.join(map(repr, known))}. "
+                "Preprocess with nnU-Net, and read its .b2nd files with patchq.ArrayReader."
+            )
+    channels: list[dict[str, Any]] = []
+    for number, (scheme, is_masked) in enumerate(
+        zip(map(SCHEMES.get, schemes), chosen["use_mask_for_norm"], strict=True)
+    ):
+        channels.append({"scheme": MASKED if is_masked and scheme == "z-score" else scheme})
+        if scheme == "ct":
+            figures = plans["foreground_intensity_properties_per_channel"][str(number)]
+            channels[-1] |= {key: float(figures[key]) for key in CT_FIGURES}
+    spacing, order = list(map(float, chosen["spacing"])), plans["transpose_forward"]
+    if len(spacing) not in (2, 3) or not all(0 < n < math.inf for n in spacing) or sorted(order) != [0, 1, 2]:
+        raise ValueError(f"it has the spacing {spacing} and the order of axes {order}")
+    return {
+        "spacing": (None, *spacing)[-3:],
+        "axes": tuple(2 - int(axis) for axis in order),  # nnU-Net's arrays are (z, y, x).
+        "channels": tuple(channels),
+        "reading": _READERS[reader],
+    }
+
+
+def _inherited(file: Path, configurations: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """Return the last of these configurations, with what it inherits."""
+    if (name := names[-1]) not in list(configurations):
+        raise ArgumentError(f"{file} has no configuration {name!r}. Choose among {list(configurations)}.")
+    if (parent := configurations[name].get("inherits_from")) in names:
+        raise ArgumentError(f"In {file}, the configuration {parent!r} inherits from itself. Correct inherits_from.")
+    return {**({} if parent is None else _inherited(file, configurations, [*names, parent])), **configurations[name]}

@@ -1,0 +1,98 @@
+"""Crop a scan to its non-zero part, and resample it to another shape, as nnU-Net's preprocessing does."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from patchq.nnunet import kernels
+from patchq.nnunet.draws import THICK
+from patchq.nnunet.intensity import linear_taps
+from patchq.voxels import ORIGIN, Array, Box
+
+_BAND = 32  # New voxels that are made by one product of matrices.
+
+
+def nonzero_box(is_nonzero: Array) -> Box:
+    """Return the smallest box around a (W, H, D) mask. For an empty mask it is the whole."""
+    rows = np.asarray(is_nonzero.any(axis=2))
+    used = [np.flatnonzero(line) for line in (rows.any(axis=1), rows.any(axis=0), is_nonzero.any(axis=(0, 1)))]
+    if not len(used[0]):
+        return Box.between(ORIGIN, is_nonzero.shape)
+    return Box.between([at[0] for at in used], [at[-1] + 1 for at in used])
+
+
+def outside_of(is_nonzero: Array) -> Array:
+    """Return the zeros that are connected to the border. Zeros in a hole count as inside."""
+    if is_nonzero.all():
+        return ~is_nonzero
+    parts, count = ndimage.label(~is_nonzero)
+    at_border = np.zeros(count + 1, bool)
+    for axis in range(3):
+        at_border[parts.take([0, -1], axis)] = True
+    at_border[0] = False
+    return np.asarray(at_border[parts])
+
+
+def coarse_axis(spacing: Sequence[float], new_spacing: Sequence[float]) -> int | None:
+    """Return the axis that is too coarse to interpolate along, before or else after the resampling."""
+    for sizes in (spacing, new_spacing):
+        if max(sizes) / min(sizes) > THICK:
+            return sizes.index(max(sizes)) if sizes.count(max(sizes)) == 1 else None
+    return None
+
+
+def resized_image(channel: Array, shape: Sequence[int], coarse: int | None) -> Array:
+    """Resample with cubic splines, within the range of the values. Each slice across a `coarse` axis is apart."""
+    data = torch.from_numpy(channel)
+    smooth = [axis for axis in range(3) if axis != coarse]
+    low, high = data.amin(smooth, keepdim=True), data.amax(smooth, keepdim=True)
+    for axis in sorted(smooth, key=lambda axis: shape[axis] / data.shape[axis]):  # The shrinking axes come first.
+        if shape[axis] != data.shape[axis]:
+            data = _along(data, axis, _cubic_matrix(data.shape[axis], shape[axis]))
+    result = data.clamp_(low, high).numpy()
+    return result if coarse is None else result.take(_nearest(result.shape[coarse], shape[coarse]), coarse)
+
+
+def resized_label(channel: Array, shape: Sequence[int], coarse: int | None) -> Array:
+    """Resample by a vote among the neighbours, or along a `coarse` axis from the nearest slice."""
+    taps = list(map(linear_taps, channel.shape, shape))
+    if coarse is not None:
+        taps[coarse] = (nearest := _nearest(channel.shape[coarse], shape[coarse])), nearest, 0 * taps[coarse][2]
+    lows, highs, ways = zip(*taps, strict=True)
+    kernels.resize_label(channel, lows, highs, ways, out := np.empty(shape, channel.dtype))
+    return out
+
+
+def _nearest(length: int, new_length: int) -> Array:
+    places = length / new_length * (np.arange(new_length) + 0.5) - 0.5
+    return np.floor(places + 0.5).clip(0, length - 1).astype(np.int64)
+
+
+@functools.lru_cache(maxsize=16)
+def _cubic_matrix(length: int, new_length: int) -> torch.Tensor:
+    """Return the matrix of SciPy's cubic zoom along one axis."""
+    matrix = ndimage.zoom(np.eye(length), (new_length / length, 1), order=3, mode="nearest", grid_mode=True)
+    return torch.from_numpy(np.where(np.abs(matrix) > 1e-9, matrix, 0).astype(np.float32))
+
+
+def _along(data: torch.Tensor, axis: int, matrix: torch.Tensor) -> torch.Tensor:
+    """Multiply by a matrix along an axis. Its weights fade within a few voxels, so only a band of it is used."""
+    out = torch.from_numpy(np.empty([len(matrix) if a == axis else n for a, n in enumerate(data.shape)], np.float32))
+    for first in range(0, len(matrix), _BAND):
+        used = (rows := matrix[first : first + _BAND]).any(0).nonzero()
+        start, count = int(used[0]), int(used[-1] - used[0]) + 1
+        part, rows, result = (
+            data.narrow(axis, start, count),
+            rows.narrow(1, start, count),
+            out.narrow(axis, first, len(rows)),
+        )
+        if axis == 0:
+            torch.mm(rows, part.flatten(1), out=result.flatten(1))
+        else:
+            result.copy_(rows @ part if axis == 1 else part @ rows.T)
+    return out

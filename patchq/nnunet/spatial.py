@@ -1,0 +1,68 @@
+"""Cut a patch that is turned, scaled and mirrored, and read only the voxels that it needs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from patchq.nnunet import kernels
+from patchq.nnunet.draws import Draw
+from patchq.voxels import Array, Box, Triple
+
+
+class Cut(NamedTuple):
+    """Where one patch comes from in its volume."""
+
+    size: Triple
+    box: Box | None
+    """The part of the volume to read. It is None if the patch lies outside the volume."""
+    start: Triple
+    """The first voxel of a plain crop."""
+    flips: tuple[int, ...]
+    matrix: Array | None
+    """The 3×4 matrix from the patch's indices to those in `box`, with the flips. It is None for a plain crop."""
+
+    @classmethod
+    def of(cls, drawn: Draw, size: Triple, around: Box, seen: Box | None) -> Cut:
+        """Place a patch in the middle of the box `around`. Only the voxels in `seen` are read."""
+        i, j, k = (first + n // 2 - p // 2 for first, n, p in zip(*around, size, strict=True))
+        if drawn.matrix is None or seen is None:
+            return cls(size, seen and seen.shared_with(Box((i, j, k), size)), (i, j, k), drawn.flips, None)
+        steps = drawn.matrix * [-1 if axis in drawn.flips else 1 for axis in range(3)]
+        origin = np.add(around.start, np.subtract(around.size, 1) / 2) - steps @ np.subtract(size, 1) / 2
+        corners = origin + np.array(list(itertools.product(*[(0, p - 1) for p in size]))) @ steps.T
+        low, high = np.floor(corners.min(0) + 1e-6).astype(int), np.ceil(corners.max(0) - 1e-6).astype(int)
+        box = seen.shared_with(Box.between(low, high + 1))
+        return cls(size, box, (i, j, k), drawn.flips, box and np.column_stack([steps, origin - box.start]))
+
+    def fill(self, out: Array, read: Callable[[Box], Array], label_fill: int | None = None) -> None:
+        """Fill (C, W, H, D) voxels. With a `label_fill` they are labels, and otherwise they are padded with zeros."""
+        if self.box is None:
+            out[...] = label_fill or 0
+        elif self.matrix is None:
+            if self.box.size != self.size:
+                out[...] = label_fill or 0
+            unflipped = np.flip(out, tuple(1 + axis for axis in self.flips))
+            unflipped[self.box.relative_to(Box(self.start, self.size)).slices] = read(self.box)
+        else:
+            for channel, result in zip(read(self.box), out, strict=True):
+                flat, steps = _flat(channel)
+                if label_fill is None:
+                    kernels.warp_image(flat, channel.shape, steps, self.matrix, result)
+                else:
+                    kernels.warp_label(flat, channel.shape, steps, self.matrix, flat.dtype.type(label_fill), result)
+
+
+def _flat(channel: Array) -> tuple[Array, Triple]:
+    """Return the memory of a box as one row, and the step along each axis. An axis of length 1 has the step 0."""
+    if channel.dtype == np.float16:
+        channel = channel.astype(np.float32)
+    if min(channel.strides) <= 0 or np.dot(channel.shape, channel.strides) >> 31:
+        channel = channel.copy()
+    i, j, k = (step // channel.itemsize * (n > 1) for step, n in zip(channel.strides, channel.shape, strict=True))
+    span = 1 + int(np.dot(np.subtract(channel.shape, 1), (i, j, k)))
+    return as_strided(channel, (span,), (channel.itemsize,), writeable=False), (i, j, k)

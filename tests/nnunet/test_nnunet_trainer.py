@@ -1,0 +1,264 @@
+"""`nnUNetTrainerPatchq` serves the stock trainer's batches, or says that it cannot."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, python, torchrun_arguments
+from scipy import stats
+from stock import case, folders, nnUNetTrainer
+
+import patchq
+from patchq.nnunet import draws
+from patchq.nnunet.stream import BatchStream
+from patchq.nnunet.trainer import nnUNetTrainerPatchq
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+REGIONS = {"background": 0, "whole": [1, 2], "core": 2, "ignore": 3}
+
+
+@pytest.fixture(autouse=True)
+def _no_workers(monkeypatch):
+    monkeypatch.setenv("nnUNet_n_proc_DA", "0")
+    np.random.seed(0)
+
+
+def prepared(root, masked=False, **description):
+    shapes = [(26, 30, 22), (30, 24, 28), (22, 26, 9), (28, 28, 26), (24, 32, 24)]
+    cases = [case(seed, shape, channels=2, masked=masked) for seed, shape in enumerate(shapes)]
+    folders.plan(root, cases, ("MRI", "CT"), **description)
+    for name in ("3d_fullres", "2d"):
+        folders.preprocess(root, name)
+    network = json.loads(folders.plans_file(root).read_text())["configurations"]["3d_fullres"]["architecture"]
+    network["arch_kwargs"]["features_per_stage"] = [2] * network["arch_kwargs"]["n_stages"]
+    folders.configure(root, "small", patch_size=[12, 12, 16], batch_size=3, architecture=network)
+    folders.configure(root, "thick", parent="small", patch_size=[4, 16, 16])
+    folders.configure(root, "slices", parent="2d", patch_size=[16, 16], batch_size=3)
+    folders.configure(root, "3d_lowres", parent="small", spacing=[1.5] * 3, next_stage="cascade", preprocessed=True)
+    folders.configure(root, "cascade", parent="small", previous_stage="3d_lowres")
+    return root
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return prepared(tmp_path_factory.mktemp("labels"))
+
+
+@pytest.fixture(scope="module")
+def hard_root(tmp_path_factory):
+    """It has regions, an ignore label and a mask."""
+    return prepared(tmp_path_factory.mktemp("regions"), True, labels=REGIONS, regions_class_order=[1, 2])
+
+
+def loaders(kind, root, configuration="small", **attributes):
+    vars(trainer := folders.trainer_for(kind, root, configuration)).update(attributes)
+    return trainer.get_dataloaders()
+
+
+def arrays(batch):
+    return [batch["data"], *(batch["target"] if isinstance(batch["target"], list) else [batch["target"]])]
+
+
+def frozen(loader, count):
+    return [
+        [*batch["keys"], *(one.numpy().tobytes() for one in arrays(batch))] for batch in itertools.islice(loader, count)
+    ]
+
+
+@pytest.mark.parametrize("deep_supervision", [True, False])
+@pytest.mark.parametrize("configuration", ["small", "thick", "slices", "3d_lowres"])
+@pytest.mark.parametrize("dataset", ["root", "hard_root"])
+def test_the_same_places_give_the_stock_trainers_batches(dataset, configuration, deep_supervision, request):
+    """Without the random steps, all that is left must be equal: keys, dtypes, padding, masks, regions and scales."""
+    options = request.getfixturevalue(dataset), configuration
+    both = [
+        loaders(kind, *options, enable_deep_supervision=deep_supervision)
+        for kind in (nnUNetTrainerPatchq, nnUNetTrainer)
+    ]
+    for own, stock in zip(*both, strict=True):
+        assert isinstance(own, BatchStream)
+        placer, theirs, boxes = own.maker.placer, stock.data_loader, []
+        placer.get_bbox = lambda *given, old=placer.get_bbox, boxes=boxes: boxes.append(old(*given)) or boxes[-1]
+        theirs.get_bbox = lambda *_, boxes=boxes: boxes.pop(0)
+        for step in theirs.transforms.transforms:
+            vars(step).update(p_rotation=0, p_scaling=0, apply_probability=0, allowed_axes=())
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("patchq.nnunet.batches.draw", lambda *_: draws.Draw(None, (), []))
+            for batch in itertools.islice(own, 8):
+                theirs.get_indices = lambda batch=batch: batch["keys"]
+                expected = next(stock)
+                assert list(batch) == list(expected) and type(batch["target"]) is type(expected["target"])
+                for made, wanted in zip(arrays(batch), arrays(expected), strict=True):
+                    assert made.dtype == wanted.dtype and made.is_contiguous() and torch.equal(made, wanted)
+
+
+def statistics(loader, count=700):
+    """For each row of the batch, numbers that show where its patch lies and what was done to it."""
+    found = []
+    for batch in itertools.islice(loader, count):
+        data, target = batch["data"][:, 0], batch["target"][0][:, 0].float()
+        flat, axes = data.flatten(1), range(1, data.ndim)
+        numbers = [flat.mean(1), flat.std(1), flat.amax(1), (flat == 0).float().mean(1), target.flatten(1).mean(1)]
+        numbers += [data.diff(dim=axis).abs().flatten(1).mean(1) for axis in axes]
+        for axis in axes:  # Where the labels lie along each axis.
+            along = target.movedim(axis, 1).flatten(2).sum(2)
+            numbers.append(along @ torch.arange(along.shape[1]).float() / along.sum(1).clamp(min=1))
+        found.append(torch.stack(numbers).flatten())
+    return torch.stack(found).numpy().round(4).T
+
+
+def least_chance(one, other):
+    return min(stats.ks_2samp(*pair, method="asymp").pvalue for pair in zip(one, other, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dataset", "configuration"), [("root", "small"), ("hard_root", "thick"), ("root", "slices")])
+def test_thousands_of_patches_have_the_stock_trainers_statistics(dataset, configuration, request, monkeypatch):
+    root = request.getfixturevalue(dataset)
+    training, validation = map(statistics, loaders(nnUNetTrainer, root, configuration))
+    own = loaders(nnUNetTrainerPatchq, root, configuration)
+    assert least_chance(statistics(own[0]), training) > 1e-4 and least_chance(statistics(own[1]), validation) > 1e-4
+    if configuration == "small":  # The comparison can fail.
+        fewer = loaders(nnUNetTrainerPatchq, root, oversample_foreground_percent=0.1)[0]
+        assert least_chance(statistics(fewer), training) < 1e-4
+        monkeypatch.setattr(draws, "BLUR", draws.BLUR._replace(chance=0.8))
+        assert least_chance(statistics(own[0]), training) < 1e-4
+
+
+def test_cases_come_evenly_and_each_batch_has_its_foreground(root):
+    batches = list(itertools.islice(loaders(nnUNetTrainerPatchq, root)[1], 50))
+    keys = [key for batch in batches for key in batch["keys"]]
+    assert all(len(set(keys[first : first + 5])) == 5 for first in range(0, 150, 5))
+    assert len({tuple(keys[first : first + 5]) for first in range(0, 150, 5)}) > 15
+    has_foreground = np.array([batch["target"][0][:, 0, 6, 6, 8] > 0 for batch in batches])
+    assert has_foreground[:, 2].mean() > 0.7 > 0.4 > has_foreground[:, :2].mean()  # At a border, the centre moves.
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_stream_and_a_dead_one_is_replaced(root, monkeypatch):
+    expected = frozen(loaders(nnUNetTrainerPatchq, root)[0], 30)
+    monkeypatch.setenv("nnUNet_n_proc_DA", "2")
+    torch.manual_seed(0)
+    before = set(multiprocessing.active_children())
+    streams = loaders(nnUNetTrainerPatchq, root)
+    held = list(itertools.islice(streams[0], 10))
+    for worker in set(multiprocessing.active_children()) - before:
+        os.kill(worker.pid, signal.SIGKILL)
+    held += itertools.islice(streams[0], 20)
+    assert frozen(held, 30) == expected and len(frozen(streams[1], 5)) == 5
+    for stream in streams:
+        stream.close()
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_damaged_case_is_named(root, tmp_path, workers, monkeypatch):
+    shutil.copytree(root, tmp_path, dirs_exist_ok=True)
+    next(tmp_path.rglob("nnUNetPlans_3d_fullres/case03.b2nd")).write_bytes(b"nothing")
+    monkeypatch.setenv("nnUNet_n_proc_DA", str(workers))
+    streams = loaders(nnUNetTrainerPatchq, tmp_path)
+    with pytest.raises(patchq.SubjectError, match=r"Case case03 in .*nnUNetPlans_3d_fullres"):
+        frozen(streams[0], 2)
+    streams[1].close()
+
+
+class Noting(nnUNetTrainerPatchq):
+    def train_step(self, batch):
+        self.seen += frozen([batch], 1)
+        return super().train_step(batch)
+
+    def validation_step(self, batch):
+        self.seen += frozen([batch], 1)
+        return super().validation_step(batch)
+
+
+@pytest.mark.slow
+def test_a_resumed_run_continues_the_stream_exactly(root, monkeypatch):
+    def run(seed, epochs, workers, checkpoint=None):
+        torch.manual_seed(seed)
+        monkeypatch.setenv("nnUNet_n_proc_DA", str(workers))
+        trainer = folders.trainer_for(Noting, root, "small")
+        vars(trainer).update(seen=[], num_epochs=epochs, num_iterations_per_epoch=3, num_val_iterations_per_epoch=2)
+        trainer.initialize()
+        if checkpoint:
+            trainer.load_checkpoint(checkpoint)
+        trainer.run_training()
+        return trainer.seen, f"{trainer.output_folder}/checkpoint_final.pth"
+
+    whole, _ = run(0, 2, 0)
+    first, checkpoint = run(0, 1, 2)
+    assert len(whole) == 10 and first + run(1, 2, 1, checkpoint)[0] == whole
+
+
+@pytest.mark.slow
+def test_two_ranks_share_one_stream(root, tmp_path):
+    shutil.copytree(root, tmp_path, dirs_exist_ok=True)
+    folders.configure(tmp_path, "small", patch_size=[12, 12, 16], batch_size=5)
+    environment = {"nnUNet_n_proc_DA": "1", "PYTHONPATH": str(ROOT)}
+    python(*torchrun_arguments(2), ROOT / "tests/jobs/nnunet_ranks.py", tmp_path, env=environment)
+    ranks = [list(map(json.loads, (tmp_path / f"rank{rank}.jsonl").read_text().splitlines())) for rank in (0, 1)]
+    assert [batch["epoch"] for batch in ranks[1]] == [0, 0, 0, 1, 1, 1]
+    for first, second in zip(*ranks, strict=True):
+        assert (len(first["keys"]), len(second["keys"]), len({*first["keys"], *second["keys"]})) == (3, 2, 5)
+    assert Counter(total for rank in ranks for batch in rank for total in batch["sums"]).most_common(1)[0][1] == 1
+
+
+def log_of(trainer):
+    return [line for line in Path(trainer.log_file).read_text().splitlines() if "patchq:" in line][-1]
+
+
+class Gentle(nnUNetTrainerPatchq):
+    def configure_rotation_dummyDA_mirroring_and_inital_patch_size(self):
+        _, is_thick, initial_size, _ = super().configure_rotation_dummyDA_mirroring_and_inital_patch_size()
+        return (-0.1, 0.2), is_thick, initial_size, (1,)
+
+
+def test_a_subclass_that_changes_mirroring_rotation_or_oversampling_stays_fast(root):
+    stream, _ = loaders(Gentle, root, oversample_foreground_percent=1)
+    assert stream.maker.pipeline.recipe == draws.Recipe(draws.Odds(0.2, (-0.1, 0.2)), None, (1,))
+    assert all(batch["target"][0].flatten(1).any(1).all() for batch in itertools.islice(stream, 20))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda steps: setattr(steps[0], "p_elastic_deform", 0.2), "SpatialTransform has p_elastic_deform=0.2"),
+        (lambda steps: setattr(steps[0], "mode_seg", "nearest"), "mode_seg='nearest'"),
+        (lambda steps: setattr(steps[0], "rotation", lambda **_: 0.1), "has rotation=<function"),
+        (lambda steps: setattr(steps[1], "apply_probability", 0.11), "apply_probability=0.11"),
+        (lambda steps: setattr(steps[3].transform, "multiplier_range", (0.75, 1.25)), "BGContrast is expected"),
+        (lambda steps: setattr(steps[4].transform, "new_option", 1), "has the setting new_option"),
+        (lambda steps: setattr(steps[2].transform, "__class__", type("Own", (type(steps[2].transform),), {})), "Own"),
+        (lambda steps: steps.insert(1, steps.pop(2)), "RandomTransform has apply_probability=0.2"),
+        (lambda steps: steps.insert(-1, steps[-2]), "a further RemoveLabel"),
+    ],
+)
+def test_any_other_pipeline_gets_nnunets_loader_and_a_reason(root, change, reason):
+    class Changed(nnUNetTrainerPatchq):
+        @staticmethod
+        def get_training_transforms(*arguments, **options):
+            change((transform := nnUNetTrainer.get_training_transforms(*arguments, **options)).transforms)
+            return transform
+
+    trainer = folders.trainer_for(Changed, root, "small")
+    assert [type(one).__name__ for one in trainer.get_dataloaders()] == ["SingleThreadedAugmenter"] * 2
+    assert "using nnU-Net's own loader" in log_of(trainer) and reason in log_of(trainer)
+
+
+def test_the_cascade_gets_nnunets_loader(root):
+    trainer = folders.trainer_for(nnUNetTrainerPatchq, root, "cascade")
+    (previous := Path(trainer.folder_with_segs_from_previous_stage)).mkdir(parents=True)
+    trainer.do_split()
+    dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
+    for key in dataset.identifiers:
+        dataset.save_seg(dataset.load_case(key)[1][0].clip(0), str(previous / key))
+    assert next(trainer.get_dataloaders()[0])["data"].shape[1] == 2 + 3
+    assert "does not reproduce the cascade" in log_of(trainer)
