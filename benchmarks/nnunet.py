@@ -2,20 +2,17 @@
 
 import contextlib
 import io
-import json
 import os
-import statistics
+import select
+import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import nibabel as nib
 import numpy as np
-import torch
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from scipy.spatial import KDTree
@@ -23,6 +20,8 @@ from scipy.spatial import KDTree
 from benchmarks import nnunet_folders as folders
 from benchmarks.memory import family, memory_of
 from benchmarks.workloads import Workload, volumes
+
+TURNS = 10
 
 
 class Work(NamedTuple):
@@ -60,75 +59,80 @@ def prepare(root: Path, work: Work) -> None:
     folders.configure(root, "timed", preprocessed=bool(work.patch), **changes)
 
 
-def cpu_seconds() -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in family(os.getpid()))
-
-
 def loading(root: Path, work: Work, contestant: str):
-    """Yield after a warm-up, and then yield the CPU milliseconds for a patch."""
-    kind, batches = nnUNetTrainer, work.batches
+    """Make batches in turns, and yield the number of patches in each turn."""
+    kind, batches = nnUNetTrainer, work.batches // TURNS
     if contestant == "patchq":
         from patchq.nnunet.trainer import nnUNetTrainerPatchq
 
         kind, batches = nnUNetTrainerPatchq, 4 * batches
     training, _ = folders.trainer_for(kind, root, "timed").get_dataloaders()
-    for _ in range(batches // 8):  # nnU-Net times two ways to blur, and patchq loads its kernels.
-        next(training)
-    began = cpu_seconds()
-    yield
-    for _ in range(batches):
-        assert next(training)["data"].shape == (2, 1, *work.patch)
-    yield 1000 * (cpu_seconds() - began) / (2 * batches)
+    while True:
+        for _ in range(batches):
+            assert next(training)["data"].shape == (2, 1, *work.patch)
+        yield 2 * batches
 
 
 def preprocessing(root: Path, work: Work, contestant: str):
-    """Yield after a warm-up, and then yield the CPU milliseconds for a scan, from its files."""
+    """Preprocess one scan in each turn, from its files."""
     raw, trainer = root / "raw" / folders.NAME, folders.trainer_for(nnUNetTrainer, root, "timed")
-    plans, seconds = (trainer.plans_manager, trainer.configuration_manager, trainer.dataset_json), []
-    for number in range(4):
-        began = time.process_time()
+    image, label = f"{raw}/imagesTr/case01_0000.nii.gz", f"{raw}/labelsTr/case01.nii.gz"
+    while True:
         if contestant == "patchq":
             import patchq.nnunet
 
-            patchq.nnunet.Preprocess.from_plans(folders.plans_file(root), "timed")(patchq.load_subjects(raw)[number])
+            patchq.nnunet.Preprocess.from_plans(folders.plans_file(root), "timed")(patchq.load_subjects(raw)[0])
         else:
-            image, label = f"{raw}/imagesTr/case0{number + 1}_0000.nii.gz", f"{raw}/labelsTr/case0{number + 1}.nii.gz"
+            plans = trainer.plans_manager, trainer.configuration_manager, trainer.dataset_json
             DefaultPreprocessor(verbose=False).run_case([image], label, *plans)
-        seconds.append(time.process_time() - began)
-        if not number:
-            yield
-    yield 1000 * statistics.median(seconds[1:])
+        yield 1
 
 
 def trial(root: Path, work: Work, contestant: str) -> None:
-    torch.set_num_threads(1)  # Idle threads would spin, and count as CPU time.
+    """Take a turn for each line of input."""
+    turns = (loading if work.patch else preprocessing)(root, work, contestant)
     with contextlib.redirect_stdout(io.StringIO()):
-        next(stages := (loading if work.patch else preprocessing)(root, work, contestant))
-        print("warm", file=sys.__stdout__, flush=True)
-        print(json.dumps(next(stages)), file=sys.__stdout__, flush=True)
+        for _ in sys.stdin:
+            print(next(turns), file=sys.__stdout__, flush=True)
 
 
-def measured(root: Path, name: str, contestant: str, workers: int) -> tuple[float, int]:
-    """Return the CPU milliseconds, and the peak MiB of the whole process tree."""
-    command = [sys.executable, "-m", "benchmarks.nnunet", "--trial", root, name, contestant]
-    env, peak, has_ended = (
-        {**os.environ, "nnUNet_n_proc_DA": str(workers), "OMP_NUM_THREADS": "1"},
-        [0],
-        threading.Event(),
-    )
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+class Contestant:
+    """A process and its workers. They are stopped between their turns, so the machine's drift affects all alike."""
 
-        def watch() -> None:
-            while not has_ended.wait(0.05):
-                peak.append(memory_of(process.pid).total >> 20)
+    def __init__(self, root: Path, name: str, contestant: str, workers: int) -> None:
+        command = [sys.executable, "-m", "benchmarks.nnunet", "--trial", root, name, contestant]
+        env = {**os.environ, "nnUNet_n_proc_DA": str(workers), "OMP_NUM_THREADS": "1"}  # Idle threads would spin.
+        self.process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.peak = 0
+        for _ in range(2):  # nnU-Net times two ways to blur, and patchq loads its kernels.
+            self.turn()
+        self.began = self.cpu_seconds()
 
-        process.stdout.readline()
-        (watcher := threading.Thread(target=watch)).start()
-        result = process.stdout.readline()
-        has_ended.set()
-        watcher.join()
-        process.communicate()
-    return json.loads(result), max(peak)
+    def cpu_seconds(self) -> float:
+        return sum(sum(one.cpu_times()[:2]) for one in family(self.process.pid))
+
+    def turn(self) -> int:
+        self.signal(signal.SIGCONT)
+        print(file=self.process.stdin, flush=True)
+        while not select.select([self.process.stdout], [], [], 0.05)[0]:
+            self.peak = max(self.peak, memory_of(self.process.pid).total >> 20)
+        self.signal(signal.SIGSTOP)
+        return int(self.process.stdout.readline())
+
+    def signal(self, number: int) -> None:
+        for one in family(self.process.pid):
+            one.send_signal(number)
+
+
+def race(root: Path, name: str, workers: int) -> str:
+    with contextlib.ExitStack() as stack:
+        both = []
+        for contestant in ("nnU-Net", "patchq"):
+            both.append(Contestant(root, name, contestant, workers))
+            stack.callback(both[-1].signal, signal.SIGKILL)
+        counts = np.sum([[one.turn() for one in both] for _ in range(TURNS)], axis=0)
+        slow, fast = (1000 * (one.cpu_seconds() - one.began) / n for one, n in zip(both, counts, strict=True))
+    return f"{name} | {workers} | {slow:.0f} | {fast:.1f} | {slow / fast:.1f} | {both[0].peak} | {both[1].peak}"
 
 
 def main(names: list[str]) -> None:
@@ -138,10 +142,7 @@ def main(names: list[str]) -> None:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
                 prepare(root := Path(folder, name), WORKLOADS[name])
             for workers in (0, 2) if WORKLOADS[name].patch else (0,):
-                (slow, large), (fast, small) = (measured(root, name, who, workers) for who in ("nnU-Net", "patchq"))
-                print(
-                    f"{name} | {workers} | {slow:.0f} | {fast:.1f} | {slow / fast:.1f} | {large} | {small}", flush=True
-                )
+                print(race(root, name, workers), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Train a small 3D U-Net on patches and predict whole scans with it, on every rank of a torchrun job.
 
-torchrun --nproc-per-node 2 examples/train_ddp.py [--data DIR] [--checkpoint FILE] [--predict DIR]
+torchrun --nproc-per-node 2 examples/train_ddp.py [--data DIR] [--checkpoint FILE] [--predict DIR] [--recipe nnunet]
 """
 
 import argparse
@@ -15,6 +15,7 @@ from tqdm import tqdm
 from unet import UNet, dice_and_cross_entropy
 
 from patchq import ForegroundSampler, Queue, StateError, SubjectsLoader, load_subjects, predict
+from patchq.nnunet import Augment, Preprocess
 
 SAMPLES = Path(__file__).parent.parent / "data_samples"
 PREPROCESS = tio.Compose([tio.ToCanonical(), tio.ZNormalization()])
@@ -25,6 +26,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=SAMPLES, help="a Decathlon or nnU-Net folder, or a table")
     parser.add_argument("--classes", type=int, help="with the background; by default read from the labels")
+    parser.add_argument("--recipe", choices=["torchio", "nnunet"], default="torchio", help="the transforms to use")
+    parser.add_argument("--ct", type=int, nargs="*", default=[], help="the channels that are CT, for nnunet")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--steps", type=int, help="in an epoch; by default enough for every subject's patches")
     parser.add_argument("--patch-size", type=int, default=24, help="a multiple of 4")
@@ -39,11 +42,21 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def transforms_for(subjects: list[tio.Subject], args: argparse.Namespace) -> tuple[tio.Transform, tio.Transform]:
+    """Return the preprocessing and the augmentation. Every rank fits the same figures."""
+    if args.recipe == "torchio":
+        return PREPROCESS, AUGMENT
+    preprocess = Preprocess.fit(subjects, ct=args.ct, num_workers=args.workers)
+    if dist.get_rank() == 0:
+        say(str(preprocess))
+    return preprocess, Augment(keep_zeros=any(how["scheme"] == "masked z-score" for how in preprocess.channels))
+
+
 def make_loader(subjects: list[tio.Subject], args: argparse.Namespace, device: torch.device) -> SubjectsLoader:
     batch, patches = args.batch_size * dist.get_world_size(), len(subjects) * args.samples_per_volume
-    dataset, sampler = tio.SubjectsDataset(subjects, PREPROCESS), ForegroundSampler(args.patch_size)
+    dataset, sampler = tio.SubjectsDataset(subjects, args.preprocess), ForegroundSampler(args.patch_size)
     epoch = {"shard": True, "order_seed": args.seed, "patches_per_epoch": batch * (args.steps or -(-patches // batch))}
-    work = {"num_workers": args.workers, "cache_dir": args.cache_dir, "patch_transform": AUGMENT}
+    work = {"num_workers": args.workers, "cache_dir": args.cache_dir, "patch_transform": args.augment}
     queue = Queue(dataset, 64, args.samples_per_volume, sampler, **epoch, **work)
     return SubjectsLoader(queue, batch_size=args.batch_size, device=device)
 
@@ -54,7 +67,7 @@ def say(text: str) -> None:
 
 def validate(when: str, model: UNet, subjects: list, args: argparse.Namespace, device: torch.device) -> None:
     """Print the mean Dice of whole scans, each on its own grid."""
-    dataset, total = tio.SubjectsDataset(subjects, PREPROCESS), torch.zeros((), device=device)
+    dataset, total = tio.SubjectsDataset(subjects, args.preprocess), torch.zeros((), device=device)
     for index, labels in predict(model, dataset, args.patch_size, batch_size=8, shard=True, cache_dir=args.cache_dir):
         true = tio.LabelMap(subjects[index]["label"].path)
         masks = [(labels.data == c, true.data == c) for c in true.data.unique() if c > 0]
@@ -99,6 +112,7 @@ def main() -> None:
 
     subjects = load_subjects(args.data)
     held_out, training = subjects[::6], [subject for i, subject in enumerate(subjects) if i % 6]
+    args.preprocess, args.augment = transforms_for(training, args)
     loader = make_loader(training, args, device)
     model = UNet(subjects[0]["image"].shape[0], args.classes or count_classes(subjects, device)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)

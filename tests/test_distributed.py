@@ -229,6 +229,13 @@ def test_the_example_ends_with_an_unbroken_runs_weights_after_a_rank_is_killed(t
     assert killed_in_mid_epoch(tmp_path / "as_on_slurm.pt", c10d, CPU | dict(exports)) == unbroken
 
 
+def test_the_example_learns_with_nnunets_recipe(tmp_path):
+    options = ("--recipe", "nnunet", "--epochs", 1)
+    output = python(*torchrun_arguments(2), ROOT / "examples/train_ddp.py", *options, cwd=tmp_path, env=CPU)
+    start, learnt = map(float, re.findall(r"Dice ([\d.]+)", output))
+    assert "Preprocess to the spacing" in output and learnt > start + 0.3
+
+
 def test_the_lightning_example_runs_under_lightnings_own_launcher(tmp_path):
     python(ROOT / "examples/train_lightning.py", cwd=tmp_path, env={**CPU, "MASTER_ADDR": "127.0.0.1"})
     assert [path.name for path in tmp_path.glob("**/*.ckpt")] == ["epoch=1-step=24.ckpt"]

@@ -92,7 +92,7 @@ def draw(random: np.random.Generator, recipe: Recipe, channels: int) -> Draw:
     matrix = None
     if random.random() < recipe.rotation.chance:
         angles = [random.uniform(*recipe.rotation.range) * (recipe.fixed_axis in (None, axis)) for axis in range(3)]
-        matrix = Rotation.from_euler("xyz", angles).as_matrix()
+        matrix = Rotation.from_euler("xyz", angles).as_matrix().round(12)  # A fixed axis then has exactly 1.
     if random.random() < SCALING.chance:
         matrix = (np.eye(3) if matrix is None else matrix) * in_plane(random.uniform(*SCALING.range))
     deviation = random.uniform(*NOISE.range)  # nnU-Net calls it the variance. All channels share it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -11,7 +12,6 @@ import torch
 from patchq.nnunet import kernels
 from patchq.nnunet.draws import ChannelDraw
 from patchq.transforms.intensity import Noise
-from patchq.transforms.pointwise import raise_to
 from patchq.voxels import ORIGIN, Array, Box
 
 _TINY = 1e-7
@@ -39,6 +39,7 @@ def change_intensities(channel: Array, drawn: ChannelDraw, flips: Sequence[int])
             _gamma(channel.reshape(-1), exponent, is_inverted)
 
 
+@functools.lru_cache(maxsize=1024)
 def nearest_indices(length: int, new_length: int) -> Array:
     """Return the voxels that torch's "nearest-exact" resampling picks."""
     line = torch.arange(length, dtype=torch.float32, device="cpu")[None, None]
@@ -77,9 +78,8 @@ def _gamma(flat: Array, exponent: float, is_inverted: bool) -> None:
     values, (mean, squares) = torch.from_numpy(flat), kernels.moments(flat)
     low, high = map(float, torch.aminmax(values))
     span = (low - high) if is_inverted else (high - low)
-    shares = flat - np.float32(high if is_inverted else low)
-    shares *= np.float32(1 / math.copysign(max(abs(span), _TINY), span))
-    raise_to(shares, np.float32(exponent), flat)
+    zero, scale = high if is_inverted else low, 1 / math.copysign(max(abs(span), _TINY), span)
+    kernels.raise_scaled(flat, np.float32(zero), np.float32(scale), np.float32(exponent))
     new_mean, new_squares = kernels.moments(flat)
     count = max(1, len(flat) - 1)
     factor = span * math.sqrt(squares / count) / max(abs(span) * math.sqrt(new_squares / count), _TINY)

@@ -6,126 +6,207 @@ from typing import Any
 
 import numpy as np
 
-from patchq.transforms.compiling import compiled
+from patchq.transforms.compiling import compiled, prefetch
+from patchq.transforms.pointwise import raise_to
 from patchq.voxels import Array, Triple
 
 f32, i32, u32, u64 = np.float32, np.int32, np.uint32, np.uint64
 
+_VOTES = 256
 _LANES = 1024  # Separate sums, which the compiler can add with vector instructions.
 
 
 @compiled
-def _neighbours(position: Any, length: int) -> tuple[Any, Any, Any]:
-    """Return the lower of two neighbours in an array, and the weights of both. They fade to 0 outside it."""
-    lower = min(max(np.floor(position), f32(0)), f32(max(length - 2, 0)))
-    way = position - lower
-    return i32(lower), max(f32(1) - abs(way), f32(0)), max(f32(1) - abs(way - f32(1)), f32(0)) * f32(length > 1)
-
-
-@compiled
-def _trace_row(matrix: Array, i: int, j: int, shape: Triple, steps: Triple, at: Array, weights: Array) -> None:
-    """For each voxel of a row, find the address of its lowest neighbour, and two weights along each axis."""
-    at[:] = 0
-    for axis in range(3):
-        origin, slope = f32(matrix[axis, 0] * i + matrix[axis, 1] * j + matrix[axis, 3]), f32(matrix[axis, 2])
-        length, step, low, high = shape[axis], i32(steps[axis]), weights[2 * axis], weights[2 * axis + 1]
-        for k in range(len(at)):
-            lower, low[k], high[k] = _neighbours(origin + slope * f32(i32(k)), length)
-            at[k] += u32(lower * step)
-
-
-@compiled
-def warp_image(source: Array, shape: Triple, steps: Triple, matrix: Array, out: Array) -> None:
-    """Interpolate linearly, with zeros around the source. It is flat, and `steps` has each axis's stride."""
-    at, weights = np.empty(out.shape[2], u32), np.empty((6, out.shape[2]), f32)
-    x0, x1, y0, y1, z0, z1 = weights[0], weights[1], weights[2], weights[3], weights[4], weights[5]
-    di, dj, dk = u64(steps[0]), u64(steps[1]), u64(steps[2])
+def place(source: Array, start: Triple, flips: Any, fill: Any, out: Array) -> None:
+    """Copy the source into `out` at `start`, mirrored along each axis whose flip is set, and fill the rest."""
+    width, height, depth = source.shape
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
-            _trace_row(matrix, i, j, shape, steps, at, weights)
-            row = out[i, j]
-            for k in range(len(row)):
-                a, low, high = u64(at[k]), z0[k], z1[k]
+            a, b, row = i - start[0], j - start[1], out[i, j]
+            if not (0 <= a < width and 0 <= b < height):
+                row[:] = fill
+                continue
+            row[: start[2]], row[start[2] + depth :] = fill, fill
+            line = source[width - 1 - a if flips[0] else a, height - 1 - b if flips[1] else b]
+            if flips[2]:
+                for k in range(depth):
+                    row[u64(start[2] + k)] = line[u64(depth - 1 - k)]
+            else:
+                for k in range(depth):
+                    row[u64(start[2] + k)] = line[u64(k)]
+
+
+@compiled
+def _neighbours(position: Any, last: Any, has_higher: Any) -> tuple[Any, Any, Any]:
+    """Return the lower of two neighbours, from 0 to `last`, and the weights of both. They fade to 0 outside."""
+    lower = min(max(np.floor(position), f32(0)), last)
+    way = position - lower
+    return i32(lower), max(f32(1) - abs(way), f32(0)), max(f32(1) - abs(way - f32(1)), f32(0)) * has_higher
+
+
+@compiled
+def _trace_row(matrix: Array, i: int, j: int, shape: Triple, steps: Any, at: Array, weights: Array) -> Any:
+    """Return the first and the end of the voxels in a row that may touch the source.
+
+    For each of them, find the address of its lowest neighbour, and two weights along each axis.
+    """
+    origins = (
+        matrix[0, 0] * i + matrix[0, 1] * j + matrix[0, 3],
+        matrix[1, 0] * i + matrix[1, 1] * j + matrix[1, 3],
+        matrix[2, 0] * i + matrix[2, 1] * j + matrix[2, 3],
+    )
+    earliest, latest = 0.0, float(len(at))
+    for axis in range(3):
+        inverse = 1 / (matrix[axis, 2] if matrix[axis, 2] else 1e-12)
+        enters, leaves = (-1 - origins[axis]) * inverse, (shape[axis] - origins[axis]) * inverse
+        earliest, latest = max(earliest, min(enters, leaves)), min(latest, max(enters, leaves) + 1)
+    if latest <= earliest:
+        return 0, 0
+    first, end = int(earliest), int(latest)
+    for axis in range(3):
+        origin, slope = f32(origins[axis] + first * matrix[axis, 2]), f32(matrix[axis, 2])
+        step, has_higher, kept = i32(steps[axis]), f32(steps[3 + axis] > 0), u32(0xFFFFFFFF if axis else 0)
+        last = f32(shape[axis] - 1) - has_higher
+        for k in range(min(len(at), (end - first + 15) & -16)):  # Whole vectors are faster than a remainder.
+            lower, low, high = _neighbours(origin + slope * f32(i32(k)), last, has_higher)
+            at[k], weights[2 * axis, k], weights[2 * axis + 1, k] = (at[k] & kept) + u32(lower * step), low, high
+    return first, end
+
+
+@compiled
+def _ahead(matrix: Array, steps: Any) -> Any:
+    """Return the distance in memory to the voxels that a later plane will read."""
+    return u64(
+        int(np.rint(3 * matrix[0, 0]) * steps[0] + np.rint(3 * matrix[1, 0]) * steps[1] + 3 * matrix[2, 0] * steps[2])
+    )
+
+
+@compiled
+def warp_image(source: Array, shape: Triple, steps: Any, matrix: Array, out: Array) -> None:
+    """Interpolate linearly, with zeros around the source.
+
+    The source is flat. `steps` has each axis's stride, and then the distance to the higher neighbour along each axis.
+    That is 0 where no voxel lies between two neighbours.
+    """
+    at, w = np.zeros(out.shape[2], u32), np.empty((6, out.shape[2]), f32)
+    di, dj, dk, ahead = u64(steps[3]), u64(steps[4]), u64(steps[5]), _ahead(matrix, steps)
+    for i in range(out.shape[0]):
+        for j in range(out.shape[1]):
+            first, end = _trace_row(matrix, i, j, shape, steps, at, w)
+            out[i, j, :first], out[i, j, end:] = 0, 0
+            for k in range(end - first):
+                a, low, high = u64(at[k]), w[4, k], w[5, k]
+                prefetch(source, a + ahead)
                 p = low * f32(source[a]) + high * f32(source[a + dk])
                 q = low * f32(source[a + dj]) + high * f32(source[a + dj + dk])
-                r = low * f32(source[a + di]) + high * f32(source[a + di + dk])
-                s = low * f32(source[a + di + dj]) + high * f32(source[a + di + dj + dk])
-                row[k] = x0[k] * (y0[k] * p + y1[k] * q) + x1[k] * (y0[k] * r + y1[k] * s)
+                total = w[0, k] * (w[2, k] * p + w[3, k] * q)
+                if di:
+                    p = low * f32(source[a + di]) + high * f32(source[a + di + dk])
+                    q = low * f32(source[a + di + dj]) + high * f32(source[a + di + dj + dk])
+                    total += w[1, k] * (w[2, k] * p + w[3, k] * q)
+                out[i, j, u64(first + k)] = total
 
 
 @compiled
-def _corners(source: Array, a: Any, di: Any, dj: Any, dk: Any) -> Any:
-    b, c, d = a + dj, a + di, a + di + dj
-    return source[a], source[a + dk], source[b], source[b + dk], source[c], source[c + dk], source[d], source[d + dk]
+def _is_mixed(source: Array, a: Any, di: Any, dj: Any, dk: Any) -> Any:
+    """Tell whether the eight corners that begin at the address `a` have more than one label."""
+    own, b, c, d = source[a], a + dj, a + di, a + di + dj
+    near = (source[a + dk] != own) | (source[b] != own) | (source[b + dk] != own)
+    if not di:
+        return near
+    return near | (source[c] != own) | (source[c + dk] != own) | (source[d] != own) | (source[d + dk] != own)
 
 
 @compiled
-def _agree(labels: Any) -> Any:
-    a, b, c, d, e, f, g, h = labels
-    return (a == b) & (a == c) & (a == d) & (a == e) & (a == f) & (a == g) & (a == h)
+def _copy_corners(source: Array, a: Any, di: Any, dj: Any, dk: Any, corners: Array, v: Any) -> None:
+    for n in range(8):
+        corners[n, v] = source[a + di * u64(n >> 2) + dj * u64(n >> 1 & 1) + dk * u64(n & 1)]
 
 
 @compiled
-def _vote(labels: Any, x0: Any, x1: Any, y0: Any, y1: Any, z0: Any, z1: Any, fill: Any) -> Any:
-    """Return the label with the most weight among eight corners. The weight that they lack is that of `fill`.
+def _vote(labels: Array, w: Array, count: int, shares: Array) -> None:
+    """Put the label with the most weight in `labels[9]`, for `count` voxels at once.
 
-    In a tie the nearest corner's label wins, or else the lowest label.
+    `labels` has rows for the eight corners, and one for the fill, which has the weight that they lack. `w` has a low
+    and a high weight for each axis. In a tie the nearest corner's label wins, or else the lowest label.
     """
-    p, q, r, s = x0 * y0, x0 * y1, x1 * y0, x1 * y1
-    weights = (p * z0, p * z1, q * z0, q * z1, r * z0, r * z1, s * z0, s * z1)
-    outside = f32(1) - (x0 + x1) * (y0 + y1) * (z0 + z1)
-    nearest = labels[4 * (x1 >= x0) + 2 * (y1 >= y0) + (z1 >= z0)]
-    best, most = fill, outside
+    count = min(labels.shape[1], (count + 15) & -16)
+    best, nearest, outside, most, total = labels[9], labels[10], shares[8], shares[9], shares[10]
+    outside[:count], most[:count] = 1, -1
+    for n in range(8):  # Each loop is simple, so that the compiler gives it vector instructions.
+        own, share, x, y, z = labels[n], shares[n], w[n >> 2], w[2 + (n >> 1 & 1)], w[4 + (n & 1)]
+        for v in range(count):
+            share[v] = x[v] * y[v] * z[v]
+        for v in range(count):
+            label, so_far, weight, highest = own[v], nearest[v], share[v], most[v]
+            nearest[v], most[v] = label if weight >= highest else so_far, max(weight, highest)
+            outside[v] -= weight
+    most[:count] = -1
     for turn in range(9):
-        label, total = labels[turn - 1] if turn else nearest, f32(0)
-        for n in range(8):
-            total += weights[n] if labels[n] == label else f32(0)
-        total += outside if label == fill else f32(0)
-        if total > f32(0.5001):
-            return label
-        if total > most or (total == most and best != nearest and (label == nearest or label < best)):
-            best, most = label, total
-    return best
+        own = labels[turn]
+        for v in range(count):
+            label, weight = own[v], f32(0)
+            for n in range(9):
+                weight += shares[n, v] * f32(labels[n, v] == label)
+            total[v] = weight
+        for v in range(count):
+            label, so_far, weight, highest, near = own[v], best[v], total[v], most[v], nearest[v]
+            wins = (weight > highest) | ((weight == highest) & (so_far != near) & ((label == near) | (label < so_far)))
+            best[v], most[v] = label if wins else so_far, max(weight, highest)
 
 
 @compiled
-def warp_label(source: Array, shape: Triple, steps: Triple, matrix: Array, fill: Any, out: Array) -> None:
+def warp_label(source: Array, shape: Triple, steps: Any, matrix: Array, fill: Any, out: Array) -> None:
     """Give each voxel the label that its eight neighbours vote for, with `fill` around the source."""
-    at, weights = np.empty(out.shape[2], u32), np.empty((6, out.shape[2]), f32)
-    x0, x1, y0, y1, z0, z1 = weights[0], weights[1], weights[2], weights[3], weights[4], weights[5]
-    di, dj, dk, inside = u64(steps[0]), u64(steps[1]), u64(steps[2]), np.empty(out.shape[2], f32)
-    for i in range(out.shape[0]):
-        for j in range(out.shape[1]):
-            _trace_row(matrix, i, j, shape, steps, at, weights)
-            row = out[i, j]
-            for k in range(len(row)):
-                inside[k] = (x0[k] + x1[k]) * (y0[k] + y1[k]) * (z0[k] + z1[k])
-            for k in range(len(row)):
-                if inside[k] < f32(0.5):
-                    row[k] = fill
-                    continue
-                labels = _corners(source, u64(at[k]), di, dj, dk)
-                if _agree(labels):
-                    row[k] = labels[0]
-                else:
-                    row[k] = _vote(labels, x0[k], x1[k], y0[k], y1[k], z0[k], z1[k], fill)
+    depth, flat, ahead = out.shape[2], out.reshape(-1), _ahead(matrix, steps)
+    at, w, di, dj, dk = np.zeros(depth, u32), np.empty((6, depth), f32), u64(steps[3]), u64(steps[4]), u64(steps[5])
+    room, count = _VOTES + depth, 0  # The mixed voxels wait, until there are enough for a vote.
+    labels, weights, shares = np.full((11, room), fill), np.zeros((6, room), f32), np.empty((11, room), f32)
+    mixed, places = np.empty(depth + 1, u32), np.empty(room, u64)
+    for row in range(out.shape[0] * out.shape[1]):
+        first, end = _trace_row(matrix, row // out.shape[1], row % out.shape[1], shape, steps, at, w)
+        start, found = u64(row * depth + first), u64(0)
+        flat[row * depth : row * depth + first], flat[row * depth + end : (row + 1) * depth] = fill, fill
+        for k in range(end - first):  # It has no branch, which the processor would often guess wrongly.
+            prefetch(source, u64(at[k]) + ahead)
+            flat[start + u64(k)], mixed[found] = source[at[k]], k
+            found += u64(_is_mixed(source, u64(at[k]), di, dj, dk))
+        for k in range(end - first):
+            is_outside = (w[0, k] + w[1, k]) * (w[2, k] + w[3, k]) * (w[4, k] + w[5, k]) < f32(0.5)
+            flat[start + u64(k)] = fill if is_outside else flat[start + u64(k)]
+        for n in range(found):
+            places[u64(count)] = start + u64(mixed[n])
+            _copy_corners(source, u64(at[mixed[n]]), di, dj, dk, labels, u64(count))
+            for side in range(6):
+                weights[side, u64(count)] = w[side, mixed[n]]
+            count += 1
+        if count >= _VOTES or (row + 1) * depth == len(flat):
+            _vote(labels, weights, count, shares)
+            for n in range(count):
+                flat[places[n]] = labels[9, n]
+            count = 0
 
 
 @compiled
 def resize_label(source: Array, lows: Any, highs: Any, ways: Any, out: Array) -> None:
     """Resample a label by the same vote. Along each axis, a voxel lies part of the way from a low to a high index."""
-    flat, (_, height, depth) = source.ravel(), source.shape
+    flat, (_, height, depth), room = source.ravel(), source.shape, out.shape[2]
+    labels, w, shares = np.zeros((11, room), out.dtype), np.zeros((6, room)), np.empty((11, room))
+    low, high, way, places = lows[2], highs[2], ways[2], np.empty(room, u64)
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
-            first, x, y = (lows[0][i] * height + lows[1][j]) * depth, ways[0][i], ways[1][j]
+            first, x, y, count = (lows[0][i] * height + lows[1][j]) * depth, ways[0][i], ways[1][j], 0
             di, dj = u64((highs[0][i] - lows[0][i]) * height * depth), u64((highs[1][j] - lows[1][j]) * depth)
-            row, low, high, way = out[i, j], lows[2], highs[2], ways[2]
-            for k in range(len(row)):
-                labels = _corners(flat, u64(first + low[k]), di, dj, u64(high[k] - low[k]))
-                if _agree(labels):
-                    row[k] = labels[0]
-                else:
-                    row[k] = _vote(labels, f32(1) - x, x, f32(1) - y, y, f32(1) - way[k], way[k], labels[0])
+            for k in range(room):
+                a, dk = u64(first + low[k]), u64(high[k] - low[k])
+                out[i, j, k] = flat[a]
+                if _is_mixed(flat, a, di, dj, dk):
+                    _copy_corners(flat, a, di, dj, dk, labels, count)
+                    w[:, count], places[count], labels[8, count] = (1 - x, x, 1 - y, y, 1 - way[k], way[k]), k, flat[a]
+                    count += 1
+            _vote(labels, w, count, shares)
+            for n in range(count):
+                out[i, j, places[n]] = labels[9, n]
 
 
 @compiled
@@ -178,3 +259,14 @@ def moments(values: Array) -> tuple[float, float]:
                 squares[v] += (part[v] - guess) * (part[v] - guess)
         total, squared = total + sums.astype(np.float64).sum(), squared + squares.astype(np.float64).sum()
     return float(guess) + total / len(values), max(squared - total * total / len(values), 0.0)
+
+
+@compiled
+def raise_scaled(values: Array, zero: Any, scale: Any, exponent: Any) -> None:
+    """Replace each value with `((value - zero) * scale) ** exponent`, in parts that fit the processor's cache."""
+    scaled = np.empty(_LANES, f32)
+    for start in range(0, len(values), _LANES):
+        part = values[start : start + _LANES]
+        for v in range(len(part)):
+            scaled[v] = (part[v] - zero) * scale
+        raise_to(scaled[: len(part)], exponent, part)

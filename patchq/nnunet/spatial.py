@@ -44,25 +44,28 @@ class Cut(NamedTuple):
         if self.box is None:
             out[...] = label_fill or 0
         elif self.matrix is None:
-            if self.box.size != self.size:
-                out[...] = label_fill or 0
-            unflipped = np.flip(out, tuple(1 + axis for axis in self.flips))
-            unflipped[self.box.relative_to(Box(self.start, self.size)).slices] = read(self.box)
+            part = self.box.relative_to(Box(self.start, self.size)).mirrored(self.flips, self.size)
+            for channel, result in zip(read(self.box), out, strict=True):
+                flips = tuple(axis in self.flips for axis in range(3))
+                kernels.place(_readable(channel), part.start, flips, out.dtype.type(label_fill or 0), result)
         else:
             for channel, result in zip(read(self.box), out, strict=True):
-                flat, steps = _flat(channel)
+                flat, steps = _flat(_readable(channel), self.matrix)
                 if label_fill is None:
                     kernels.warp_image(flat, channel.shape, steps, self.matrix, result)
                 else:
                     kernels.warp_label(flat, channel.shape, steps, self.matrix, flat.dtype.type(label_fill), result)
 
 
-def _flat(channel: Array) -> tuple[Array, Triple]:
-    """Return the memory of a box as one row, and the step along each axis. An axis of length 1 has the step 0."""
-    if channel.dtype == np.float16:
-        channel = channel.astype(np.float32)
+def _readable(channel: Array) -> Array:
+    return channel.astype(np.float32) if channel.dtype == np.float16 else channel
+
+
+def _flat(channel: Array, matrix: Array) -> tuple[Array, tuple[int, ...]]:
+    """Return the memory of a box as one row, and the `steps` that the kernels take through it."""
     if min(channel.strides) <= 0 or np.dot(channel.shape, channel.strides) >> 31:
         channel = channel.copy()
-    i, j, k = (step // channel.itemsize * (n > 1) for step, n in zip(channel.strides, channel.shape, strict=True))
-    span = 1 + int(np.dot(np.subtract(channel.shape, 1), (i, j, k)))
-    return as_strided(channel, (span,), (channel.itemsize,), writeable=False), (i, j, k)
+    strides, lasts = np.floor_divide(channel.strides, channel.itemsize), np.subtract(channel.shape, 1)
+    is_between = (lasts > 0) & (matrix != matrix.round()).any(axis=1)
+    flat = as_strided(channel, (1 + int(lasts @ strides),), (channel.itemsize,), writeable=False)
+    return flat, (*strides.tolist(), *(strides * is_between).tolist())

@@ -38,3 +38,12 @@ def filter_axes(source, indices, weights):
 
 def moments(values):
     return values.mean(dtype=float), values.var(dtype=float) * len(values)
+
+
+def place(source, start, flips, fill, size):
+    padding = [(first, p - n - first) for first, n, p in zip(start, source.shape, size, strict=True)]
+    return np.pad(np.flip(source, np.flatnonzero(flips)), padding, constant_values=fill)
+
+
+def raise_scaled(values, zero, scale, exponent):
+    return ((values.astype(float) - zero) * scale) ** exponent

@@ -27,7 +27,7 @@ def test_a_warp_reads_all_that_it_needs_and_interpolates_and_votes(shape, size, 
     image, label = np.asarray(random.random(shape, np.float32), order=order), blobs(random, shape)
     is_free = np.arange(3) != fixed_axis
     turn = Rotation.from_euler("xyz", random.uniform(-3, 3, 3) * (is_free.all() | ~is_free)).as_matrix()
-    turn = turn * np.where(is_free, random.uniform(0.7, 1.4), 1)
+    turn = turn.round(12) * np.where(is_free, random.uniform(0.7, 1.4), 1)
     start, flips = random.integers(-8, 12, 3), tuple(np.flatnonzero(random.random(3) < 0.5).tolist())
     cut = Cut.of(Draw(turn, flips, []), size, Box.between(start, start + size), Box(ORIGIN, shape))
     cut.fill(warped := np.full((1, *size), np.nan, np.float32), lambda box: image[None][box.slices])
@@ -70,3 +70,18 @@ def test_a_filter_runs_along_each_axis(shape, seed):
 def test_moments_keep_their_precision(count, mean):
     values = np.random.default_rng(0).normal(mean, 3, count).astype(np.float32)
     assert kernels.moments(values) == pytest.approx(plain.moments(values), rel=1e-5, abs=1e-6)
+
+
+@given(shapes, seeds, st.tuples(*[st.booleans()] * 3), st.sampled_from("CF"))
+def test_a_crop_is_mirrored_and_padded(shape, seed, flips, order):
+    random = np.random.default_rng(seed)
+    source, start = np.asarray(random.random(shape, np.float32), order=order), tuple(random.integers(0, 3, 3).tolist())
+    kernels.place(source, start, flips, -1, out := np.empty(np.add(shape, 2), np.float32))
+    assert np.array_equal(out, plain.place(source, start, flips, -1, out.shape))
+
+
+def test_scaled_values_are_raised_in_place():
+    values = np.linspace(3, 7, 2500, dtype=np.float32)
+    expected = plain.raise_scaled(values, 7, -0.25, 0.8)
+    kernels.raise_scaled(values, *np.float32([7, -0.25, 0.8]))
+    assert values == pytest.approx(expected, abs=1e-6)

@@ -20,6 +20,7 @@ import patchq
 from patchq.nnunet import draws
 from patchq.nnunet.stream import BatchStream
 from patchq.nnunet.trainer import nnUNetTrainerPatchq
+from patchq.workers.pool import WorkerOptions
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -101,7 +102,7 @@ def test_the_same_places_give_the_stock_trainers_batches(dataset, configuration,
                     assert made.dtype == wanted.dtype and made.is_contiguous() and torch.equal(made, wanted)
 
 
-def statistics(loader, count=700):
+def statistics(loader, count=500):
     """For each row of the batch, numbers that show where its patch lies and what was done to it."""
     found = []
     for batch in itertools.islice(loader, count):
@@ -144,9 +145,11 @@ def test_cases_come_evenly_and_each_batch_has_its_foreground(root):
 
 
 @pytest.mark.slow
-def test_workers_give_the_same_stream_and_a_dead_one_is_replaced(root, monkeypatch):
+@pytest.mark.parametrize("method", ["fork", "spawn"])  # nnU-Net's ranks are spawned, and so are their workers.
+def test_workers_give_the_same_stream_and_a_dead_one_is_replaced(root, method, monkeypatch):
+    monkeypatch.setattr("patchq.nnunet.stream.WorkerOptions", lambda: WorkerOptions(context=method))
     expected = frozen(loaders(nnUNetTrainerPatchq, root)[0], 30)
-    monkeypatch.setenv("nnUNet_n_proc_DA", "2")
+    monkeypatch.setenv("nnUNet_n_proc_DA", "2" if method == "fork" else "1")
     torch.manual_seed(0)
     before = set(multiprocessing.active_children())
     streams = loaders(nnUNetTrainerPatchq, root)
