@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, python
 
 import patchq
+import patchq.nnunet
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -38,6 +39,8 @@ def test_the_readmes_code_runs_as_a_script_under_forkserver(tmp_path):
 PUBLIC = {
     **{name: getattr(patchq, name) for name in patchq.__all__ if name != "testing"},
     **{name: getattr(patchq.testing, name) for name in patchq.testing.__all__},
+    "Augment": patchq.nnunet.Augment,
+    **{name: getattr(patchq.nnunet.Preprocess, name) for name in ("fit", "from_plans")},
 }
 
 
@@ -89,6 +92,12 @@ def test_the_architecture_page_names_the_file_of_each_class():
 
 def test_the_reference_has_every_public_name():
     members = [name for name in vars(patchq.Queue) if not name.startswith("_")]
-    names = [*patchq.__all__, *patchq.testing.__all__, *members, *inspect.signature(patchq.Queue).parameters]
+    names = [
+        *patchq.__all__,
+        *patchq.testing.__all__,
+        *patchq.nnunet.__all__,
+        *members,
+        *inspect.signature(patchq.Queue).parameters,
+    ]
     reference = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in names if not re.search(rf"`{name}[`(]", reference)] == []

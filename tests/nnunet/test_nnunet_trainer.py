@@ -1,5 +1,6 @@
 """`nnUNetTrainerPatchq` serves the stock trainer's batches, or says that it cannot."""
 
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -228,6 +229,14 @@ def test_a_subclass_that_changes_mirroring_rotation_or_oversampling_stays_fast(r
     stream, _ = loaders(Gentle, root, oversample_foreground_percent=1)
     assert stream.maker.pipeline.recipe == draws.Recipe(draws.Odds(0.2, (-0.1, 0.2)), None, (1,))
     assert all(batch["target"][0].flatten(1).any(1).all() for batch in itertools.islice(stream, 20))
+
+
+def test_one_of_nnunets_variants_may_be_a_second_base(root):
+    variant = importlib.import_module(
+        f"{nnUNetTrainer.__module__.rpartition('.')[0]}.variants.data_augmentation.nnUNetTrainerNoMirroring"
+    )
+    stream, _ = loaders(type("Mine", (nnUNetTrainerPatchq, variant.nnUNetTrainerNoMirroring), {}), root)
+    assert stream.maker.pipeline.recipe.mirror == ()
 
 
 @pytest.mark.parametrize(
