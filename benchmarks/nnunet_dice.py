@@ -3,11 +3,14 @@
 The command needs torchvision, so run this in an environment that has nnU-Net with all its requirements.
 """
 
+import functools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import patchq
@@ -26,11 +29,12 @@ class Short:
     def initialize(self):
         torch.set_num_threads(1)
         torch.manual_seed(int(os.environ["SEED"]))
-        self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = 4, 100, 2
+        self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = 4, 200, 2
         self.save_every = 1
         super().initialize()
 
     def on_epoch_end(self):
+        self.inference_allowed_mirroring_axes = None  # It would take longer than the training.
         super().on_epoch_end()
         if str(self.current_epoch) == os.environ["LAST_EPOCH"]:
             raise SystemExit
@@ -49,6 +53,7 @@ def prepare(data: str, root: Path) -> None:
     subjects = patchq.load_subjects(data)
     folders.plan(root, [(one["image"].numpy(), one["label"].numpy()[0], one["image"].affine) for one in subjects])
     folders.preprocess(root)
+    shutil.copytree(root / "raw" / folders.NAME / "labelsTr", folders.plans_file(root).with_name("gt_segmentations"))
     network = json.loads(folders.plans_file(root).read_text())["configurations"]["3d_fullres"]["architecture"]
     network["arch_kwargs"]["features_per_stage"] = [8, 16, 32, 32]
     folders.configure(root, "small", patch_size=[32, 40, 32], batch_size=2, architecture=network)
@@ -72,5 +77,7 @@ def dice(root: Path, trainer: str, seed: int) -> float:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         prepare(sys.argv[1], folder := Path([*sys.argv, temporary][2]))
-        for name in ("Patchq", "Stock"):
-            print(name, [round(dice(folder, name, seed), 3) for seed in range(3)], flush=True)
+        with ThreadPoolExecutor(2) as pool:
+            runs = {name: pool.map(functools.partial(dice, folder, name), range(3)) for name in ("Patchq", "Stock")}
+            for name, scores in runs.items():
+                print(name, [round(score, 3) for score in scores], flush=True)
