@@ -48,6 +48,11 @@ class Uniform:
         """The value that pads a volume that is smaller than the patch. It is None if such a volume is refused."""
         return None
 
+    @property
+    def pad_label(self) -> int:
+        """The value that pads the label maps of such a volume."""
+        return 0
+
     def warnings_for(self, metadata: Metadata) -> list[str]:
         """Return the warnings about how this rule treats a volume with this metadata."""
         return []

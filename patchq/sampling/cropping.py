@@ -23,9 +23,12 @@ def crops(
     """
     value, images = rule.pad_value or 0, volume.metadata.images
     fills = {
-        name: tuple(one.fill.tolist()) if isinstance(value, str) else (value,)
+        name: (rule.pad_label,)
+        if images[name].is_label
+        else tuple(one.fill.tolist())
+        if isinstance(value, str)
+        else (value,)
         for name, one in padding.items()
-        if not images[name].is_label
     }
     metadata, voxels = crops_of(volume.metadata, rule.size, fills), {**volume.voxels, **padding}
     return [Patch(subject, metadata, voxels, start, is_cut=False) for start in starts]
@@ -35,13 +38,16 @@ def padded(volume: Volume, rule: Uniform) -> dict[str, PaddedVoxels]:
     """Return a padded form of each image that is smaller than the rule's patches."""
     value = rule.pad_value
     return {
-        name: PaddedVoxels(volume.voxels[name], _fill(name, volume.voxels[name], 0 if image.is_label else value))
+        name: PaddedVoxels(
+            volume.voxels[name],
+            _fill(name, volume.voxels[name], rule.pad_label if image.is_label else value, image.is_label),
+        )
         for name, image in volume.metadata.images.items()
         if value is not None and any(n < p for n, p in zip(image.shape[1:], rule.size, strict=True))
     }
 
 
-def _fill(name: str, voxels: Voxels, value: float | str) -> torch.Tensor:
+def _fill(name: str, voxels: Voxels, value: float | str, is_label: bool) -> torch.Tensor:
     """Return the pad value of each channel, or one value for all channels."""
     if isinstance(value, str):
         # torch finds no minimum of its wider unsigned types, and a NaN would be every minimum.
@@ -51,8 +57,9 @@ def _fill(name: str, voxels: Voxels, value: float | str) -> torch.Tensor:
         return torch.stack([data.amin(dim=(1, 2, 3)) for data in pieces]).amin(0).to(voxels.dtype)
     fill = torch.tensor(value, dtype=torch.float64, device="cpu").to(voxels.dtype)
     if not (fill.isfinite() if fill.is_floating_point() else fill.item() == value):
+        argument, other = ("pad_label", "another value") if is_label else ("pad_value", 'pad_value="minimum"')
         raise SubjectError(
-            f"{name!r} is {str(voxels.dtype).removeprefix('torch.')}, which cannot hold pad_value={value!r}. "
-            'Use pad_value="minimum", or convert the image to float in the transform.'
+            f"{name!r} is {str(voxels.dtype).removeprefix('torch.')}, which cannot hold {argument}={value!r}. "
+            f"Use {other}, or convert the image to float in the transform."
         )
     return fill

@@ -19,7 +19,7 @@ from patchq.adapter import PatchSampler, Subject
 from patchq.adapter.convert import volume_of
 from patchq.adapter.copying import own_subject
 from patchq.datasets.catalogue import ignored_in
-from patchq.errors import ArgumentError
+from patchq.errors import ArgumentError, whole_number
 from patchq.records import Metadata
 from patchq.sampling.centres import Index, Uniform, Weighted, exactly
 from patchq.sampling.cropping import crops, padded
@@ -34,10 +34,15 @@ class Anywhere(Uniform):
     """The rule of a `ForegroundSampler` that wants no foreground, and so needs no label."""
 
     fill: float | str
+    label_fill: int = 0
 
     @property
     def pad_value(self) -> float | str:
         return self.fill
+
+    @property
+    def pad_label(self) -> int:
+        return self.label_fill
 
 
 @dataclass(frozen=True)
@@ -50,10 +55,15 @@ class Foreground(Weighted):
     fill: float | str
     heeds_dataset: bool
     """Whether the rule avoids the class that a subject names as its `ignore_label`."""
+    label_fill: int = 0
 
     @property
     def pad_value(self) -> float | str:
         return self.fill
+
+    @property
+    def pad_label(self) -> int:
+        return self.label_fill
 
     def warnings_for(self, metadata: Metadata) -> list[str]:
         found, followed = [], self.image_name(metadata)
@@ -136,11 +146,12 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         class_weights: Each label value's or channel's weight among the classes present. The default is 1.
         ignore: A label value or channel, or several, that is never picked. By default the subject's
             `ignore_label`, which `load_subjects` takes from an nnU-Net description.
-        pad_value: What intensity images are padded with: a number, or each channel's "minimum". Labels get 0.
+        pad_value: What intensity images are padded with: a number, or each channel's "minimum".
+        pad_label: What label maps are padded with, such as a value that your loss ignores.
 
     Raises:
         ArgumentError: If `patch_size` is not one or three positive integers, `foreground` is not from 0 to 1, a
-            class is not an integer, a weight is negative, or `pad_value` is not a number or "minimum".
+            class or `pad_label` is not an integer, a weight is negative, or `pad_value` is not a number or "minimum".
 
     Example:
         >>> import torch, torchio as tio
@@ -155,6 +166,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
     class_weights: Mapping[int, float] | None = None
     ignore: int | Iterable[int] | None = None
     pad_value: float | Literal["minimum"] = 0
+    pad_label = 0
     _said: frozenset[str] = frozenset()
 
     def __init__(
@@ -166,6 +178,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         class_weights: Mapping[int, float] | None = None,
         ignore: int | Iterable[int] | None = None,
         pad_value: float | Literal["minimum"] = 0,
+        pad_label: int = 0,
     ) -> None:
         super().__init__(patch_size_of(patch_size))
         if not isinstance(foreground, int | float) or not 0 <= foreground <= 1:
@@ -175,6 +188,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         self.class_weights = class_weights
         self.ignore = list(ignore) if isinstance(ignore, Iterator) else ignore
         self.pad_value = pad_value
+        self.pad_label = pad_label
         rule_of(self)  # This checks the arguments.
 
     def __call__(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
@@ -203,9 +217,10 @@ def rule_of(sampler: ForegroundSampler) -> Foreground | Anywhere:
     if fill != "minimum" and not _is_finite(fill):
         raise ArgumentError(f'pad_value must be a finite number or "minimum", not {sampler.pad_value!r}.')
     weights = _weights_of(sampler.class_weights) | dict.fromkeys(_ignored(sampler.ignore), 0.0)
+    label_fill = whole_number("pad_label", sampler.pad_label, -(1 << 53), 1 << 53)
     if not sampler.foreground:
-        return Anywhere(size, fill)
-    return Foreground(size, sampler.label_name, sampler.foreground, weights, fill, sampler.ignore is None)
+        return Anywhere(size, fill, label_fill)
+    return Foreground(size, sampler.label_name, sampler.foreground, weights, fill, sampler.ignore is None, label_fill)
 
 
 def _weights_of(class_weights: Any) -> dict[float, float]:

@@ -232,3 +232,18 @@ def test_plot_overlays_the_label_that_the_sampler_follows_with_a_legend(kind):
         overlay, inside = axes.images[1].get_array(), patch["_$tumour$"].numpy()[0, :, :, 2].T > 0
         assert inside.any() and np.array_equal(overlay[..., 3] > 0, inside)
         assert np.allclose(overlay[inside][:, :3], legend.legend_handles[0].get_facecolor()[:3])
+
+
+@pytest.mark.parametrize("foreground", [0, 1])
+def test_labels_are_padded_with_pad_label(foreground, workers, folder):
+    subject = make_subjects(1)[0]
+    sampler = ForegroundSampler((16, 11, 10), foreground=foreground, pad_value=-1, pad_label=255)
+    expected = np.pad(subject.label.numpy(), [(0, 0), (2, 2), (0, 0), (0, 0)], constant_values=255)
+    queue = make_queue([subject], sampler=sampler, num_workers=workers, cache_dir=folder)
+    for patch in (queue[0], next(sampler(subject))):
+        assert np.array_equal(patch.label.numpy(), expected) and patch.image.data.min() == -1
+        assert np.array_equal(patch.get_composed_history()(subject).label.numpy(), expected)
+    with pytest.raises(SubjectError, match="cannot hold pad_label=-1"):
+        make_queue([subject], sampler=ForegroundSampler(16, pad_label=-1))[0]
+    with pytest.raises(ArgumentError, match="pad_label"):
+        ForegroundSampler(16, pad_label=0.5)
