@@ -48,6 +48,7 @@ class Split(str, enum.Enum):
     """The choices of `check --split`."""
 
     train = "train"
+    validation = "validation"
     test = "test"
 
 
@@ -67,7 +68,10 @@ def _escape_what_cannot_be_printed() -> None:
 
 @app.command()
 def check(
-    data: Annotated[Path, typer.Argument(help="A Decathlon or nnU-Net folder, a JSON datalist, or a table.")],
+    data: Annotated[
+        Path,
+        typer.Argument(help="A Decathlon or nnU-Net folder, a datalist or a table, or any folder with --patterns."),
+    ],
     patch_size: Annotated[str, typer.Option(help="One size, or three as in 96,96,48.")] = "96",
     world_size: Annotated[int, typer.Option(min=1, help="The number of ranks, which split as with shard=True.")] = 1,
     sampler: Annotated[Sampler | None, typer.Option(help="By default label, or uniform without labels.")] = None,
@@ -82,6 +86,10 @@ def check(
     labels: Annotated[list[str] | None, typer.Option(help="The columns that are label maps.")] = None,
     missing: Annotated[Missing, typer.Option(help="With zeros, an empty image cell gives zeros.")] = Missing.error,
     encoding: Annotated[str | None, typer.Option(help="The text encoding of the table or description.")] = None,
+    patterns: Annotated[
+        list[str] | None, typer.Option("--patterns", "--pattern", help="Once for each column: image={case}/ct.nii.gz")
+    ] = None,
+    root: Annotated[Path | None, typer.Option(help="The folder that relative paths start at.")] = None,
 ) -> None:
     """Report every problem in a dataset, and what a run will take. Exits with 1 if there are problems."""
     if not re.fullmatch(r"[1-9]\d{0,3}([,x× ]+[1-9]\d{0,3}){2}|[1-9]\d{0,3}", patch_size.strip()):
@@ -89,6 +97,7 @@ def check(
     sizes = tuple(map(int, re.findall(r"\d+", patch_size)))
     with _plain_errors():
         choices = Choices(split.value, _names(channels), _names(labels), missing is Missing.zeros, encoding)
+        choices = choices._replace(root=root and root.expanduser().absolute(), patterns=_patterns(patterns))
         with warnings.catch_warnings(record=True) as guesses:
             listing = listing_of(data, choices)
         for guess in (guess for guess in guesses if str(guess.message) not in listing.faults):
@@ -152,6 +161,14 @@ def clear(folder: Folder) -> None:
 
 def _names(options: list[str] | None) -> tuple[str, ...]:
     return tuple(name.strip() for option in options or () for name in option.split(",") if name.strip())
+
+
+def _patterns(options: list[str] | None) -> dict[str, str] | None:
+    pairs = [pair for option in options or () for pair in re.split(r",\s*(?=\w+=)", option)]
+    found = {column: pattern for column, _, pattern in (pair.partition("=") for pair in pairs) if pattern}
+    if len(found) < len(pairs):
+        raise typer.BadParameter("give each column once, as in image={case}/ct.nii.gz.", param_hint="--patterns")
+    return found or None
 
 
 def _patch_sampler(choice: Sampler | None, size: tuple[int, ...], subjects: list[Subject]) -> Any:

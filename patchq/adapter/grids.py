@@ -15,6 +15,7 @@ from patchq.adapter.steps import MarkedDeterministic, children_of, is_random, na
 from patchq.adapter.stores import opened, stored_images
 from patchq.adapter.subjects import added_to_files, images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
 from patchq.files.headers import itk_header
+from patchq.files.integrity import itk_misreads
 from patchq.isolation.object_graph import reachable
 from patchq.records import Grid, Metadata
 from patchq.stats import Metrics
@@ -42,7 +43,7 @@ def grid_of(subject: tio.Subject, name: str) -> Grid:
 
 def _header_has_grid(path: Path) -> bool:
     """Tell whether TorchIO finds the same grid in a header as in the loaded file. For one slice, it may not."""
-    header = None if path.is_dir() else itk_header(path)
+    header = None if path.is_dir() or itk_misreads(path) else itk_header(path)
     return header is not None and header.GetDimension() >= 3 and min(header.GetSize()[:3]) > 1
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -21,7 +22,16 @@ import torchio as tio
 from torchio.data import io
 
 from patchq import system
-from patchq.adapter.subjects import added_to_files, assemble, is_loaded, own_reader, paths_of, torchio_release
+from patchq.adapter.readers import read_scan
+from patchq.adapter.subjects import (
+    added_to_files,
+    assemble,
+    fix_for_missing,
+    is_loaded,
+    own_reader,
+    paths_of,
+    torchio_release,
+)
 from patchq.errors import PatchqError, SubjectError, error_like
 from patchq.files import dicom, watching
 from patchq.files.arrays import is_array_file
@@ -32,6 +42,7 @@ from patchq.files.nifti import read_nifti
 from patchq.files.streams import verify_checksums
 from patchq.files.zarr_stores import is_zarr
 from patchq.stats import Metrics
+from patchq.voxels import dimensions
 
 ReadMethod = Callable[[tio.Image, Path], Any]
 
@@ -42,14 +53,19 @@ class _Reads:
 
     metrics: Metrics
     thorough: bool
-    first_channel: tuple[Path, Any] | None = None
-    """The first file of the latest image that has several, and its affine."""
+    first_channel: tuple[Path, Any, torch.Size] | None = None
+    """The first file of the latest image that has several, with its affine and its shape."""
 
     def compare(self, files: list[Path], path: Path, data: torch.Tensor, affine: Any) -> None:
         if path == files[0]:
-            self.first_channel = path, affine
+            self.first_channel = path, affine, data.shape[1:]
         elif self.first_channel is not None and self.first_channel[0] == files[0]:
-            self.metrics.warnings += channels_apart(data.shape[1:], self.first_channel, (path, affine))
+            if data.shape[1:] != (shape := self.first_channel[2]):
+                raise SubjectError(
+                    f"{path} is {dimensions(data.shape[1:])} and {files[0]} is {dimensions(shape)}, so they cannot be "
+                    "channels of one image. Resample one onto the other's grid, and save it."
+                )
+            self.metrics.warnings += channels_apart(shape, self.first_channel[:2], (path, affine))
 
 
 _visit: ContextVar[_Reads | None] = ContextVar("checked_reads", default=None)
@@ -77,7 +93,8 @@ class _CheckedReader:
         except PatchqError:
             raise
         except Exception as error:
-            message = f"{path} cannot be read ({type(error).__name__}: {error}). Restore or convert the file."
+            fix = "Restore or convert the file." if os.path.exists(path) else fix_for_missing(image)
+            message = f"{path} cannot be read ({type(error).__name__}: {error}). {fix}"
             raise error_like(SubjectError, type(error), message) from error
         if isinstance(image.path, list):
             visit.compare(image.path, Path(path), data, affine)
@@ -115,7 +132,7 @@ def _read(original: ReadMethod, image: tio.Image, path: Path, metrics: Metrics, 
         return original(image, path)
     added = added_to_files(image)
     if not (is_array_file(path) and (is_zarr(path) or path.is_file())):
-        metrics.warnings += verify(path)
+        metrics.warnings += [*dicom.require_a_scan(path), *verify(path)]
     elif added is None:
         raise SubjectError(
             f"{path} is an array, which TorchIO cannot read. Give its image reader=patchq.ArrayReader()."
@@ -141,7 +158,7 @@ def _read_stock(path: Path) -> Any:
         data, facts = found
         return torch.from_numpy(io.check_uint_to_int(data)), io.get_ras_affine_from_sitk(facts)
     verify_checksums(path)
-    return io.read_image(path)
+    return read_scan(path)
 
 
 def warnings_from_headers(image: tio.Image) -> list[str] | None:

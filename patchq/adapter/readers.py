@@ -1,4 +1,4 @@
-"""The reader for images that need more than their files: a spacing from elsewhere, or channels of zeros."""
+"""The readers for pictures, and for images that need a spacing from elsewhere or channels of zeros."""
 
 from __future__ import annotations
 
@@ -10,12 +10,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchio.data.io import ensure_4d, read_image
+from torchio.data.io import ensure_4d, get_ras_affine_from_sitk, read_image
 
 from patchq.files.array_reader import ArrayReader
 from patchq.files.arrays import is_array_file
+from patchq.files.headers import itk_header
+from patchq.files.pictures import picture_in, read_picture
 
 Spacing = tuple[float, float, float]
+
+
+def read_scan(path: Path) -> tuple[torch.Tensor, Any]:
+    """Read a file as TorchIO does, but a picture's voxels as nnU-Net does. Checkpoints may hold its pickle."""
+    if picture_in(path := Path(path)) is None:
+        return read_image(path)  # type: ignore[no-any-return]
+    header = itk_header(path)
+    affine = np.diag([-1.0, -1, 1, 1]) if header is None else get_ras_affine_from_sitk(header)
+    return torch.from_numpy(read_picture(path)), affine
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,7 @@ class Reader:
     is_label: bool
     spacing: Spacing | None
 
-    def __call__(self, path: Path, read: Callable[[Path], Any] = read_image) -> tuple[torch.Tensor, Any]:
+    def __call__(self, path: Path, read: Callable[[Path], Any] = read_scan) -> tuple[torch.Tensor, Any]:
         data, affine = ArrayReader()(path) if is_array_file(path) else read(path)
         data = ensure_4d(data)
         if self.spacing is not None:

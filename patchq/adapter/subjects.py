@@ -17,8 +17,9 @@ import torchio as tio
 from torchio.data.io import read_image
 
 from patchq.adapter.history import shared_arrays
-from patchq.adapter.readers import Reader
+from patchq.adapter.readers import Reader, read_scan
 from patchq.errors import SubjectError, error_like
+from patchq.files.members import PICTURES, extension
 from patchq.voxels import contiguous
 
 HISTORY = "applied_transforms"
@@ -54,7 +55,9 @@ def new_subject(items: Mapping[str, Any]) -> tio.Subject:
 
 def lazy_image(path: Path | list[Path], *, is_label: bool, reader: Any = None) -> tio.Image:
     """Make an image whose files need not exist yet. Older TorchIO has no option to skip that check."""
-    image = (tio.LabelMap if is_label else tio.ScalarImage)(os.sep, reader=reader or read_image)
+    is_picture = any(extension(file) in PICTURES for file in (path if isinstance(path, list) else [path]))
+    reader = reader or (read_scan if is_picture else read_image)  # So a picture is right outside a queue too.
+    image = (tio.LabelMap if is_label else tio.ScalarImage)(os.sep, reader=reader)
     image.path = path
     image.update(path=str(path), stem=tio.utils.get_stem(path))
     return image
@@ -85,7 +88,8 @@ def is_loaded(image: tio.Image) -> bool:
 
 def own_reader(image: tio.Image) -> Any:
     """Return the reader that the user gave an image, or None."""
-    return None if image.reader is read_image or isinstance(image.reader, Reader) else image.reader
+    is_stock = image.reader is read_image or image.reader is read_scan
+    return None if is_stock or isinstance(image.reader, Reader) else image.reader
 
 
 def added_to_files(image: tio.Image) -> Reader | None:
@@ -95,6 +99,11 @@ def added_to_files(image: tio.Image) -> Reader | None:
 
 def is_label(image: tio.Image) -> bool:
     return bool(image["type"] == tio.LABEL)
+
+
+def fix_for_missing(image: tio.Image) -> str:
+    unlabelled = ' If the subject has no label, pass missing="zeros" to load_subjects.'
+    return "Restore it, or drop the subject." + unlabelled * is_label(image)
 
 
 def is_reserved(name: str) -> bool:

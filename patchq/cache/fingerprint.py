@@ -20,12 +20,13 @@ import xxhash
 
 from patchq.adapter import Image, Transform
 from patchq.adapter.steps import MarkedDeterministic, is_deterministic
-from patchq.adapter.subjects import ImageFacts, facts_of, own_reader, paths_of
+from patchq.adapter.subjects import ImageFacts, facts_of, fix_for_missing, own_reader, paths_of
 from patchq.cache import code
 from patchq.cache.code import full_name, root_of
 from patchq.cache.sources import MOST_HASHED, content_of, stamps_of
 from patchq.errors import SubjectError, error_like
 from patchq.files.array_reader import ArrayReader
+from patchq.files.integrity import itk_misreads
 from patchq.files.members import extension
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
@@ -108,9 +109,11 @@ class Fingerprint:
         else:
             try:
                 self._note([self._file(path, is_source) for path in paths_of(image)])
+                if reader is None and any(map(itk_misreads, paths_of(image))):
+                    self._note("not read by ITK")  # So that an entry with ITK's voxels is not found.
             except (FileNotFoundError, NotADirectoryError) as error:
                 if reader is None and self._strict:
-                    message = f"{error.filename} does not exist. Restore it, or drop the subject."
+                    message = f"{error.filename} does not exist. {fix_for_missing(image)}"
                     raise error_like(SubjectError, FileNotFoundError, message) from error
                 self._refuse_if_strict("its reader is given a path that is not a file")
             if reader is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +16,6 @@ from patchq.errors import ArgumentError
 from patchq.files.array_reader import ArrayReader
 from patchq.files.arrays import is_array_file
 
-IMAGE_FILE = re.compile(
-    r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|mnc|gipl|mrc|vtk|dcm|tiff?|png|jpe?g|bmp)(\.gz)?$",
-    re.IGNORECASE,
-)
 _LABEL_NAME = re.compile(r"(^|_)(labels?|masks?|segs?|segmentations?)\d*($|_)")
 
 
@@ -31,6 +27,8 @@ class Choices(NamedTuple):
     labels: tuple[str, ...] = ()
     zeros: bool = False
     encoding: str | None = None
+    root: Path | None = None
+    patterns: Mapping[str, str] | None = None
 
     def names_an_image(self, name: str) -> bool:
         return name in ("image", "label") or name in self.channels or name in self.labels
@@ -43,7 +41,7 @@ class Choices(NamedTuple):
 class Cases:
     """The values that a table, a list or a folder gives for each subject."""
 
-    source: Path
+    source: Path | str
     places: Sequence[str]
     """The position of each case in `source`, for messages."""
     columns: dict[str, list[Any]] = field(default_factory=dict)

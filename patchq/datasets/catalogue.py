@@ -16,6 +16,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from patchq.adapter import Image, Subject
 from patchq.adapter.datasets import REPLACEABLE, BaseDataset, listed_subjects
+from patchq.adapter.monai_steps import DATASET_FIX, gives_dicts
 from patchq.adapter.subjects import images_of, paths_of, voxels
 from patchq.errors import ArgumentError, error_like, whole_number
 from patchq.plan.shuffle import Ints
@@ -154,7 +155,10 @@ def _unloaded(dataset: Any) -> list[Any]:
         for index, subject in enumerate(subjects):
             if not isinstance(subject, Subject):
                 message = f"Item {index} of the subjects list is a {type(subject).__name__}, not a tio.Subject."
+                message += f" {DATASET_FIX}" * isinstance(subject, dict)
                 raise error_like(ArgumentError, TypeError, message)
+    elif gives_dicts(dataset):
+        raise ArgumentError(f"The dataset is MONAI's {type(dataset).__name__}, which gives dicts. {DATASET_FIX}")
     else:
         subjects = listed_subjects(dataset)
     if len(subjects) == len(dataset):

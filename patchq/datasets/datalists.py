@@ -1,4 +1,4 @@
-"""Read the cases that a JSON description lists one by one."""
+"""Read the cases that a JSON description, or a list of dicts, gives one by one."""
 
 from __future__ import annotations
 
@@ -12,43 +12,50 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from patchq.adapter.subjects import is_reserved
-from patchq.datasets.cases import IMAGE_FILE, Cases, Choices
+from patchq.datasets.cases import Cases, Choices
 from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.datasets.description import Description
 from patchq.datasets.rows import MAX_CELLS
 from patchq.errors import ArgumentError
 from patchq.files.headers import on_one_grid
+from patchq.files.members import IMAGE_FILE
 
 _VARIABLE = re.compile(r"\$\{?(\w+)")
 
 
-def cases_of_list(description: Description, listed: list[Any], choices: Choices, first: str = "image") -> Cases:
-    """Return the cases, sorted by their files. `first` is the key that becomes `image`; nnU-Net has another name."""
-    files = functools.partial(_files, description.file, variables=first != "image")
+def cases_of_list(description: Description | None, listed: list[Any], choices: Choices, first: str = "image") -> Cases:
+    """Return the cases. `first` is the key that becomes `image`; nnU-Net has another name.
+
+    A description's cases are sorted by their files. A user's own list, which has no description, keeps its order.
+    """
+    source = "The list" if description is None else description.file
+    root = choices.root or (Path.cwd() if description is None else description.file.parent)
+    files = functools.partial(_files, source, root, variables=first != "image")
     entries = [{first: entry} if isinstance(entry, str) and choices.split == "test" else entry for entry in listed]
     required = [] if choices.zeros else [key for key in (first, "label") if _any_has(entries, key)]
     for entry in entries:
         if not isinstance(entry, dict) or not all(files(entry.get(key)) for key in required):
             needed = " and ".join(f'"{key}"' for key in required or [first])
             raise ArgumentError(
-                f"{description.file} has a case without the paths {needed}: {reprlib.repr(entry)}. "
+                f"{source} has a case without the paths {needed}: {reprlib.repr(entry)}. "
                 'Give them, or pass missing="zeros".'
             )
     entries = [{"image" if key == first else key: value for key, value in entry.items()} for entry in entries]
     keys = dict.fromkeys(key for key in ("image", "label") if _any_has(entries, key))
     keys |= dict.fromkeys(key for entry in entries for key in entry)
     if len(keys) * len(entries) > MAX_CELLS:
-        raise ArgumentError(f"{description.file} has more than {MAX_CELLS:,} cases × keys. Drop keys, or split it.")
-    order = sorted(
-        ([files(entry.get(key)) or [] for key in ("image", "label")], number) for number, entry in enumerate(entries)
-    )
+        raise ArgumentError(f"{source} has more than {MAX_CELLS:,} cases × keys. Drop keys, or split it.")
+    order = [([files(entry.get(key)) or [] for key in ("image", "label")], n) for n, entry in enumerate(entries)]
+    order = order if description is None else sorted(order)
     numbers = [number for (images, _), number in order if not (images and images[0].name.startswith("._"))]
-    cases = Cases(description.file, [f"case {number + 1}" for number in numbers])
+    cases = Cases(source, [f"case {number + 1}" for number in numbers])
     for key in keys if numbers else ():
         values = [entries[number].get(key) for number in numbers]
         _add_column(cases, key, values, list(map(files, values)), choices)
-    if "image" in cases.images:
+    if "image" in cases.images and description is not None:
         cases.columns["image"] = _with_channel_numbers(cases.columns["image"], description.channels)
     return cases
 
@@ -57,17 +64,17 @@ def _any_has(entries: list[Any], key: str) -> bool:
     return any(isinstance(entry, dict) and key in entry for entry in entries)
 
 
-def _files(description: Path, value: Any, *, variables: bool) -> list[Path] | None:
-    """Return the files that a JSON value names, or None if it is not a path or a list of paths."""
-    names = value if isinstance(value, list) else [] if value in (None, "") else [value]
-    if not all(isinstance(name, str) for name in names):
+def _files(source: Path | str, root: Path, value: Any, *, variables: bool) -> list[Path] | None:
+    """Return the files that a value names, or None if it is not a path or a list of paths."""
+    names = value if isinstance(value, list | tuple) else [] if value is None or str(value) == "" else [value]
+    if not all(isinstance(name, str | os.PathLike) for name in names):
         return None
     paths = []
-    for name in names:
+    for name in map(os.fspath, names):
         name = os.path.expandvars(name) if variables else name
-        paths.append(description.parent / name.strip().replace("\\", "/"))
+        paths.append(root / name.strip().replace("\\", "/"))
         if variables and (unset := _VARIABLE.match(name)) and not os.path.exists(paths[-1]):
-            raise ArgumentError(f"{description} has the path {name!r}. Set the environment variable {unset[1]}.")
+            raise ArgumentError(f"{source} has the path {name!r}. Set the environment variable {unset[1]}.")
     return paths
 
 
@@ -104,6 +111,7 @@ def _add_further_images(cases: Cases, key: str, cells: list[list[Path]], choices
 
 def _of_one_kind(cases: Cases, key: str, values: list[Any]) -> list[Any]:
     """Return the values in a form that can share a batch. A missing number is NaN, and a missing text is ""."""
+    values = [value.item() if isinstance(value, np.generic) else value for value in values]
     forms = list(map(_form, values))
     if set(forms) <= {str, None}:
         return [value or "" for value in values]
@@ -115,16 +123,18 @@ def _of_one_kind(cases: Cases, key: str, values: list[Any]) -> list[Any]:
         return values
     odd = next(place for place, form in enumerate(forms) if form != usual)
     cases.warn(odd, f"{key} is {reprlib.repr(values[odd])}, so it is JSON text in every case. Make them alike.")
-    return [value if isinstance(value, str) else json.dumps(value) for value in values]
+    return [value if isinstance(value, str) else json.dumps(value, default=str) for value in values]
 
 
 def _form(value: Any) -> Hashable:
     """Return a key that is equal for values that can be collated together. A value with a null equals no other."""
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | list | tuple):
         parts = value.items() if isinstance(value, dict) else enumerate(value)
         return frozenset((key, object() if part is None else _form(part)) for key, part in parts)
     if isinstance(value, int) and abs(value) >= 1 << 63:
         return object()
+    if not isinstance(value, str | int | float | None):
+        return f"{type(value)} {getattr(value, 'shape', None)}"
     return None if value is None else str if isinstance(value, str) else float
 
 

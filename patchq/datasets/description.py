@@ -7,12 +7,28 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from patchq.datasets.text import text_of
 from patchq.errors import ArgumentError
 
 MAX_DEPTH = 100
+
+
+class Split(NamedTuple):
+    """The names under which datasets keep one split."""
+
+    lists: tuple[str, ...]
+    count_key: str
+    suffixes: tuple[str, ...]
+    """The endings of its folders' names, after `images` and `labels`."""
+
+
+SPLITS = {
+    "train": Split(("training",), "numTraining", ("Tr",)),
+    "validation": Split(("validation", "val"), "numValidation", ("Va", "Val")),
+    "test": Split(("test", "testing"), "numTest", ("Ts",)),
+}
 
 
 @dataclass(frozen=True)
@@ -54,12 +70,12 @@ class Description:
 
     def listed(self, split: str) -> list[Any] | None:
         """Return the cases of a split, or None if the description does not list them."""
-        lists = map(self.content.get, ("training",) if split == "train" else ("test", "testing"))
+        lists = map(self.content.get, SPLITS[split].lists)
         return max((cases for cases in lists if isinstance(cases, list)), key=len, default=None)
 
     def faults(self, split: str, found: int) -> list[str]:
         """Return a message for each way in which the description disagrees with itself or with the cases `found`."""
-        faults, key = [], "numTraining" if split == "train" else "numTest"
+        faults, key = [], SPLITS[split].count_key
         held_out = self.content.get("validation") if split == "train" else None
         with_held_out = found + len(held_out) if isinstance(held_out, list) else None
         if _whole(self.content.get(key)) not in (None, found, with_held_out):

@@ -9,29 +9,33 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from patchq.adapter.readers import Spacing
-from patchq.datasets.cases import IMAGE_FILE, Cases, Choices
-from patchq.datasets.description import Description, json_object
+from patchq.datasets.cases import Cases, Choices
+from patchq.datasets.description import SPLITS, Description, json_object
+from patchq.datasets.patterns import suggestion_for
 from patchq.errors import ArgumentError
 from patchq.files.arrays import ARRAY_FILE
 from patchq.files.headers import channels_in
-from patchq.files.members import PICTURES, extension
+from patchq.files.members import IMAGE_FILE, PICTURES, extension
+from patchq.files.pictures import TIFFS
 
 Pair = tuple[list[Path], Path]
 
 
-def folders_of(description: Description, split: str) -> tuple[Path, Path]:
+def folders_of(description: Description, choices: Choices) -> tuple[Path, Path]:
     """Return the folder of the images and the folder of the labels."""
-    folder, suffix = description.file.parent, "Tr" if split == "train" else "Ts"
+    folder, suffixes = choices.root or description.file.parent, SPLITS[choices.split].suffixes
+    suffix = next((one for one in suffixes if (folder / f"images{one}").is_dir()), suffixes[0])
     return folder / f"images{suffix}", folder / f"labels{suffix}"
 
 
 def cases_of_folders(description: Description, choices: Choices) -> Cases:
-    images, labels = folders_of(description, choices.split)
+    images, labels = folders_of(description, choices)
     if (ending := description.ending or _numbered_ending(images, labels)) is None:
         pairs = [([images / name], labels / name) for name in {*_image_names(images), *_image_names(labels)}]
     else:
         pairs = _numbered(images, labels, ending, description.channels or 1)
     pairs.sort()
+    _require_pairs(pairs, images.parent, is_numbered=ending is not None)
     cases = Cases(description.file.parent, [f"case {label.name}" for _, label in pairs])
     cases.add_images("image", [files for files, _ in pairs])
     if choices.split == "train" or _image_names(labels):
@@ -39,10 +43,26 @@ def cases_of_folders(description: Description, choices: Choices) -> Cases:
     return cases
 
 
-def other_endings(description: Description, split: str) -> list[str]:
+def _require_pairs(pairs: list[Pair], folder: Path, is_numbered: bool) -> None:
+    """Raise an error if there are images and labels, and no case has both."""
+    seen: dict[bool, Path] = {}
+    for files, label in pairs:
+        image, has_label = next(filter(os.path.lexists, files), None), os.path.lexists(label)
+        if image is not None and has_label:
+            return
+        seen.setdefault(has_label, image or label)
+    if len(seen) > 1:
+        rule = ", without its channel number such as _0000" * is_numbered
+        raise ArgumentError(
+            f"No label in {folder} pairs with an image: {seen[True].name} has no image, and {seen[False].name} has no "
+            f"label. A label must have its image's name{rule}. {suggestion_for(folder)}"
+        )
+
+
+def other_endings(description: Description, choices: Choices) -> list[str]:
     """Return warnings about the image files that `file_ending` leaves out."""
     faults, ending = [], description.ending
-    for folder in folders_of(description, split) if ending is not None else ():
+    for folder in folders_of(description, choices) if ending is not None else ():
         names = _image_names(folder)
         read = {IMAGE_FILE.sub("", name) for name in _names(folder) if name.endswith(str(ending))}
         left = sorted(name for name in names if not name.endswith(str(ending)) and IMAGE_FILE.sub("", name) not in read)
@@ -58,7 +78,7 @@ def tiff_spacings(cases: Cases, encoding: str | None) -> dict[Path, Spacing]:
     """Read the spacing of each 3D TIFF from `CASE.json`, as nnU-Net does. An image and its label may share one."""
     spacings: dict[Path, Spacing] = {}
     for cells in zip(*(cases.columns[name] for name in ("image", "label") if name in cases.images), strict=True):
-        tiffs = [cell[0] for cell in cells if cell and extension(cell[0]) in (".tif", ".tiff")]
+        tiffs = [cell[0] for cell in cells if cell and extension(cell[0]) in TIFFS]
         stems = [re.sub(r"_\d{4}$", "", tiff.stem) if tiff in cells[0] else tiff.stem for tiff in tiffs]
         notes = [tiff.with_name(f"{stem}.json") for tiff, stem in zip(tiffs, stems, strict=True)]
         if found := {note: _spacing(note, encoding) for note in notes if note.is_file()}:

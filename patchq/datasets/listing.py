@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import reprlib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +16,8 @@ from patchq.datasets import folders
 from patchq.datasets.cases import Cases, Choices, subjects_of
 from patchq.datasets.catalogue import IGNORE_LABEL, files_in
 from patchq.datasets.datalists import cases_of_list
-from patchq.datasets.description import Description
+from patchq.datasets.description import SPLITS, Description
+from patchq.datasets.patterns import cases_of_patterns, suggestion_for
 from patchq.datasets.rows import column_name
 from patchq.datasets.tables import cases_of_table
 from patchq.errors import ArgumentError, error_like, one_of
@@ -32,9 +34,11 @@ class Listing:
 
 
 def load_subjects(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[Mapping[str, Any]],
     *,
-    split: Literal["train", "test"] = "train",
+    patterns: Mapping[str, str] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    split: Literal["train", "validation", "test"] = "train",
     channels: Iterable[str] | None = None,
     labels: Iterable[str] | None = None,
     missing: Literal["raise", "zeros"] = "raise",
@@ -46,8 +50,12 @@ def load_subjects(
     key. A missing file is reported when its subject is read, or by `check()` together with every other problem.
 
     Args:
-        path: A Medical Segmentation Decathlon folder, an nnU-Net raw folder, a JSON datalist, or a CSV or TSV table.
-        split: "test" takes `imagesTs`, or the description's list of test cases. They may have no labels.
+        path: A Medical Segmentation Decathlon folder, an nnU-Net raw folder, a JSON datalist, a CSV or TSV table, or
+            a list of dicts. With `patterns`, any folder.
+        patterns: A path pattern for each column, such as `{"image": "{case}/ct.nii.gz"}`. The files that match make a
+            table, which is joined on the fields and sorted by them. Each field becomes an item, as text.
+        root: The folder that a table's or a list's relative paths start at. By default the file's own folder.
+        split: "validation" and "test" take the description's list of that name, or else `imagesVa` or `imagesTs`.
         channels: The columns or keys that are stacked, in this order, as the channels of `image`.
         labels: The columns or keys that are label maps whatever their names.
         missing: With "zeros", an empty image cell gives zeros on the subject's grid, and every subject gets a
@@ -63,28 +71,44 @@ def load_subjects(
         >>> len(subjects), list(subjects[0])
         (12, ['image', 'label'])
     """
-    one_of("split", split, "train", "test")
+    one_of("split", split, *SPLITS)
     one_of("missing", missing, "raise", "zeros")
     choices = Choices(split, _names("channels", channels), _names("labels", labels), missing == "zeros", encoding)
-    return listing_of(Path(path), choices).subjects
+    choices = choices._replace(root=None if root is None else _path("root", root), patterns=patterns)
+    if not isinstance(path, list | tuple):
+        return listing_of(_path("path", path), choices).subjects
+    if split != "train" or patterns is not None:
+        raise ArgumentError("A list of cases has no splits, and takes no patterns. Pass only the cases that you want.")
+    if not (cases := cases_of_list(None, list(path), choices)).images:
+        raise ArgumentError('The list has no case with an image. Give each case as {"image": path, "label": path}.')
+    return subjects_of(cases, choices)
+
+
+def _path(argument: str, path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise error_like(ArgumentError, TypeError, f"{argument} must be a path, not {reprlib.repr(path)}.")
+    return Path(path).expanduser().absolute()
 
 
 def listing_of(path: Path, choices: Choices) -> Listing:
-    path = path.expanduser().absolute()
-    if not path.exists():
+    if not (path := _path("path", path)).exists():
         raise error_like(
             ArgumentError, FileNotFoundError, f"{path} does not exist. Pass a dataset's folder or a table."
         )
-    if path.is_file() and path.suffix.lower() != ".json":
+    if choices.patterns is not None and (choices.root is not None or not path.is_dir()):
+        raise ArgumentError(f"Patterns start at the folder that you pass, here {path}. Pass a folder, and no root.")
+    if choices.patterns is not None or (path.is_file() and path.suffix.lower() != ".json"):
         if choices.split != "train":
-            raise ArgumentError(f"{path} is a table, which has no splits. Pass the table of the test cases itself.")
+            what = "is a table, which has" if path.is_file() else "is read by patterns, which have"
+            raise ArgumentError(f"{path} {what} no splits. Pass the {choices.split} cases themselves.")
         channels, labels = (tuple(map(column_name, names)) for names in (choices.channels, choices.labels))
         choices = choices._replace(channels=channels, labels=labels)
-        return Listing(subjects_of(cases_of_table(path, choices), choices), None, [])
+        read = cases_of_table if choices.patterns is None else cases_of_patterns
+        return Listing(subjects_of(read(path, choices), choices), None, [])
     description = Description.read(path if path.is_file() else path / "dataset.json", choices.encoding)
     cases, left_out = _described_cases(description, choices)
     if not cases.places or not cases.images:
-        raise ArgumentError(left_out[0] if left_out else _nothing_found(description, choices.split))
+        raise ArgumentError(left_out[0] if left_out else _nothing_found(description, choices))
     for fault in left_out:
         warnings.warn(fault, stacklevel=3)
     if description.ending is not None:
@@ -98,8 +122,9 @@ def listing_of(path: Path, choices: Choices) -> Listing:
 def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:
     """Return the listings of the dataset folders that contain any of these subjects. Each is given by its files."""
     files, listings = {tuple(own) for own in subjects if own}, []
+    splits = {f"images{suffix}": name for name, split in SPLITS.items() for suffix in split.suffixes}
     for folder in sorted({Path(own[0]).parent for own in files}):
-        if (split := {"imagesTr": "train", "imagesTs": "test"}.get(folder.name)) is None:
+        if (split := splits.get(folder.name)) is None:
             continue
         with warnings.catch_warnings(), contextlib.suppress(ArgumentError, OSError):
             warnings.simplefilter("ignore")  # They were given when it was loaded, if it was.
@@ -119,16 +144,15 @@ def _described_cases(description: Description, choices: Choices) -> tuple[Cases,
         return cases_of_list(description, list(content["dataset"].values()), choices, first="images"), []
     elif content.get("channel_names") and not isinstance(content["channel_names"], dict | list | str):
         raise ArgumentError(f'channel_names in {description.file} must name each channel, as {{"0": "CT"}} does.')
-    return folders.cases_of_folders(description, choices), folders.other_endings(description, choices.split)
+    return folders.cases_of_folders(description, choices), folders.other_endings(description, choices)
 
 
-def _nothing_found(description: Description, split: str) -> str:
-    images, labels = (folder.name for folder in folders.folders_of(description, split))
+def _nothing_found(description: Description, choices: Choices) -> str:
+    images, labels = folders.folders_of(description, choices)
     return (
-        f"{description.file.parent} has no {'training' if split == 'train' else 'test'} images. It needs {images} and "
-        f"{labels} folders, as the Decathlon and nnU-Net lay them out, or a list in {description.file.name}. "
-        "For any other layout, pass a CSV table with a column for each image."
-    )
+        f"{images.parent} has no {SPLITS[choices.split].lists[0]} images. It needs {images.name} and {labels.name} "
+        f"folders, or a list in {description.file.name}. {suggestion_for(images.parent) * (choices.split == 'train')}"
+    ).strip()
 
 
 def _names(argument: str, names: Iterable[str] | None) -> tuple[str, ...]:

@@ -11,9 +11,9 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from patchq.datasets.cases import IMAGE_FILE
 from patchq.errors import ArgumentError
 from patchq.files.arrays import ARRAY_FILE
+from patchq.files.members import IMAGE_FILE
 
 MAX_CELLS = 50_000_000
 _DELIMITERS = ",;\t|"

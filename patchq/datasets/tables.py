@@ -7,11 +7,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from patchq.datasets.cases import IMAGE_FILE, Cases, Choices
+from patchq.datasets.cases import Cases, Choices
 from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.datasets.rows import table_of
 from patchq.datasets.text import text_of
 from patchq.files.arrays import ARRAY_FILE
+from patchq.files.members import IMAGE_FILE
 
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,14})")
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?")
@@ -24,14 +25,14 @@ def cases_of_table(file: Path, choices: Choices) -> Cases:
     names, rows, delimiter = table_of(file, text_of(file, choices.encoding), (*choices.channels, *choices.labels))
     cases = Cases(file, [f"row {row.line}" for row in rows])
     columns = {name: [row.cells[place] for row in rows] for place, name in enumerate(names) if name}
-    images = _image_columns(file.parent, columns, choices)
+    images = _image_columns(root := choices.root or file.parent, columns, choices)
     if not images:
         raise cases.fault(0, "no cell is an image's path. Name a column image, or give its name in channels.")
     for name, cells in columns.items():
         if name == NUM_SAMPLES:
             cases.columns[name] = [_count(cases, place, cell) for place, cell in enumerate(cells)]
         elif name in images:
-            cases.add_images(name, [_files(cases, place, name, cell) for place, cell in enumerate(cells)])
+            cases.add_images(name, [_files(cases, root, place, name, cell) for place, cell in enumerate(cells)])
         else:
             cases.columns[name] = _values(cases, name, cells, decimal_comma=delimiter != ",")
     return cases
@@ -59,8 +60,8 @@ def _path(folder: Path, cell: str) -> Path:
     return folder / os.path.expanduser(cell.replace("\\", "/"))
 
 
-def _files(cases: Cases, place: int, name: str, cell: str) -> list[Path]:
-    path = _path(cases.source.parent, cell)
+def _files(cases: Cases, root: Path, place: int, name: str, cell: str) -> list[Path]:
+    path = _path(root, cell)
     if cell.lower() in _NOTHING and not (cell and os.path.exists(path)):
         return []
     if not (IMAGE_FILE.search(cell) or ARRAY_FILE.search(cell) or "/" in cell or os.path.exists(path)):

@@ -13,7 +13,7 @@ import SimpleITK as sitk
 
 from patchq.errors import SubjectError
 from patchq.files.gzipped import COPY_AGAIN
-from patchq.files.members import Stamp, members, stamps
+from patchq.files.members import IMAGE_FILE, Stamp, extension, has_known_members, members, stamps
 
 _NOT_SCANS = ("RTDOSE", "RTIMAGE", "SEG", "DOC", "PR")  # Modalities that may have pixels.
 _UNEVEN = 0.2  # In slice steps. A lost slice moves another by at least a third, and rounding by much less.
@@ -46,6 +46,9 @@ class _Header(NamedTuple):
     orientation: tuple[float, ...] | None = None
     scalings: frozenset[tuple[Any, ...]] = frozenset()
     """The slope and intercept of the file, or of each of its frames."""
+    frames: tuple[_Header, ...] = ()
+    """The position and the orientation of each frame, if the file has several."""
+    segments: int = 0
 
 
 def series_in(folder: Path) -> Series:
@@ -68,7 +71,51 @@ def read_series(series: Series) -> sitk.Image:
 @functools.lru_cache(maxsize=1024)
 def frame_warnings(file: Path, _version: tuple[Stamp, ...]) -> tuple[str, ...]:
     """Return the warnings about a DICOM volume that is stored in one file."""
-    return tuple(_frames_scaled_apart(file, _header(file)))
+    return tuple(_about_frames(file, _header(file)))
+
+
+def require_a_scan(path: Path) -> list[str]:
+    """Raise an error for contours, several segments or a folder of other files. Return a warning for one segment."""
+    file, header = _first_object(path, stamps(path)) if _may_be_dicom(path) else (path, _Header())
+    if header.modality == "RTSTRUCT":
+        raise SubjectError(
+            f"{file} is a DICOM RTSTRUCT, which holds contours and no voxels. "
+            "Convert it to a label map, for example with dcmrtstruct2nii or plastimatch."
+        )
+    if header.modality == "SEG":
+        fix = "Convert it to a label map, for example with dcmqi's segimage2itkimage."
+        if header.segments > 1:
+            raise SubjectError(f"{file} is a DICOM SEG of {header.segments} segments, whose frames are no stack. {fix}")
+        return [f"{file} is a DICOM SEG. Its frames are stacked as slices, though it may leave out empty ones. {fix}"]
+    if path.is_dir() and not series_in(path).files:
+        names = [one.name for one in members(path) if IMAGE_FILE.search(one.name) and extension(one) != ".dcm"]
+        if names := [name for name in names if not name.startswith(".")]:
+            raise SubjectError(
+                f"{path} is a folder of images or masks, such as {names[0]}, and only a DICOM series is read from a "
+                "folder. Give each file its own column or pattern, or merge them into one file."
+            )
+    return []
+
+
+def segments_in(path: Path) -> int:
+    """Return the number of segments in a DICOM SEG, or 0 for anything else."""
+    return _first_object(path, stamps(path))[1].segments if _may_be_dicom(path) else 0
+
+
+def _may_be_dicom(path: Path) -> bool:
+    return extension(path) == ".dcm" or not has_known_members(path)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _first_object(path: Path, _version: tuple[Stamp, ...]) -> tuple[Path, _Header]:
+    """Return a file with its header. For a folder it is the first file that is a scan, or else the first object."""
+    found = path, _Header()
+    for file in members(path) if path.is_dir() else [path]:
+        if (header := _header(file)).kind is not None:
+            if header.modality not in (*_NOT_SCANS, "RTSTRUCT", "RTPLAN", "SR"):
+                return file, header
+            found = (file, header) if found[1].modality not in ("SEG", "RTSTRUCT") else found
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,7 +138,7 @@ def _series_in(folder: Path, _version: tuple[Stamp, ...]) -> Series:
             f"{folder} holds {len(scans)} DICOM series, and only the first is read: {names}. "
             "Give each series its own folder."
         )
-    doubts += [*_misplaced(folder, slices), *_frames_scaled_apart(Path(files[0]), firsts[scans[0]])]
+    doubts += [*_misplaced(folder, slices), *_about_frames(Path(files[0]), firsts[scans[0]])]
     scalings = len({header.scalings for header in slices.values()})
     return Series(files, tuple(sorted(doubts)), scans[0] == next(iter(found)), scalings)
 
@@ -129,6 +176,8 @@ def _misplaced(folder: Path, slices: dict[str, _Header]) -> Iterator[str]:
             f"{folder} has several slices at one position, such as {one} and {other}, and they are stacked as if they "
             "were apart. Remove the copies, or give each echo or time point its own folder."
         )
+    elif not folder.is_dir() and len(set(np.diff(order))) > 1:
+        yield f"{folder} has its frames out of order, and they are stacked as they are stored. Convert it to NIfTI."
     elif np.abs(heights[order] - even).max() > _UNEVEN * (even[1] - even[0]):
         one, other = (names[place] for place in order[steps.argmax() :][:2])
         yield (
@@ -143,7 +192,9 @@ def _misplaced(folder: Path, slices: dict[str, _Header]) -> Iterator[str]:
         )
 
 
-def _frames_scaled_apart(file: Path, header: _Header) -> Iterator[str]:
+def _about_frames(file: Path, header: _Header) -> Iterator[str]:
+    if header.frames and header.modality != "SEG":
+        yield from _misplaced(file, {f"frame {number}": one for number, one in enumerate(header.frames, 1)})
     if len(header.scalings) > 1:
         yield f"{file} scales each frame differently, and ITK scales all alike. Convert it to NIfTI."
 
@@ -171,6 +222,8 @@ def _header(file: Path) -> _Header:
                 position=_numbers(data, "ImagePositionPatient", 3),
                 orientation=_numbers(data, "ImageOrientationPatient", 6),
                 scalings=frozenset(scalings),
+                frames=tuple(_frame(frame, *data.get("SharedFunctionalGroupsSequence") or []) for frame in frames),
+                segments=len(data.get("SegmentSequence") or []) * (data.get("SegmentationType") != "LABELMAP"),
             )
         except OSError as error:
             if error.errno:
@@ -178,6 +231,16 @@ def _header(file: Path) -> _Header:
         except Exception:  # A damaged header fails in many ways. Whether that matters depends on what ITK made of it.
             pass
     return header
+
+
+def _frame(*groups: Any) -> _Header:
+    """Return where a frame lies, from its own functional groups and then the shared ones."""
+
+    def find(sequence: str, keyword: str, count: int) -> tuple[float, ...] | None:
+        return next((_numbers(item, keyword, count) for group in groups for item in group.get(sequence) or []), None)
+
+    position = find("PlanePositionSequence", "ImagePositionPatient", 3)
+    return _Header(position=position, orientation=find("PlaneOrientationSequence", "ImageOrientationPatient", 6))
 
 
 def _numbers(data: Any, keyword: str, count: int) -> tuple[float, ...] | None:

@@ -14,6 +14,7 @@ MAGIC = b"\x1f\x8b"
 DEFLATE_AT_BEST = 1032
 """The highest compression ratio that a deflate stream can have."""
 COPY_AGAIN = "Copy or export it again."
+_READ = 1 << 17  # ISA-L needs a gzip header in one piece, and its extra field alone may have 64 KiB.
 
 
 def is_gzip(path: Path) -> bool:
@@ -26,16 +27,15 @@ def unpacked(path: Path, start: int = 0, block: int = 1 << 18) -> Iterator[bytes
     with open(path, "rb") as file:
         file.seek(start)
         pending = b""
-        while (pending := pending + file.read(max(0, block - len(pending)))).startswith(MAGIC):
+        while (pending := pending + file.read(max(0, max(block, _READ) - len(pending)))).startswith(MAGIC):
             pending = yield from _member(file, path, "gzip", pending, block)
 
 
-def unpacked_zlib(path: Path, starts: list[int], block: int = 1 << 16) -> Iterator[bytes]:
-    """Yield the zlib streams at `starts`, unpacked, in pieces."""
+def unpacked_zlib(path: Path, start: int) -> Iterator[bytes]:
+    """Yield the zlib stream at `start`, unpacked, in pieces."""
     with open(path, "rb") as file:
-        for start in starts:
-            file.seek(start)
-            yield from _member(file, path, "zlib", b"", block)
+        file.seek(start)
+        yield from _member(file, path, "zlib", b"", _READ)
 
 
 def _member(file: BufferedIOBase, path: Path, kind: str, pending: bytes, block: int) -> Generator[bytes, None, bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from pathlib import Path
@@ -13,9 +14,10 @@ import SimpleITK as sitk
 from nibabel.freesurfer.mghformat import MGHHeader
 from nibabel.wrapstruct import WrapStructError
 
+from patchq.errors import SubjectError
 from patchq.files.gzipped import DEFLATE_AT_BEST, first_bytes
 from patchq.files.members import extension, text_header
-from patchq.files.tiff import tiff_layout
+from patchq.files.pictures import picture_in
 from patchq.voxels import Array
 
 
@@ -34,7 +36,9 @@ def expected_sizes(path: Path) -> ExpectedSizes | None:
         return _nifti(path, attached=kind == ".nii")
     if kind in (".mgz", ".mgh"):
         return _mgh(path)
-    if kind not in (".nrrd", ".nhdr", ".mha", ".mhd", ".gipl", ".mrc", ".vtk", ".tif", ".tiff"):
+    if (picture := picture_in(path)) is not None:
+        return ExpectedSizes(picture.voxel_bytes, 0)
+    if kind not in (".nrrd", ".nhdr", ".mha", ".mhd", ".gipl", ".mrc", ".vtk"):
         return None
     if (size := _voxel_bytes(path)) is None:
         return None
@@ -47,9 +51,6 @@ def expected_sizes(path: Path) -> ExpectedSizes | None:
         last = rb"\nBINARY\b.*?\n(?:LOOKUP_TABLE|COLOR_SCALARS|VECTORS)[^\n]*\n"
         end = re.search(last, first_bytes(path, 2048), re.DOTALL)
         return ExpectedSizes(size, end.end() + size if end else 0)
-    if kind in (".tif", ".tiff"):
-        with open(path, "rb") as file:
-            return ExpectedSizes(size, tiff_layout(file).end)
     header = text_header(path).lower()
     if re.search(rb"encoding: *(te?xt|ascii|bz)|binarydata *= *false", header):
         return ExpectedSizes(size, 0)
@@ -92,7 +93,10 @@ def _mgh(path: Path) -> ExpectedSizes | None:
 
 
 def channels_in(path: Path) -> int:
-    """Return the number of values in each voxel, or 1 if ITK cannot tell."""
+    """Return the number of values in each voxel, or 1 if the header does not tell."""
+    with contextlib.suppress(SubjectError):  # Reading the file reports it.
+        if (picture := picture_in(path)) is not None:
+            return picture.channels
     return 1 if (reader := itk_header(path)) is None else int(reader.GetNumberOfComponents())
 
 

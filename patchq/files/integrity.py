@@ -10,6 +10,7 @@ from patchq.files import dicom
 from patchq.files.gzipped import COPY_AGAIN, DEFLATE_AT_BEST, is_gzip
 from patchq.files.headers import expected_sizes
 from patchq.files.members import extension, members, stamps
+from patchq.files.pictures import picture_in
 from patchq.files.streams import unpacked_size
 from patchq.machine import memory_limit, pretty_size
 
@@ -20,6 +21,8 @@ def verify(path: Path) -> list[str]:
         return list(dicom.series_in(path).warnings)
     if extension(path) == ".dcm":
         return list(dicom.frame_warnings(path, stamps(path)))
+    if (picture := picture_in(path)) is not None and not picture.is_whole:
+        raise SubjectError(f"{path} is truncated: it lacks a part that its header promises. {COPY_AGAIN}")
     files = members(path)
     if (expected := expected_sizes(files[0])) is None:
         return []
@@ -38,6 +41,13 @@ def verify(path: Path) -> list[str]:
             f"{pretty_size(memory_limit())} of memory here. Split or downsample the file.",
         )
     return []
+
+
+def itk_misreads(path: Path) -> bool:
+    """Tell whether ITK gives wrong voxels for a picture or a DICOM segmentation. A cache may hold such voxels."""
+    if (picture := picture_in(path)) is not None:
+        return picture.itk_misreads
+    return dicom.segments_in(path) > 1
 
 
 def _size(file: Path, expected: int) -> int:

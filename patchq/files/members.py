@@ -15,6 +15,10 @@ _KNOWN = frozenset(
     """.nii .hdr .img .nrrd .nhdr .mha .mhd .mgh .mgz .par .rec .head .brik .mnc .gipl .mrc .vtk .dcm .tif .tiff .png
     .jpg .jpeg .bmp .npy .npz .pt""".split()  # noqa: SIM905
 )
+IMAGE_FILE = re.compile(
+    r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|mnc|gipl|mrc|vtk|dcm|tiff?|png|jpe?g|bmp)(\.gz)?$",
+    re.IGNORECASE,
+)
 PICTURES = (".png", ".bmp", ".jpg", ".jpeg", ".tif", ".tiff")
 """The formats that hold colours."""
 

@@ -10,7 +10,6 @@ from patchq.errors import SubjectError
 from patchq.files.gzipped import COPY_AGAIN, MAGIC, is_gzip, unpacked, unpacked_zlib
 from patchq.files.headers import expected_sizes
 from patchq.files.members import Stamp, extension, members, stamps, text_header
-from patchq.files.tiff import tiff_layout
 
 _PACKED = re.compile(rb"encoding: *gz|compresseddata *= *true", re.IGNORECASE)
 
@@ -40,9 +39,6 @@ def _verify(path: Path, _version: tuple[Stamp, ...]) -> None:
     elif any(map(is_gzip, files)):
         for file in filter(is_gzip, files):
             unpacked_size(file, stamps(file))
-    elif kind in (".tif", ".tiff"):
-        with open(path, "rb") as stream:
-            sum(map(len, unpacked_zlib(path, tiff_layout(stream).deflated)))
     elif kind in (".jpg", ".jpeg") and _ends_in_a_scan(path.read_bytes()):
         raise SubjectError(f"{path} is truncated: its JPEG stream ends early. {COPY_AGAIN}")
 
@@ -59,7 +55,7 @@ def _size_after(header: bytes, file: Path, *, attached: bool) -> int:
         start, is_gzipped = stream.tell(), stream.read(2) == MAGIC
     if not is_gzipped and header.startswith(b"NRRD"):  # Its reader takes such data as it is.
         return file.stat().st_size - start
-    return sum(map(len, unpacked(file, start) if is_gzipped else unpacked_zlib(file, [start])))
+    return sum(map(len, unpacked(file, start) if is_gzipped else unpacked_zlib(file, start)))
 
 
 def _ends_in_a_scan(data: bytes) -> bool:

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from patchq.datasets.cases import IMAGE_FILE
+from patchq.files.members import IMAGE_FILE
 from patchq.tools.plausibility import Finding
 
 MISSING = "missing"
@@ -17,8 +17,8 @@ Group = tuple[Finding, list[int]]
 """A finding, and the subjects that have it."""
 
 
-def missing_file(path: Path) -> Finding:
-    return Finding(MISSING, f"{path} does not exist. Restore it, or drop the subject.", str(path))
+def missing_file(path: Path, fix: str) -> Finding:
+    return Finding(MISSING, f"{path} does not exist. {fix}", str(path))
 
 
 def grouped(findings: Mapping[int, list[Finding]], files: Callable[[int], list[str]]) -> Iterator[Group]:
@@ -48,7 +48,8 @@ class _MissingFiles:
 
     def cause(self, index: int, path: Path) -> str | None:
         if (folder := _absent_folder(path)) is not None and self._absent[folder] > 1:
-            return f"There is no folder {folder}. Correct the paths, or restore it."
+            unlabelled = ' If there are no labels, pass missing="zeros".' * folder.name.startswith("labels")
+            return f"There is no folder {folder}. Correct the paths, or restore it.{unlabelled}"
         if other := self._endings(path.parent).get(IMAGE_FILE.sub("", path.name)):
             return f"Files of those names are there with the ending {other}. Correct the paths, or file_ending."
         if (place := self._files(index).index(str(path))) in self._lacked_by_all:

@@ -13,6 +13,7 @@ from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.steps import steps_of
 from patchq.adapter.subjects import (
     added_to_files,
+    fix_for_missing,
     images_of,
     is_loaded,
     load,
@@ -157,7 +158,7 @@ class Examiner(VisitHandler):
         images = [image for image in ({} if source is None else images_of(source)).values() if not is_loaded(image)]
         for path, image in {path: one for one in images for path in paths_of(one)}.items():
             if not path.exists():
-                found.problems.append(missing_file(path))
+                found.problems.append(missing_file(path, fix_for_missing(image)))
                 continue
             with found.catching("damaged"), checked_reads(Metrics(), thorough=True):
                 if isinstance(reader := own_reader(image), ArrayReader):

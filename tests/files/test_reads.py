@@ -1,5 +1,6 @@
 """A read is right or says so: DICOM series, compressed streams, and the files of one image."""
 
+import gzip
 import shutil
 import warnings
 
@@ -173,3 +174,86 @@ def test_an_entry_of_the_first_format_gets_its_warnings_unless_it_may_hold_a_wro
     Cache(tmp_path, False).store(key, sevens.value, sevens.blobs, Metrics(), None)
     with pytest.warns(UserWarning, match="lacks a slice"):
         assert np.allclose(whole(subject, cache_dir=tmp_path).image.numpy()[0], IMAGE * slopes if slopes else 7)
+
+
+def items(**values):
+    (made := pydicom.Dataset()).update(values)
+    return [made]
+
+
+def frames_at(folder, heights, **facts):
+    """Save one enhanced DICOM file, with a frame at each height."""
+    data = pydicom.dcmread(series(folder / "s", IMAGE[:, :, :1]) / "000.dcm")
+    data.set_pixel_data(IMAGE.T[: len(heights)].astype("<u2"), "MONOCHROME2", 16)
+    (plane,) = items(PlaneOrientationSequence=items(ImageOrientationPatient=[1, 0, 0, 0, 1, 0]))
+    each = [items(PlanePositionSequence=items(ImagePositionPatient=[0, 0, z]))[0] for z in heights]
+    data.update({"SharedFunctionalGroupsSequence": [plane], "PerFrameFunctionalGroupsSequence": each, **facts})
+    (folder / "one").mkdir()
+    data.save_as(path := folder / "one" / "frames.dcm")
+    return path
+
+
+@pytest.mark.parametrize("in_folder", [False, True])
+@pytest.mark.parametrize(
+    ("heights", "doubt"),
+    [
+        ((0, 2, 4, 6), None),
+        ((6, 4, 2, 0), None),
+        ((0, 2, 4, 10), "frame 3 and frame 4 are 6 mm apart"),
+        ((0, 2, 0, 2), "several slices at one position, such as frame 1 and frame 3"),
+        ((0, 4, 2, 6), "frames out of order"),
+    ],
+)
+def test_frames_get_the_warnings_that_slices_get(tmp_path, heights, doubt, in_folder):
+    path = frames_at(tmp_path, heights)
+    ours = said(lambda: whole(path.parent if in_folder else path, (12, 11, 1)))
+    assert len(ours) == bool(doubt) and all(doubt in text for text in ours)
+
+
+@pytest.mark.parametrize("place", ["its file", "its folder", "no ending"])
+@pytest.mark.parametrize(
+    ("facts", "message"),
+    [
+        (
+            {"Modality": "SEG", "SegmentSequence": items(SegmentNumber=1) * 2},
+            "DICOM SEG of 2 segments.*segimage2itkimage",
+        ),
+        ({"Modality": "RTSTRUCT"}, "DICOM RTSTRUCT.*dcmrtstruct2nii"),
+    ],
+)
+def test_a_dicom_object_that_is_no_label_map_is_called_by_its_name(tmp_path, facts, message, place):
+    path = frames_at(tmp_path, (0, 2, 0, 2), **facts)
+    path = (
+        path.parent if place == "its folder" else path.rename(path.with_name("IM1")) if place == "no ending" else path
+    )
+    with pytest.raises(SubjectError, match=message):
+        whole(path, (12, 11, 1))
+    own = tio.Subject(label=tio.LabelMap(path, reader=lambda _: (np.ones((1, 4, 4, 4), np.uint8), np.eye(4))))
+    assert make_queue([own], sampler=tio.UniformSampler(4))[0].label.data.all()
+
+
+def test_one_segment_is_read_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="is a DICOM SEG"):
+        whole(frames_at(tmp_path, (0, 2), Modality="SEG", SegmentSequence=items(SegmentNumber=1)), (12, 11, 2))
+
+
+def test_a_folder_of_masks_is_called_by_its_name(tmp_path):
+    nifti(tmp_path / "liver.nii.gz", IMAGE)
+    with pytest.raises(SubjectError, match=r"a folder of images or masks, such as liver\.nii\.gz"):
+        whole(tmp_path)
+
+
+def test_channels_of_different_shapes_are_named(tmp_path):
+    files = [tmp_path / "a.nii", tmp_path / "b.nii"]
+    nifti(files[0], IMAGE), nifti(files[1], IMAGE[1:])
+    with pytest.raises(SubjectError, match=r"b\.nii is 11×11×10 and .*a\.nii is 12×11×10.*Resample"):
+        make_queue([tio.Subject(image=tio.ScalarImage(files))])[0]
+
+
+@pytest.mark.parametrize("length", [600, 65_000])
+def test_a_long_gzip_header_is_no_damage(tmp_path, length):
+    nifti(tmp_path / "plain.nii", IMAGE)
+    packed = gzip.compress((tmp_path / "plain.nii").read_bytes())
+    extra = length.to_bytes(2, "little") + bytes(length)
+    (tmp_path / "a.nii.gz").write_bytes(packed[:3] + b"\x0c" + packed[4:10] + extra + b"a.nii\0" + packed[10:])
+    assert np.array_equal(whole(tmp_path / "a.nii.gz").image.numpy()[0], IMAGE)
