@@ -9,6 +9,7 @@ import torchio as tio
 from torchio.transforms.augmentation import RandomTransform
 
 from patchq.adapter.methods import has_replaced_methods, is_patched_class
+from patchq.adapter.monai_steps import monai_kinds
 from patchq.adapter.own_steps import FixedStep
 
 # By name, so that a class added to TorchIO counts as unknown until someone has read it. LabelsToImage and PCA
@@ -68,7 +69,7 @@ def is_random(step: Any) -> bool:
 
 def random_monai_parts(step: Any) -> Iterator[Any]:
     """Yield the random MONAI transforms that `step` is, or that it wraps or composes. MONAI need not be installed."""
-    kinds = {kind.__name__ for kind in type(step).__mro__ if kind.__module__.startswith("monai.")}
+    kinds = monai_kinds(step)
     if isinstance(step, tio.Compose) or ("Compose" in kinds and not kinds & {"OneOf", "RandomOrder", "SomeOf"}):
         inner = step.transforms
     elif kinds & {"Randomizable", "RandomizableTrait"}:

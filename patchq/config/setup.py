@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from patchq import system
+from patchq.adapter.monai_steps import misplaced_objects
 from patchq.adapter.samplers import fault_of
 from patchq.config.arguments import Arguments, buffer_length, validate, validate_weights
 from patchq.config.budget import Budget
@@ -41,6 +42,9 @@ class Setup:
             given.multiprocessing_context, given.timeout, given.worker_init_fn, worker_seed, given.subjects_dataset
         )
         self.catalogue = Catalogue(given.subjects_dataset, given.samples_per_volume)
+        transforms = [given.patch_transform, *(base.transform for base in self.catalogue.bases.values() if base.stock)]
+        for fault in misplaced_objects(given.sampler, transforms):
+            raise ArgumentError(fault)
         self.planner = self._planner(order, world)
         source = VolumeSource(self.catalogue, given.cache_dir, bool(given.cache_compression))
         self.maker = PatchMaker(source, given.sampler, given.patch_transform, world.rank)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from patchq.adapter.augment.forms import only_saves_a_copy, why_no_fast_form
 from patchq.adapter.augment.placement import can_see_volume, with_first_unfused_step
 from patchq.adapter.datasets import BaseDataset
+from patchq.adapter.monai_steps import takes_dicts
 from patchq.adapter.own_steps import FixedStep, SurroundedStep
 from patchq.adapter.steps import MarkedDeterministic, is_random, leaf_steps, name_of, steps_of
 from patchq.adapter.stores import stored_images, why_read_whole
@@ -62,6 +63,7 @@ def _on_volumes(base: BaseDataset, has_cache: bool) -> Iterator[Row]:
                 yield Row(name_of(part), "cached", why)
                 continue
             fault = None if isinstance(part, FixedStep | SurroundedStep) else why_no_fast_form(part, on_patch=False)
+            fault = "it is MONAI's" if takes_dicts(part) else fault
             reasons = [_why_not_cached(steps, number, prefix), fault]
             if fault is None and only_saves_a_copy(part):
                 reasons.append("TorchIO's code runs without its copy of the subject")

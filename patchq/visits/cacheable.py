@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from patchq.adapter import Image, Subject
+from patchq.adapter import Image, Subject, monai_steps
 from patchq.adapter.steps import MarkedDeterministic, is_random, name_of, random_monai_parts
 from patchq.cache.fingerprint import Fingerprint
 from patchq.errors import ArgumentError
@@ -38,7 +38,8 @@ class Cacheable(MarkedDeterministic):
         self.parameters()
         try:
             with noting_draws(name_of(self), self.transform, opaque=(Subject, Image)) as drawn:
-                result = self.transform(*args, **kwargs)
+                is_step = len(args) == 1 and not kwargs
+                result = monai_steps.call(self.transform, *args) if is_step else self.transform(*args, **kwargs)
             self._drew_from = next(iter(drawn), self._drew_from)
             return result
         finally:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torchio as tio
 
-from patchq.adapter import subjects
+from patchq.adapter import monai_steps, subjects
 from patchq.adapter.augment import forms
 from patchq.adapter.augment.draw import happens, leaves
 from patchq.adapter.augment.lazy_subject import LazySubject
@@ -48,7 +48,10 @@ class StepRunner:
         return volume_of(subject, self._lazy.deferred)
 
     def apply(self, step: Any) -> None:
-        if all(forms.why_no_fast_form(part, self._on_patch) for part in leaf_steps(step)):
+        if monai_steps.takes_dicts(step) or all(
+            forms.why_no_fast_form(part, self._on_patch) and not monai_steps.takes_dicts(part)
+            for part in leaf_steps(step)
+        ):
             return self._call(step)
         if getattr(step, "copy", True):
             self._make_private()
@@ -66,7 +69,7 @@ class StepRunner:
         with self._lazy.timed(name := name_of(step)):
             if self._shares_values:  # This step may change them in place.
                 subject, self._shares_values = subjects.deep_copy(subject), False
-            self._lazy.subject = subjects.require_subject(step(subject), f"The {role} {name}")
+            self._lazy.subject = subjects.require_subject(monai_steps.call(step, subject), f"The {role} {name}")
         self._is_private = False
 
     def _make_private(self) -> None:
