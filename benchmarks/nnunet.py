@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import nibabel as nib
 import numpy as np
-from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
-from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from scipy.spatial import KDTree
 
 from benchmarks import nnunet_folders as folders
@@ -61,6 +59,8 @@ def prepare(root: Path, work: Work) -> None:
 
 def loading(root: Path, work: Work, contestant: str):
     """Make batches in turns, and yield the number of patches in each turn."""
+    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
     kind, batches = nnUNetTrainer, work.batches // TURNS
     if contestant == "patchq":
         from patchq.nnunet.trainer import nnUNetTrainerPatchq
@@ -74,17 +74,22 @@ def loading(root: Path, work: Work, contestant: str):
 
 
 def preprocessing(root: Path, work: Work, contestant: str):
-    """Preprocess one scan in each turn, from its files."""
-    raw, trainer = root / "raw" / folders.NAME, folders.trainer_for(nnUNetTrainer, root, "timed")
-    image, label = f"{raw}/imagesTr/case01_0000.nii.gz", f"{raw}/labelsTr/case01.nii.gz"
+    """Preprocess one scan in each turn, from its files. Each contestant imports only what it needs."""
+    raw, file = root / "raw" / folders.NAME, folders.plans_file(root)
     while True:
         if contestant == "patchq":
             import patchq.nnunet
 
-            patchq.nnunet.Preprocess.from_plans(folders.plans_file(root), "timed")(patchq.load_subjects(raw)[0])
+            patchq.nnunet.Preprocess.from_plans(file, "timed")(patchq.load_subjects(raw)[0])
         else:
-            plans = trainer.plans_manager, trainer.configuration_manager, trainer.dataset_json
-            DefaultPreprocessor(verbose=False).run_case([image], label, *plans)
+            from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
+            from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+            files, plans = (
+                ([f"{raw}/imagesTr/case01_0000.nii.gz"], f"{raw}/labelsTr/case01.nii.gz"),
+                PlansManager(str(file)),
+            )
+            DefaultPreprocessor(False).run_case(*files, plans, plans.get_configuration("timed"), f"{raw}/dataset.json")
         yield 1
 
 
@@ -116,8 +121,9 @@ class Contestant:
         print(file=self.process.stdin, flush=True)
         while not select.select([self.process.stdout], [], [], 0.05)[0]:
             self.peak = max(self.peak, memory_of(self.process.pid).total >> 20)
+        count = int(self.process.stdout.readline())
         self.signal(signal.SIGSTOP)
-        return int(self.process.stdout.readline())
+        return count
 
     def signal(self, number: int) -> None:
         for one in family(self.process.pid):
@@ -130,7 +136,7 @@ def race(root: Path, name: str, workers: int) -> str:
         for contestant in ("nnU-Net", "patchq"):
             both.append(Contestant(root, name, contestant, workers))
             stack.callback(both[-1].signal, signal.SIGKILL)
-        counts = np.sum([[one.turn() for one in both] for _ in range(TURNS)], axis=0)
+        counts = np.sum([[one.turn() for one in both] for _ in range(TURNS if WORKLOADS[name].patch else 3)], axis=0)
         slow, fast = (1000 * (one.cpu_seconds() - one.began) / n for one, n in zip(both, counts, strict=True))
     return f"{name} | {workers} | {slow:.0f} | {fast:.1f} | {slow / fast:.1f} | {both[0].peak} | {both[1].peak}"
 

@@ -1,4 +1,7 @@
-"""Make nnU-Net's folders with nnU-Net itself. The tests use these functions too."""
+"""Make nnU-Net's folders with nnU-Net itself. The tests use these functions too.
+
+nnU-Net is imported late, so that it is not in the memory of a contestant that does not need it.
+"""
 
 import json
 import multiprocessing.dummy
@@ -10,9 +13,6 @@ from unittest import mock
 import nibabel as nib
 import numpy as np
 import torch
-from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
-from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import ExperimentPlanner
-from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 
 NAME = "Dataset001_Trial"
 
@@ -27,6 +27,9 @@ def plans_file(root: Path) -> Path:
 
 def plan(root: Path, cases, channels=("MRI",), **description) -> None:
     """Write a raw dataset, and plan it. A case is (C, W, H, D) voxels, a (W, H, D) label and an affine."""
+    from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import DatasetFingerprintExtractor
+    from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import ExperimentPlanner
+
     raw, highest, count = root / "raw" / NAME, 0, 0
     for folder in ("imagesTr", "labelsTr"):
         (raw / folder).mkdir(parents=True)
@@ -57,6 +60,8 @@ def configure(root: Path, name: str, *, parent: str = "3d_fullres", preprocessed
 
 
 def preprocess(root: Path, configuration: str = "3d_fullres") -> None:
+    from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
+
     use(root)
     with _on_threads():
         DefaultPreprocessor(verbose=False).run(NAME, configuration, "nnUNetPlans", 1)

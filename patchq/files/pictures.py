@@ -44,18 +44,17 @@ def read_picture(path: Path) -> Array:
     if extension(path) in TIFFS:
         with tifffile.TiffFile(path) as tiff:
             parts, axes = _parts_of(tiff)
-            data = (
-                np.stack([part.asarray(maxworkers=1) for part in parts])
-                if parts[1:]
-                else parts[0].asarray(maxworkers=1)
-            )
+            slices = [part.asarray(maxworkers=1) for part in parts]
+        data = np.stack(slices) if slices[1:] else slices[0]
     else:
         with Image.open(path) as picture:
             picture.verify()
         with Image.open(path) as picture:
             data = np.array(picture.convert("RGB") if picture.mode == "P" else picture)
         axes = "YXS"[: data.ndim]
-    channel = _channel_axis(path, axes)
+    if len(axes) > 4:
+        raise SubjectError(f"{path} has the axes {axes}, and at most four are read. Save each time point apart.")
+    channel = _channel_axis(axes)
     data = data[None] if channel is None else np.moveaxis(data, channel, 0)
     data = data[:, None] if data.ndim == 3 else data
     return np.asarray(data.transpose(0, 3, 2, 1), _WIDER.get(data.dtype.name))
@@ -69,11 +68,9 @@ def _picture_in(path: Path, _version: tuple[Stamp, ...]) -> Picture | None:
     try:
         if extension(path) in TIFFS:
             with tifffile.TiffFile(path) as tiff:
-                return _tiff(path, tiff)
+                return _tiff(tiff)
         with Image.open(path) as picture:
             return _png_or_bmp(picture)
-    except SubjectError:
-        raise
     except Exception as error:  # A damaged header fails in many ways.
         if isinstance(error, OSError) and error.errno:
             raise
@@ -88,15 +85,16 @@ def _png_or_bmp(picture: Any) -> Picture | None:
     channels = 3 if picture.mode == "P" else len(picture.getbands())
     if picture.format not in ("PNG", "BMP") or (channels > 1 and ";16" in str(picture.tile[0][3])):
         return None  # Pillow would drop the low half of 16-bit colours.
-    is_odd = picture.mode != "RGB" if picture.format == "BMP" else picture.mode == "1" or "transparency" in picture.info
-    is_odd &= not (picture.format == "BMP" and picture.mode == "P")
+    is_odd = picture.mode == "1" or "transparency" in picture.info
+    if picture.format == "BMP":  # ITK gives colours for grey, and a fourth channel for the spare byte of a pixel.
+        is_odd = picture.tile[0][3][0] not in ("BGR", "P")
     return Picture(channels, channels * picture.width * picture.height, True, is_odd)
 
 
-def _tiff(path: Path, tiff: Any) -> Picture:
+def _tiff(tiff: Any) -> Picture:
     parts, axes = _parts_of(tiff)
     shape, first = (len(parts), *parts[0].shape)[-len(axes) :], parts[0].keyframe
-    channel, pages = _channel_axis(path, axes), math.prod(shape) // first.size
+    channel, pages = _channel_axis(axes), math.prod(shape) // first.size
     is_plain = first.dtype.name in _ITK_DTYPES and first.bitspersample == 8 * first.dtype.itemsize
     is_plain &= not first.is_tiled and first.photometric in (1, 2) and first.tags.valueof("Orientation", 1) == 1
     is_plain &= pages == len(tiff.pages) and channel == (len(axes) - 1 if first.samplesperpixel > 1 else None)
@@ -126,10 +124,8 @@ def _parts_of(tiff: Any) -> tuple[list[Any], str]:
     return [first, *alike], "Z" * bool(alike) + first.axes
 
 
-def _channel_axis(path: Path, axes: str) -> int | None:
+def _channel_axis(axes: str) -> int | None:
     """Return the axis of the channels. As in nnU-Net, three axes are a stack unless the last one holds colours."""
-    if len(axes) > 4:
-        raise SubjectError(f"{path} has the axes {axes}, and at most four are read. Save each time point apart.")
-    if len(axes) == 4:
+    if len(axes) > 3:
         return next((axes.index(name) for name in "SC" if name in axes), 0)
     return 2 if axes == "YXS" else None

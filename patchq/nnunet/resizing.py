@@ -35,7 +35,7 @@ def outside_of(is_nonzero: Array) -> Array:
     for axis in range(3):
         at_border[parts.take([0, -1], axis)] = True
     at_border[0] = False
-    return np.asarray(at_border[parts])
+    return np.stack([at_border[plane] for plane in parts])  # All at once, NumPy would first widen the indices.
 
 
 def coarse_axis(spacing: Sequence[float], new_spacing: Sequence[float]) -> int | None:

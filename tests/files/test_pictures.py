@@ -51,6 +51,7 @@ KINDS = {
     **{f"1-bit{ending}": picture(ending, GREY > 60) for ending in (".png", ".bmp")},
     **{f"RGB{ending}": picture(ending, COLOURS[..., :3]) for ending in (".png", ".bmp")},
     **{f"palette{e}": picture(e, COLOURS[..., :3], lambda made: made.convert("RGB"), "P") for e in (".png", ".bmp")},
+    "RGBA.bmp": picture(".bmp", COLOURS, lambda made: made.convert("RGB")),
     "RGBA.png": picture(".png", COLOURS),
     "16-bit.png": picture(".png", GREY.astype("u2") * 500),
     "16-bit RGB.png": (
@@ -118,3 +119,9 @@ def test_a_time_series_of_channels_is_refused(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.stack([HYPERSTACK] * 2), imagej=True)
     with pytest.raises(SubjectError, match="the axes TZCYX"):
         whole(tmp_path / "a.tif")
+    own = tio.ScalarImage(
+        tmp_path / "a.tif", reader=lambda path: (tifffile.imread(path)[0, :, :1].T[..., 0, :][None], np.eye(4))
+    )
+    assert np.array_equal(
+        Queue([tio.Subject(image=own)], 1, 1, tio.UniformSampler((48, 32, 5)))[0].image.numpy()[0], STACK.T
+    )
