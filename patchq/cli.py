@@ -86,9 +86,7 @@ def check(
     labels: Annotated[list[str] | None, typer.Option(help="The columns that are label maps.")] = None,
     missing: Annotated[Missing, typer.Option(help="With zeros, an empty image cell gives zeros.")] = Missing.error,
     encoding: Annotated[str | None, typer.Option(help="The text encoding of the table or description.")] = None,
-    patterns: Annotated[
-        list[str] | None, typer.Option("--patterns", "--pattern", help="Once for each column: image={case}/ct.nii.gz")
-    ] = None,
+    patterns: Annotated[list[str] | None, typer.Option(help="Once for each column: image={case}/ct.nii.gz")] = None,
     root: Annotated[Path | None, typer.Option(help="The folder that relative paths start at.")] = None,
 ) -> None:
     """Report every problem in a dataset, and what a run will take. Exits with 1 if there are problems."""

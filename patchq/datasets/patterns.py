@@ -61,8 +61,10 @@ class Pattern:
             yield from self.matches(os.path.join(folder, _filled(self._names[level], known)), known, level + 1)
         elif os.path.isdir(folder):
             for name in sorted(name for name in os.listdir(folder) if not name.startswith(".")):
-                one, other = (self._fields_in(name, level, known, lazy) for lazy in ("", "?"))
-                for path, fields in self.matches(os.path.join(folder, name), one, level + 1) if one is not None else ():
+                if (one := self._fields_in(name, level, known, lazy="")) is None:
+                    continue
+                other = self._fields_in(name, level, known, lazy="?")  # Each field takes as little as it can.
+                for path, fields in self.matches(os.path.join(folder, name), one, level + 1):
                     if one != other:
                         raise ArgumentError(
                             f"{path} matches {self.text!r} twice: as {one} and as {other}. "
@@ -134,10 +136,9 @@ def _parsed(given: Any) -> list[Pattern]:
         raise ArgumentError(f"patterns must map each column to a pattern, as {_EXAMPLE} does, not {given!r}.")
     patterns = [Pattern(column_name(name), os.fspath(text)) for name, text in pairs]
     columns = [pattern.column for pattern in patterns]
-    if (
-        bad := next((name for name in columns if not name or is_reserved(name) or columns.count(name) > 1), None)
-    ) is not None:
-        raise ArgumentError(f"patterns has the column {bad!r} twice, or TorchIO uses that name. Rename it.")
+    for name in columns:
+        if not name or is_reserved(name) or columns.count(name) > 1:
+            raise ArgumentError(f"patterns has the column {name!r} twice, or TorchIO uses that name. Rename it.")
     return patterns
 
 
@@ -198,7 +199,6 @@ def _sampled(folder: Path, inside: str, levels: int) -> Iterator[str]:
         yield inside.rstrip("/")
         return
     yield from (inside + name for name in files[:50_000])
-    for name in [name for name in names[:1000] if levels and name not in files and (folder / inside / name).is_dir()][
-        : 2 + levels
-    ]:
+    inner = [name for name in names[:1000] if levels and name not in files and (folder / inside / name).is_dir()]
+    for name in inner[: 2 + levels]:
         yield from _sampled(folder, f"{inside}{name}/", levels - 1)

@@ -23,7 +23,7 @@ from patchq.machine import memory_limit, pretty_size
 from patchq.voxels import ORIGIN, Array, ArrayVoxels, Box, Triple, Voxels, bits_dtype, copy_box, dimensions, tensor_of
 
 _URL = re.compile(r"(^|[/\\])(s3|gs|gcs|az|abfs|ftp|https?):[/\\]")
-_WIDENED = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+WIDENED = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 _DTYPES = ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128")
 _PIECE = 1 << 22  # Voxels in a piece, unless one chunk has more.
 _ROWS = 64  # An array without chunks is read in pieces of one plane and at least this many rows.
@@ -156,7 +156,7 @@ class _Store:
                 f"{path} holds an array of shape {shape}, and a volume has three axes, or four with its channels. "
                 "Give a picture a third axis of length 1, or pick one volume of a series in a subclass's open()."
             )
-        if (name := _WIDENED.get(stored.name, stored.name)) not in _DTYPES:
+        if (name := WIDENED.get(stored.name, stored.name)) not in _DTYPES:
             raise SubjectError(f"{path} holds {stored} values, which torch has no dtype for. Save them as numbers.")
         self.dtype: torch.dtype = getattr(torch, name)
         self._channel = None if len(shape) == 3 else 3 * (reader.channels_last and not isinstance(array, OmeArray))

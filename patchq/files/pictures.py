@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from patchq.errors import SubjectError
+from patchq.files.array_reader import WIDENED
 from patchq.files.gzipped import COPY_AGAIN
 from patchq.files.members import Stamp, extension, stamps
 from patchq.voxels import Array
 
 TIFFS = (".tif", ".tiff")
-_WIDER = {"bool": np.uint8, "float16": np.float32, "uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
+_WIDENED = {**WIDENED, "float16": "float32"}
 _ITK_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")
 
 
@@ -57,7 +58,7 @@ def read_picture(path: Path) -> Array:
     channel = _channel_axis(axes)
     data = data[None] if channel is None else np.moveaxis(data, channel, 0)
     data = data[:, None] if data.ndim == 3 else data
-    return np.asarray(data.transpose(0, 3, 2, 1), _WIDER.get(data.dtype.name))
+    return np.asarray(data.transpose(0, 3, 2, 1), _WIDENED.get(data.dtype.name))
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -22,14 +22,12 @@ def crops(
     `padding` is the result of `padded`.
     """
     value, images = rule.pad_value or 0, volume.metadata.images
-    fills = {
-        name: (rule.pad_label,)
-        if images[name].is_label
-        else tuple(one.fill.tolist())
-        if isinstance(value, str)
-        else (value,)
-        for name, one in padding.items()
-    }
+    fills: dict[str, tuple[float, ...]] = {}
+    for name, one in padding.items():
+        if images[name].is_label:
+            fills[name] = (rule.pad_label,)
+        else:
+            fills[name] = tuple(one.fill.tolist()) if isinstance(value, str) else (value,)
     metadata, voxels = crops_of(volume.metadata, rule.size, fills), {**volume.voxels, **padding}
     return [Patch(subject, metadata, voxels, start, is_cut=False) for start in starts]
 
