@@ -11,7 +11,7 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -39,19 +39,14 @@ class Index(NamedTuple):
 
 @dataclass(frozen=True)
 class Uniform:
-    """The rule of `tio.UniformSampler`, and the base of all rules."""
+    """The rule of `tio.UniformSampler` and of a `ForegroundSampler` with no foreground. It is the base of all rules."""
 
     size: Triple
-
-    @property
-    def pad_value(self) -> float | str | None:
-        """The value that pads a volume that is smaller than the patch. It is None if such a volume is refused."""
-        return None
-
-    @property
-    def pad_label(self) -> int:
-        """The value that pads the label maps of such a volume."""
-        return 0
+    # A rule's repr names its index in the cache, and the index does not depend on these.
+    pad_value: float | str | None = field(default=None, repr=False, kw_only=True)
+    """The value that pads a volume that is smaller than the patch. It is None if such a volume is refused."""
+    pad_label: int = field(default=0, repr=False, kw_only=True)
+    """The value that pads the label maps of such a volume."""
 
     def warnings_for(self, metadata: Metadata) -> list[str]:
         """Return the warnings about how this rule treats a volume with this metadata."""

@@ -30,40 +30,14 @@ _UNCOVERED = -1  # A stratum that is never drawn. It marks the planes with a vox
 
 
 @dataclass(frozen=True)
-class Anywhere(Uniform):
-    """The rule of a `ForegroundSampler` that wants no foreground, and so needs no label."""
-
-    fill: float | str
-    label_fill: int = 0
-
-    @property
-    def pad_value(self) -> float | str:
-        return self.fill
-
-    @property
-    def pad_label(self) -> int:
-        return self.label_fill
-
-
-@dataclass(frozen=True)
 class Foreground(Weighted):
     """The rule of `ForegroundSampler`."""
 
     share: float
     weights: Mapping[float, float]
     """The weight of each class whose weight is not 1."""
-    fill: float | str
     heeds_dataset: bool
     """Whether the rule avoids the class that a subject names as its `ignore_label`."""
-    label_fill: int = 0
-
-    @property
-    def pad_value(self) -> float | str:
-        return self.fill
-
-    @property
-    def pad_label(self) -> int:
-        return self.label_fill
 
     def warnings_for(self, metadata: Metadata) -> list[str]:
         found, followed = [], self.image_name(metadata)
@@ -212,15 +186,15 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
             yield own_subject(crop.metadata, crop._replace(start=start).copy().tensors(), start)
 
 
-def rule_of(sampler: ForegroundSampler) -> Foreground | Anywhere:
+def rule_of(sampler: ForegroundSampler) -> Uniform:
     size, fill = tuple(sampler.patch_size.tolist()), _plain(sampler.pad_value)
     if fill != "minimum" and not _is_finite(fill):
         raise ArgumentError(f'pad_value must be a finite number or "minimum", not {sampler.pad_value!r}.')
     weights = _weights_of(sampler.class_weights) | dict.fromkeys(_ignored(sampler.ignore), 0.0)
-    label_fill = whole_number("pad_label", sampler.pad_label, -(1 << 53), 1 << 53)
+    padding = {"pad_value": fill, "pad_label": whole_number("pad_label", sampler.pad_label, -(1 << 53), 1 << 53)}
     if not sampler.foreground:
-        return Anywhere(size, fill, label_fill)
-    return Foreground(size, sampler.label_name, sampler.foreground, weights, fill, sampler.ignore is None, label_fill)
+        return Uniform(size, **padding)
+    return Foreground(size, sampler.label_name, sampler.foreground, weights, sampler.ignore is None, **padding)
 
 
 def _weights_of(class_weights: Any) -> dict[float, float]:
