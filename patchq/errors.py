@@ -113,6 +113,12 @@ def described(error: BaseException) -> str:
     return f"{type(error).__name__} in {frames[-1].name} ({frames[-1].filename}, line {frames[-1].lineno})"
 
 
+def with_traceback(error: BaseException, kind: type[E]) -> E:
+    """Return a worker's error with the traceback in its message, because an exception's cause is not pickled."""
+    trace = "".join(traceback.format_exception(error.__cause__ or error))
+    return error_like(kind, type(error), f"{error}\n\nIn the worker:\n{trace}")
+
+
 @contextlib.contextmanager
 def naming_subject(subject: Callable[[], str]) -> Iterator[None]:
     """Make any error in the block a `SubjectError` that begins with the subject's name."""

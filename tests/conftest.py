@@ -29,6 +29,17 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def file_size_limit():
+    """A limit that covers shared memory too, as `ulimit -f` does. Only the first slot lies within it."""
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
 @pytest.fixture(params=[0, pytest.param(2, marks=pytest.mark.slow)], ids=["in-process", "workers"])
 def workers(request):
     return request.param

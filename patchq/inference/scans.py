@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from patchq.adapter.grids import begins_with_copy_affine
 from patchq.adapter.steps import name_of, steps_of
-from patchq.chain.background.pickling import with_traceback
-from patchq.errors import SubjectError, naming_subject
+from patchq.errors import naming_subject
 from patchq.files.array_reader import StoredVoxels
 from patchq.files.geometry import Forms
 from patchq.inference.origins import Origin
@@ -19,9 +20,9 @@ from patchq.plan.visits import Visit
 from patchq.sampling.space import require_same_grid
 from patchq.stats import Metrics
 from patchq.visits.source import VolumeSource
-from patchq.voxels import ORIGIN, ArrayVoxels, Layout, Voxels, copy_box, empty
+from patchq.voxels import ORIGIN, Array, ArrayVoxels, Voxels, copy_box
 from patchq.workers.pool import Pool, WorkerOptions
-from patchq.workers.slots import Slots
+from patchq.workers.slots import InSlot, Slots
 
 _SLOT_STRIDE = 1 << 40  # A volume may be larger than a patch's slot.
 
@@ -35,16 +36,11 @@ class Scan(NamedTuple):
     warnings: list[str]
 
 
-class _InSlot(NamedTuple):
-    """An image that a worker has left in shared memory."""
+class _SentImage(NamedTuple):
+    """An image that a worker has put in a slot."""
 
-    offset: int
-    layout: Layout
-
-    def taken_from(self, slots: Slots) -> Voxels:
-        voxels = ArrayVoxels.of(empty(*self.layout))
-        slots.read_into(self.offset, voxels.array)
-        return voxels
+    bits: InSlot | Array
+    dtype: torch.dtype
 
 
 class ScanReader:
@@ -63,26 +59,15 @@ class ScanReader:
             way, forms = origin.way_back(names)
             return Scan([volume.voxels[name] for name in names], way, forms, metrics.warnings + origin.warnings)
 
-    def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> Any:
-        """Read a scan in a worker. Return the error, or the scan. Its images are in the slot if they fit."""
+    def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> Scan:
+        """Read a scan in a worker, and put its loaded images in a slot."""
         index, slot = request
-        try:
-            scan = self.read(index)
-        except SubjectError as error:
-            return with_traceback(error, SubjectError)
-        images: list[Any] = []
-        offset = slot * _SLOT_STRIDE
-        for image in scan.images:
-            if isinstance(image, StoredVoxels):
-                images.append(image)
-                continue
-            voxels = copy_box(image, ORIGIN, image.shape)
-            try:
-                slots.write(offset, voxels.array)
-                images.append(_InSlot(offset, (voxels.shape, voxels.dtype)))
-            except OSError:  # A limit on the size of files covers shared memory too, and not the pipe.
-                images.append(voxels)
-            offset += voxels.array.nbytes
+        scan = self.read(index)
+        loaded = (copy_box(one, ORIGIN, one.shape).array for one in scan.images if not isinstance(one, StoredVoxels))
+        sent = slots.put(slot * _SLOT_STRIDE, loaded)
+        images: Any = [
+            one if isinstance(one, StoredVoxels) else _SentImage(next(sent), one.dtype) for one in scan.images
+        ]
         return scan._replace(images=images)
 
     def name(self, request: tuple[int, int]) -> str:
@@ -105,12 +90,9 @@ def scans_in_order(
 
         def take(turn: int) -> Scan:
             ticket, worker = tickets.popleft(), turn % workers
-            while not ticket.done:
-                pool.poll(block=True)
-            if isinstance(failure := ticket.error or ticket.answer, SubjectError):
-                raise failure
-            scan: Scan = ticket.answer
-            images = [one.taken_from(pool.slots) if isinstance(one, _InSlot) else one for one in ticket.answer.images]
+            pool.wait_for(ticket)
+            scan: Scan = ticket.result()
+            images = [_received(one, pool.slots) for one in scan.images]
             if turn + workers < len(indices):
                 tickets.append(pool.submit(worker, (indices[turn + workers], worker)))
             elif not tickets:
@@ -118,3 +100,7 @@ def scans_in_order(
             return scan._replace(images=images)
 
         yield from map(take, range(len(indices)))
+
+
+def _received(image: Voxels | _SentImage, slots: Slots) -> Voxels:
+    return ArrayVoxels(slots.take(image.bits), image.dtype) if isinstance(image, _SentImage) else image

@@ -13,16 +13,15 @@ import numpy as np
 import torch
 
 from patchq.chain.allocation import ReusedBytes, in_bytes
-from patchq.chain.background.pickling import with_traceback
-from patchq.errors import SubjectError, naming_subject
+from patchq.errors import naming_subject
 from patchq.isolation.scope import isolated
 from patchq.nnunet.draws import Draw, draw
 from patchq.nnunet.intensity import change_intensities, nearest_indices
 from patchq.nnunet.pipelines import Pipeline
 from patchq.nnunet.spatial import Cut
 from patchq.plan.shuffle import key_of, permuted
-from patchq.voxels import ORIGIN, Array, Box, Layout
-from patchq.workers.slots import SLOT_SIZE, Slots
+from patchq.voxels import ORIGIN, Array, Box
+from patchq.workers.slots import SLOT_SIZE, InSlot, Slots
 
 _OUTSIDE = -1  # nnU-Net's label for voxels outside the scan.
 
@@ -104,22 +103,9 @@ class BatchMaker:
 
     # The methods of a pool's handler.
 
-    def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> Any:
-        """Make a batch in a worker. Return the error, or each array's layout in the slot, or else the arrays."""
+    def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> list[InSlot | Array]:
         position, slot = request
-        try:
-            arrays = self.make(position)
-        except SubjectError as error:
-            return with_traceback(error, SubjectError)
-        offset, layouts = slot * SLOT_SIZE, list[Layout]()
-        try:
-            for array in arrays:
-                slots.write(offset, array)
-                offset += array.nbytes
-                layouts.append((array.shape, torch.from_numpy(array).dtype))
-        except OSError:  # A limit on the size of files covers shared memory too, and not the pipe.
-            return arrays
-        return layouts
+        return list(slots.put(slot * SLOT_SIZE, self.make(position)))
 
     def name(self, request: tuple[int, int]) -> str:
         return self._name_of(self.keys(request[0]))

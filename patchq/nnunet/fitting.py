@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchq import system
-from patchq.chain.background.pickling import with_traceback
 from patchq.datasets.catalogue import IGNORE_LABEL, Catalogue
 from patchq.errors import ArgumentError, SubjectError, error_like, naming_subject
 from patchq.nnunet.draws import THICK
@@ -66,14 +64,9 @@ class _Measurer:
     def user_objects(self) -> list[tuple[str, Any]]:
         return []
 
-    def run(self, request: int, slots: Any, cancelled: Callable[[], bool]) -> _Measures | SubjectError:
-        try:
-            with naming_subject(lambda: self.name(request)):
-                return self._measures(
-                    self._source.load(Visit(request, (), 0, 0, (0,)), Metrics(), in_boxes=False).volume
-                )
-        except SubjectError as error:
-            return with_traceback(error, SubjectError)
+    def run(self, request: int, slots: Any, cancelled: Callable[[], bool]) -> _Measures:
+        with naming_subject(lambda: self.name(request)):
+            return self._measures(self._source.load(Visit(request, (), 0, 0, (0,)), Metrics(), in_boxes=False).volume)
 
     def _measures(self, volume: Volume) -> _Measures:
         data, images, sample = scan_in(volume), volume.metadata.images, None
@@ -91,18 +84,11 @@ def fitted_settings(subjects: Any, ct: Collection[int], workers: int) -> dict[st
     """Return the arguments of `Preprocess` for these subjects."""
     measurer = _Measurer(source := VolumeSource(Catalogue(subjects, 1), None), bool(ct))
     indices, census, found = range(len(source.catalogue.subjects)), Census(), {}
-    answers: Any = ((index, measurer.run(index, None, bool)) for index in indices)
-    if workers and system.HAS_WORKERS:
-        tickets = map_in_workers(measurer, indices, workers, WorkerOptions(dataset=subjects))
-        answers = ((ticket.request, ticket.error or ticket.answer) for ticket in tickets)
-    for index, answer in answers:
-        if isinstance(answer, SubjectError):
-            raise answer
+    for ticket in map_in_workers(measurer, indices, workers, WorkerOptions(dataset=subjects)):
+        index, answer = ticket.request, ticket.result()
         if ct and max(ct) >= answer.channels:
-            message = (
-                f"ct lists channel {max(ct)}, and {measurer.name(index)} has {answer.channels}. They count from 0."
-            )
-            raise error_like(ArgumentError, IndexError, message)
+            facts = f"ct lists channel {max(ct)}, and {measurer.name(index)} has {answer.channels}."
+            raise error_like(ArgumentError, IndexError, f"{facts} They count from 0.")
         census.add({"image": answer.foreground} if ct else {})
         found[index] = answer._replace(foreground=None)
     if (odd := next((index for index in indices if found[index].channels != found[0].channels), None)) is not None:

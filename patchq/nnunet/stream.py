@@ -11,10 +11,8 @@ import torch
 
 from patchq import system
 from patchq.chain.allocation import ReusedBytes, in_bytes, pinned_for
-from patchq.errors import SubjectError
 from patchq.nnunet.batches import BatchMaker
 from patchq.workers.pool import Pool, Ticket, WorkerOptions
-from patchq.workers.slots import SLOT_SIZE
 
 _AHEAD = 2  # Batches for each worker.
 
@@ -73,19 +71,13 @@ class BatchStream:
     def _received(self) -> list[torch.Tensor]:
         self._dispatch()
         assert self._pool is not None
-        while not self._tickets[0].done:
-            self._pool.poll(block=True)
-        ticket = self._tickets.popleft()
+        self._pool.wait_for(ticket := self._tickets.popleft())
         return self._early.pop().result() if self._early else self._fetched(ticket)
 
     def _fetched(self, ticket: Ticket) -> list[torch.Tensor]:
         assert self._pool is not None
-        if isinstance(answer := ticket.error or ticket.answer, SubjectError):
-            raise answer
-        if isinstance(answer[0], np.ndarray):
-            return list(map(torch.from_numpy, answer))
-        offset, outputs = ticket.request[1] * SLOT_SIZE, self._allocate(answer)
-        for output in outputs:
-            self._pool.slots.read_into(offset, output.bits)
-            offset += output.bits.nbytes
+        arrays = ticket.result()
+        outputs = self._allocate([(array.shape, getattr(torch, array.dtype.name)) for array in arrays])
+        for array, output in zip(arrays, outputs, strict=True):
+            self._pool.slots.take(array, output.bits)
         return [output.tensor for output in outputs]

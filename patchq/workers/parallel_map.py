@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from patchq import system
+from patchq.errors import SubjectError
 from patchq.workers.pool import Pool, Ticket, WorkerOptions
 from patchq.workers.process import Handler
 
@@ -17,21 +19,25 @@ def spare_cores() -> int:
 
 
 def map_in_workers(handler: Handler, requests: Sequence[Any], workers: int, options: WorkerOptions) -> Iterator[Ticket]:
-    """Yield each request's ticket once it is done. A crash fails only one ticket, and the others continue."""
-    if not system.HAS_WORKERS:
+    """Yield each request's ticket once it is done. A failure or a crash fails one ticket, and the others continue.
+
+    Without workers, this process does the work.
+    """
+    if not (workers := min(workers, len(requests)) if system.HAS_WORKERS else 0):
         no_slots: Any = None  # These handlers answer by value.
         for number, request in enumerate(requests):
-            yield Ticket(number, request, 1, done=True, answer=handler.run(request, no_slots, lambda: False))
+            ticket = Ticket(number, request, 1)
+            try:
+                ticket.finish(handler.run(request, no_slots, lambda: False))
+            except SubjectError as error:
+                ticket.finish(error)
+            yield ticket
         return
-    workers = max(1, min(workers, len(requests)))
-    pool, waiting = Pool(handler, workers, options), deque(requests)
-    running: list[Ticket] = []
-    try:
+    waiting, running = deque(requests), list[Ticket]()
+    with contextlib.closing(Pool(handler, workers, options)) as pool:
         while waiting or running:
             while waiting and pool.loads[worker := min(range(workers), key=pool.backlog)] < 2:
                 running.append(pool.submit(worker, waiting.popleft()))
             pool.poll(block=True)
             yield from (ticket for ticket in running if ticket.done)
             running = [ticket for ticket in running if not ticket.done]
-    finally:
-        pool.close()

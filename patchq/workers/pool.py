@@ -55,6 +55,17 @@ class Ticket:
     deaths: int = 0
     timeouts: int = 0
 
+    def finish(self, answer: Any) -> None:
+        """Store the answer, which may be an error."""
+        self.done = True
+        self.answer, self.error = (None, answer) if isinstance(answer, SubjectError) else (answer, None)
+
+    def result(self) -> Any:
+        """Return the answer of a ticket that is done, or raise its error."""
+        if self.error is not None:
+            raise self.error
+        return self.answer
+
 
 class _Worker(starting.Child):
     """One worker process, and the tickets that it has not answered."""
@@ -125,7 +136,10 @@ class Pool:
         for worker in self._workers:
             if numbers := [ticket.number for ticket in worker.tickets if ticket.cancelled_at is not None]:
                 worker.send(pickle.dumps((None, numbers)))
-        while not all(ticket.done for ticket in pending):
+        self.wait_for(*pending)
+
+    def wait_for(self, *tickets: Ticket) -> None:
+        while not all(ticket.done for ticket in tickets):
             self.poll(block=True)
 
     def poll(self, block: bool) -> None:
@@ -151,17 +165,16 @@ class Pool:
         if message.kind == "failed":
             raise starting.failed_start(message.body)
         if message.kind == "answer":
-            self._pop_ticket(number).answer = message.body
+            self._finish_ticket(number, message.body)
         if message.kind != "loaded":
             worker.ready, worker.false_starts = True, 0
         worker.has_imported, worker.waits_logged = True, 0
         worker.since = max(worker.since, message.sent_at)
 
-    def _pop_ticket(self, number: int) -> Ticket:
+    def _finish_ticket(self, number: int, answer: Any) -> None:
         ticket = self._workers[number].tickets.popleft()
-        ticket.done = True
+        ticket.finish(answer)
         self.loads[number] -= ticket.weight
-        return ticket
 
     def _watch(self, number: int) -> None:
         worker = self._workers[number]
@@ -215,7 +228,7 @@ class Pool:
     def _retry(self, number: int, tries: int, limit: int, kind: type[Exception], cause: str, fix: str) -> None:
         name = self._handler.name(self._workers[number].tickets[0].request)
         if tries >= limit:
-            self._pop_ticket(number).error = error_like(SubjectError, kind, f"{name}: {cause}, {tries} times. {fix}")
+            self._finish_ticket(number, error_like(SubjectError, kind, f"{name}: {cause}, {tries} times. {fix}"))
         else:
             logger.warning("%s: %s. Trying again in a new worker.", name, cause)
         self._replace(number)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import queue
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from patchq import system
+from patchq.errors import SubjectError, with_traceback
 from patchq.workers.child import Parent, detach_from_parent, listen
 from patchq.workers.slots import Slots
 
@@ -23,7 +25,7 @@ class Handler(Protocol):
     """The object that answers requests in a pool's workers."""
 
     def run(self, request: Any, slots: Slots, cancelled: Callable[[], bool]) -> Any:
-        """Answer a request in a worker. An exception ends the worker, so put expected errors in the answer."""
+        """Answer a request in a worker. A `SubjectError` fails the request, and any other error ends the worker."""
 
     def name(self, request: Any) -> str:
         """Return the name of a request's subject, for messages."""
@@ -89,14 +91,21 @@ def work(parent: Parent, number: int, setup: WorkerSetup | None, slots: Slots) -
     except Exception:
         return say("failed", traceback.format_exc())
     say("ready")
-    handler = setup.handler
     while True:
         ticket, request = requests.get()
-        answer = None if ticket in cancelled else handler.run(request, slots, lambda t=ticket: t in cancelled)  # type: ignore[misc]
+        answer = _answer(setup.handler, request, slots, functools.partial(cancelled.__contains__, ticket))
         cancelled.difference_update([old for old in cancelled.copy() if old <= ticket])
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()  # Workers end by a signal, which would lose what a transform printed.
         say("answer", answer)
+
+
+def _answer(handler: Handler, request: Any, slots: Slots, cancelled: Callable[[], bool]) -> Any:
+    """Return the handler's answer, or the `SubjectError` that it raised. A cancelled request gets None."""
+    try:
+        return None if cancelled() else handler.run(request, slots, cancelled)
+    except SubjectError as error:
+        return with_traceback(error, SubjectError)
 
 
 def _act_as_loader_worker(setup: WorkerSetup, number: int) -> None:

@@ -8,9 +8,11 @@ container's small /dev/shm does not limit it.
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Iterator
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from patchq import system
@@ -18,6 +20,14 @@ from patchq import system
 SLOT_SIZE = 1 << 32
 WORTH_SHARING = 1 << 16
 """The smallest size in bytes that is shared. Less is cheaper through a pipe, and would waste much of a page."""
+
+
+class InSlot(NamedTuple):
+    """An array that a worker has left in the file of slots."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 class Slots:
@@ -34,6 +44,26 @@ class Slots:
         while data.nbytes:
             written = os.pwrite(self._descriptor, data, offset)
             data, offset = data[written:], offset + written
+
+    def put(self, offset: int, arrays: Iterable[NDArray[Any]]) -> Iterator[InSlot | NDArray[Any]]:
+        """Write arrays end to end, and yield the place of each one. An array that does not fit is yielded itself."""
+        for array in arrays:
+            try:
+                self.write(offset, array)
+            except OSError:  # A limit on the size of files covers shared memory too, and not the pipe.
+                yield array
+            else:
+                yield InSlot(offset, array.shape, array.dtype)
+                offset += array.nbytes
+
+    def take(self, put: InSlot | NDArray[Any], out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """Return the array for one result of `put`, in `out` if that is given."""
+        out = np.empty(put.shape, put.dtype) if out is None else out
+        if isinstance(put, InSlot):
+            self.read_into(put.offset, out)
+        else:
+            out[...] = put
+        return out
 
     def read_into(self, offset: int, array: NDArray[Any]) -> None:
         """Fill a contiguous array from the bytes at `offset`."""

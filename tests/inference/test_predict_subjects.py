@@ -53,6 +53,11 @@ def test_workers_prepare_the_next_subject_and_end_with_the_loop(tmp_path, ending
     assert not alive(worker)
 
 
+def test_workers_need_no_shared_memory(tmp_path, file_size_limit):
+    dataset = dataset_in(tmp_path)
+    assert results(dataset, num_workers=2) == results(dataset)
+
+
 def test_a_killed_worker_is_replaced(tmp_path):
     log = Log(tmp_path / "log")
     dataset, found = dataset_in(tmp_path, log), []

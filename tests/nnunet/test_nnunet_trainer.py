@@ -164,6 +164,16 @@ def test_workers_give_the_same_stream_and_a_dead_one_is_replaced(root, method, m
     assert set(multiprocessing.active_children()) <= before
 
 
+def test_workers_need_no_shared_memory(hard_root, monkeypatch, file_size_limit):
+    expected = frozen(loaders(nnUNetTrainerPatchq, hard_root)[0], 6)
+    monkeypatch.setenv("nnUNet_n_proc_DA", "1")
+    torch.manual_seed(0)
+    streams = loaders(nnUNetTrainerPatchq, hard_root)
+    assert frozen(streams[0], 6) == expected
+    for stream in streams:
+        stream.close()
+
+
 def test_a_damaged_case_is_named(root, tmp_path, workers, monkeypatch):
     shutil.copytree(root, tmp_path, dirs_exist_ok=True)
     next(tmp_path.rglob("nnUNetPlans_3d_fullres/case03.b2nd")).write_bytes(b"nothing")

@@ -18,13 +18,13 @@ import torch
 
 from patchq.chain.allocation import in_bytes
 from patchq.chain.background.jobs import JobHandler
-from patchq.chain.background.pickling import Packer, Parcel, with_traceback
+from patchq.chain.background.pickling import Packer, Parcel
 from patchq.chain.background.worker_feed import WorkerFeed
 from patchq.chain.batcher import Batcher
 from patchq.chain.chain import Batch, Chain, Request
 from patchq.config.budget import BATCHES_AHEAD
 from patchq.config.setup import Setup
-from patchq.errors import PatchqError, WorkerError, error_like
+from patchq.errors import PatchqError, WorkerError, error_like, with_traceback
 from patchq.files.watching import have_changed
 from patchq.workers.prefetch import Prefetcher, ProducerDied, ProducerLost, ProducerStalled
 from patchq.workers.producing import Services

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from patchq.chain.background.pickling import Packer, Parcel, with_traceback
-from patchq.errors import SubjectError
+from patchq.chain.background.pickling import Packer, Parcel
+from patchq.errors import SubjectError, with_traceback
 from patchq.files import watching
 from patchq.plan.visits import Visit
 from patchq.records import Patch

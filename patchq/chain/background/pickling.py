@@ -6,22 +6,19 @@ import gc
 import io
 import logging
 import pickle
-import traceback
 import types
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from patchq.adapter import history
 from patchq.adapter.copying import reduction_of
-from patchq.errors import PatchqError, WorkerError, error_like
+from patchq.errors import WorkerError
 from patchq.records import Metadata
 from patchq.visits.maker import PatchMaker
 from patchq.voxels import bits_of, from_bits
-
-E = TypeVar("E", bound=PatchqError)
 
 _CODE = (types.FunctionType, type)
 _OPAQUE = (str, int, float, torch.Tensor, types.ModuleType, types.FrameType, logging.Logger)
@@ -93,12 +90,6 @@ class Packer:
 
     def _code(self, subject: int | None) -> dict[int, Any]:
         return self._in_transforms if subject is None else _nameless_code(self._subjects[subject])
-
-
-def with_traceback(error: BaseException, kind: type[E]) -> E:
-    """Return an error with the traceback in its message, because an exception's cause is not pickled."""
-    trace = "".join(traceback.format_exception(error.__cause__ or error))
-    return error_like(kind, type(error), f"{error}\n\nIn the worker:\n{trace}")
 
 
 class _Pickler(pickle.Pickler):
