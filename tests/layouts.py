@@ -51,7 +51,7 @@ def nnunet(folder, cases="ab", channels=1, **keys):
 
 def series(folder, stored, heights=None, slopes=None, *, name="{:03}.dcm", series_uid="1.2.3", shear=0, **tags):
     """A DICOM slice for each plane of the (W, H, D) integers."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for number in range(stored.shape[2]):
         height = number if heights is None else heights[number]
         data = pydicom.Dataset()
@@ -107,3 +107,20 @@ def summary(subjects):
         {key: (type(v), v.path) if isinstance(v, tio.Image) else v for key, v in subject.items()}
         for subject in subjects
     ]
+
+
+def items(**values):
+    (made := pydicom.Dataset()).update(values)
+    return [made]
+
+
+def frames_at(folder, heights, **facts):
+    """Save one enhanced DICOM file, with a frame at each height."""
+    data = pydicom.dcmread(series(folder / "s", IMAGE[:, :, :1]) / "000.dcm")
+    data.set_pixel_data(IMAGE.T[: len(heights)].astype("<u2"), "MONOCHROME2", 16)
+    (plane,) = items(PlaneOrientationSequence=items(ImageOrientationPatient=[1, 0, 0, 0, 1, 0]))
+    each = [items(PlanePositionSequence=items(ImagePositionPatient=[0, 0, z]))[0] for z in heights]
+    data.update({"SharedFunctionalGroupsSequence": [plane], "PerFrameFunctionalGroupsSequence": each, **facts})
+    (folder / "one").mkdir()
+    data.save_as(path := folder / "one" / "frames.dcm")
+    return path

@@ -15,7 +15,7 @@ from patchq.adapter.steps import MarkedDeterministic, children_of, is_random, na
 from patchq.adapter.stores import opened, stored_images
 from patchq.adapter.subjects import added_to_files, images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
 from patchq.files.headers import itk_header
-from patchq.files.integrity import itk_misreads
+from patchq.files.pictures import itk_misreads
 from patchq.isolation.object_graph import reachable
 from patchq.records import Grid, Metadata
 from patchq.stats import Metrics

@@ -27,6 +27,7 @@ from patchq.adapter.subjects import (
     added_to_files,
     assemble,
     fix_for_missing,
+    images_of,
     is_loaded,
     own_reader,
     paths_of,
@@ -173,6 +174,13 @@ def warnings_from_headers(image: tio.Image) -> list[str] | None:
         first, *others = ((file, io.read_affine(file)) for file in files)
         doubts += [doubt for other in others for doubt in channels_apart(io.read_shape(files[0])[1:], first, other)]
     return doubts
+
+
+def check_frames(subject: tio.Subject) -> list[str]:
+    """Refuse a subject's DICOM SEG of several segments, and return the warnings about its other DICOM frames."""
+    images = [image for image in images_of(subject).values() if not is_loaded(image) and own_reader(image) is None]
+    files = filter(dicom.has_frames, (file for image in images for file in paths_of(image)))
+    return [doubt for file in files for doubt in (*dicom.require_a_scan(file), *verify(file))]
 
 
 # Another thread may hold the lock at the moment of a fork.

@@ -26,8 +26,8 @@ from patchq.cache.code import full_name, root_of
 from patchq.cache.sources import MOST_HASHED, content_of, stamps_of
 from patchq.errors import SubjectError, error_like
 from patchq.files.array_reader import ArrayReader
-from patchq.files.integrity import itk_misreads
 from patchq.files.members import extension
+from patchq.files.pictures import itk_misreads
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
 _DEEPEST = 100

@@ -97,9 +97,9 @@ def require_a_scan(path: Path) -> list[str]:
     return []
 
 
-def segments_in(path: Path) -> int:
-    """Return the number of segments in a DICOM SEG, or 0 for anything else."""
-    return _first_object(path, stamps(path))[1].segments if _may_be_dicom(path) else 0
+def has_frames(path: Path) -> bool:
+    """Tell whether a file or a folder holds a DICOM object of several frames, such as a SEG or an enhanced scan."""
+    return _may_be_dicom(path) and bool(_first_object(path, stamps(path))[1].frames)
 
 
 def _may_be_dicom(path: Path) -> bool:

@@ -43,13 +43,6 @@ def verify(path: Path) -> list[str]:
     return []
 
 
-def itk_misreads(path: Path) -> bool:
-    """Tell whether ITK gives wrong voxels for a picture or a DICOM segmentation. A cache may hold such voxels."""
-    if (picture := picture_in(path)) is not None:
-        return picture.itk_misreads
-    return dicom.segments_in(path) > 1
-
-
 def _size(file: Path, expected: int) -> int:
     if not is_gzip(file):
         return file.stat().st_size

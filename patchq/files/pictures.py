@@ -37,6 +37,11 @@ def picture_in(path: Path) -> Picture | None:
     return _picture_in(path, stamps(path)) if is_picture else None
 
 
+def itk_misreads(path: Path) -> bool:
+    """Tell whether a file is a picture that ITK gives wrong voxels for. A cache may hold such voxels."""
+    return (picture := picture_in(path)) is not None and picture.itk_misreads
+
+
 def read_picture(path: Path) -> Array:
     """Return the (C, W, H, D) voxels of a file for which `picture_in` has facts."""
     import tifffile  # Both libraries are imported late, since most datasets do not need them.

@@ -11,7 +11,7 @@ from layouts import whole
 from PIL import Image
 
 from patchq import Queue, SubjectError, load_subjects, predict
-from patchq.files.integrity import itk_misreads
+from patchq.files.pictures import itk_misreads
 
 STACK = np.random.default_rng(0).integers(0, 120, (5, 32, 48))
 GREY, COLOURS = STACK[0].astype(np.uint8), np.moveaxis(STACK[:4], 0, -1).astype(np.uint8)

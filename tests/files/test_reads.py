@@ -12,7 +12,7 @@ import tifffile
 import torch
 import torchio as tio
 from helpers import AFFINE, SHAPE, make_queue
-from layouts import IMAGE, nifti, series, shifted, whole
+from layouts import IMAGE, frames_at, items, nifti, series, shifted, whole
 from PIL import Image
 from pydicom import uid
 
@@ -174,23 +174,6 @@ def test_an_entry_of_the_first_format_gets_its_warnings_unless_it_may_hold_a_wro
     Cache(tmp_path, False).store(key, sevens.value, sevens.blobs, Metrics(), None)
     with pytest.warns(UserWarning, match="lacks a slice"):
         assert np.allclose(whole(subject, cache_dir=tmp_path).image.numpy()[0], IMAGE * slopes if slopes else 7)
-
-
-def items(**values):
-    (made := pydicom.Dataset()).update(values)
-    return [made]
-
-
-def frames_at(folder, heights, **facts):
-    """Save one enhanced DICOM file, with a frame at each height."""
-    data = pydicom.dcmread(series(folder / "s", IMAGE[:, :, :1]) / "000.dcm")
-    data.set_pixel_data(IMAGE.T[: len(heights)].astype("<u2"), "MONOCHROME2", 16)
-    (plane,) = items(PlaneOrientationSequence=items(ImageOrientationPatient=[1, 0, 0, 0, 1, 0]))
-    each = [items(PlanePositionSequence=items(ImagePositionPatient=[0, 0, z]))[0] for z in heights]
-    data.update({"SharedFunctionalGroupsSequence": [plane], "PerFrameFunctionalGroupsSequence": each, **facts})
-    (folder / "one").mkdir()
-    data.save_as(path := folder / "one" / "frames.dcm")
-    return path
 
 
 @pytest.mark.parametrize("in_folder", [False, True])

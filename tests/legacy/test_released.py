@@ -16,9 +16,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import released
+import torchio as tio
+from caches import hits
 from filelock import FileLock
 from helpers import ROOT, make_subjects, python
+from layouts import frames_at, items
 from released import EXACT, FIXTURES, ROUNDED, digest, portable
+
+from patchq import Queue, SubjectError
 
 FIRST, SECOND = RELEASES = "b21a78c", "fef8666"
 FACTS = {release: json.loads((FIXTURES / release / "facts.json").read_text()) for release in RELEASES}
@@ -196,3 +201,29 @@ def test_a_releases_entry_of_a_folder_is_used_until_a_subfolder_changes(code_of,
     assert "found [1, 1, 1] 0" in python("-c", STORE, tmp_path, cwd=code_of(release))
     np.save(chunks[1], np.full((1, 4, 4, 4), 2.0))
     assert "found [1, 2, 1] 2" in python("-c", STORE, tmp_path, cwd=ROOT)
+
+
+FRAMES = """
+import sys, patchq, torchio as tio
+subjects = [tio.Subject(image=tio.ScalarImage(path)) for path in sys.argv[2:]]
+list(patchq.Queue(subjects, 1, 1, tio.UniformSampler(1), cache_dir=sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_releases_entry_of_dicom_frames_gets_the_checks_that_it_lacked(code_of, tmp_path, release):
+    def read_from_cache(path):
+        subjects = [tio.Subject(image=tio.ScalarImage(path))]
+        list(queue := Queue(subjects, 1, 1, tio.UniformSampler(1), cache_dir=tmp_path / "cache"))
+        assert hits(queue) == 1
+
+    segment = items(SegmentNumber=1)
+    uneven = frames_at(tmp_path / "uneven", (0, 2, 4, 10))
+    one = frames_at(tmp_path / "one", (0, 2), Modality="SEG", SegmentSequence=segment)
+    two = frames_at(tmp_path / "two", (0, 2, 0, 2), Modality="SEG", SegmentSequence=segment * 2)
+    python("-c", FRAMES, tmp_path / "cache", uneven, uneven.parent, one, two, cwd=code_of(release))
+    for path, doubt in [(uneven, "6 mm apart"), (uneven.parent, "6 mm apart"), (one, "is a DICOM SEG")]:
+        with pytest.warns(UserWarning, match=doubt):
+            read_from_cache(path)
+    with pytest.raises(SubjectError, match="DICOM SEG of 2 segments"):
+        read_from_cache(two)
