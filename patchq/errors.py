@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 E = TypeVar("E", bound="PatchqError")
@@ -127,6 +128,12 @@ def naming_subject(subject: Callable[[], str]) -> Iterator[None]:
     except Exception as error:
         cause = str(error) if isinstance(error, SubjectError) else described(error)
         raise error_like(SubjectError, type(error), f"{subject()}: {cause}") from error
+
+
+def first_few(items: Iterable[object], most: int = 12, separator: str = ", ") -> str:
+    """Return the first items as text for a message, with dots in place of the rest."""
+    shown = list(map(str, itertools.islice(items, most + 1)))
+    return separator.join(shown if len(shown) <= most else [*shown[:most], "..."])
 
 
 def whole_number(name: str, value: Any, minimum: int = 0, maximum: float = math.inf) -> int:

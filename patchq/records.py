@@ -46,6 +46,15 @@ class Metadata:
         object.__setattr__(self, "images", images)
 
     @property
+    def labels(self) -> list[str]:
+        """The names of the label maps."""
+        return [name for name, image in self.images.items() if image.is_label]
+
+    def label_among(self, *preferred: str | None) -> str | None:
+        """Return the first of these names that is a label map's, or else the first label map's, or else None."""
+        return next((name for name in (*preferred, *self.labels) if name in self.labels), None)
+
+    @property
     def nbytes(self) -> int:
         """The size in bytes of all the images' voxels."""
         return sum(image.nbytes for image in self.images.values())

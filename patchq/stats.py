@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import time
 from collections import Counter
@@ -39,9 +40,8 @@ class Metrics:
         """Return what has been gathered, or None if there is nothing, and start again from zero."""
         if not (self.visits or self.warnings or self.skipped or any(self.seconds.values())):
             return None
-        gathered = Metrics(self.seconds, self.visits, self.warnings, self.skipped, self.reads, self.steps)
-        self.seconds, self.visits, self.warnings, self.skipped = dict.fromkeys(STAGES, 0.0), Counter(), [], {}
-        self.reads, self.steps = {}, {}
+        gathered = copy.copy(self)
+        vars(self).update(vars(Metrics()))
         return gathered
 
     @contextlib.contextmanager

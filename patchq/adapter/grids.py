@@ -11,7 +11,15 @@ import numpy as np
 import torchio as tio
 
 from patchq.adapter.reader_hook import checked_reads
-from patchq.adapter.steps import MarkedDeterministic, children_of, is_random, name_of, random_monai_parts, steps_of
+from patchq.adapter.steps import (
+    MarkedDeterministic,
+    applies_to,
+    children_of,
+    is_random,
+    name_of,
+    random_monai_parts,
+    steps_of,
+)
 from patchq.adapter.stores import opened, stored_images
 from patchq.adapter.subjects import added_to_files, images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
 from patchq.files.headers import itk_header
@@ -55,12 +63,6 @@ def subject_in_files(transformed: Metadata) -> tio.Subject | None:
         if (path := image.attributes.get("path"))
     }
     return tio.Subject(images) if images else None
-
-
-def applies_to(arguments: Mapping[str, Any], name: str) -> bool:
-    """Tell whether a step with these arguments transforms the image of this name."""
-    include, exclude = arguments.get("include"), arguments.get("exclude")
-    return (include is None or name in include) and name not in (exclude or ())
 
 
 def may_add_images(transform: Any) -> bool:

@@ -16,7 +16,8 @@ import torchio as tio
 from nibabel import orientations
 from torchio.data import io
 
-from patchq.adapter.grids import applies_to, grid_of
+from patchq.adapter.grids import grid_of
+from patchq.adapter.steps import applies_to
 from patchq.records import Grid
 
 

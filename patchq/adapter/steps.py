@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torchio as tio
@@ -56,6 +56,12 @@ def steps_of(transform: Any) -> list[Any]:
     if type(transform) is tio.Compose and transform.probability == 1 and only_sequences(transform):
         return [step for child in transform.transforms for step in steps_of(child)]
     return [transform]
+
+
+def applies_to(arguments: Mapping[str, Any], name: str) -> bool:
+    """Tell whether a step with these arguments transforms the image of this name."""
+    include, exclude = arguments.get("include"), arguments.get("exclude")
+    return (include is None or name in include) and name not in (exclude or ())
 
 
 def is_random(step: Any) -> bool:

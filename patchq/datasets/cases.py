@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from patchq.adapter import Image, Subject
 from patchq.adapter.readers import Reader, Spacing
 from patchq.adapter.subjects import lazy_image, new_subject
-from patchq.errors import ArgumentError
+from patchq.errors import ArgumentError, first_few
 from patchq.files.array_reader import ArrayReader
 from patchq.files.arrays import is_array_file
 
@@ -70,7 +70,8 @@ def subjects_of(cases: Cases, choices: Choices) -> list[Subject]:
 def _require_columns(cases: Cases, choices: Choices) -> None:
     for name in (*choices.channels, *choices.labels):
         if name not in cases.images:
-            raise ArgumentError(f"{cases.source} has no column or key {name!r}. Choose among {_some(cases.columns)}.")
+            shown = first_few(map(repr, cases.columns), 20)
+            raise ArgumentError(f"{cases.source} has no column or key {name!r}. Choose among {shown}.")
     added = [f"has_{name}" for name in cases.images] if choices.zeros else []
     added += ["image"] if choices.channels and "image" not in choices.channels else []
     if taken := sorted(cases.columns.keys() & added):
@@ -110,7 +111,3 @@ def _image(cases: Cases, place: int, cells: list[list[Path]], grid: Path, is_lab
     if not (reader.parts or reader.spacing) and len(set(arrays)) == 1:
         return lazy_image(path, is_label=is_label, reader=ArrayReader() if arrays[0] else None)
     return lazy_image(path, is_label=is_label, reader=reader)
-
-
-def _some(names: Collection[str]) -> str:
-    return ", ".join(map(repr, list(names)[:20])) + (", ..." if len(names) > 20 else "")

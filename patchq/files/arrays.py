@@ -12,15 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from patchq.errors import SubjectError, error_like
+from patchq.errors import SubjectError, error_like, first_few
 from patchq.files.members import extension
 from patchq.voxels import Array
 
 ARRAY_FILE = re.compile(r"\.(npy|npz|h5|hdf5?|he5|b2nd)$|\.zarr($|[/\\])", re.IGNORECASE)
 KEPT_UNPACKED = 128 << 20
 """The most bytes of unpacked chunks that a process keeps of Zarr stores, and of each open HDF5 array."""
-
-_KEYS_SHOWN = 20
 
 
 def is_array_file(path: Path) -> bool:
@@ -47,7 +45,7 @@ def only_key(path: Path, key: str | None, keys: Sequence[str]) -> str:
         return keys[0]
     if not keys:
         raise SubjectError(f"{path} holds no array. Copy or export it again.")
-    shown = ", ".join(map(repr, keys[:_KEYS_SHOWN])) + ", ..." * (len(keys) > _KEYS_SHOWN)
+    shown = first_few(map(repr, keys), 20)
     cause = "holds several arrays" if key is None else f"has no array {key!r}"
     message = f"{path} {cause}. Choose among {shown}, as in reader=patchq.ArrayReader({keys[0]!r})."
     raise error_like(SubjectError, KeyError, message)

@@ -71,11 +71,11 @@ class _Measurer:
     def _measures(self, volume: Volume) -> _Measures:
         data, images, sample = scan_in(volume), volume.metadata.images, None
         if self._needs_foreground:
-            if not (labels := sorted((name for name in images if images[name].is_label), key="label".__ne__)):
+            if (label := volume.metadata.label_among("label")) is None:
                 raise SubjectError("The figures of a CT come from its foreground, and it has no label map. Add one.")
             items = {key: item for key, item in volume.metadata.items.items() if key != IGNORE_LABEL}
             volume = volume._replace(metadata=replace(volume.metadata, items=items))  # nnU-Net counts that class too.
-            sample = samples_of(volume, labels[0], {})["image"].with_fixed_weight()
+            sample = samples_of(volume, label, {})["image"].with_fixed_weight()
         size = nonzero_box((data != 0).any(axis=0)).size
         return _Measures(len(data), spacing_of(images["image"].affine), size, math.prod(size) / data[0].size, sample)
 

@@ -15,6 +15,7 @@ from patchq.adapter.augment.placement import late_step_warnings, with_first_unfu
 from patchq.adapter.steps import faults_on_patches, leaf_steps, steps_of
 from patchq.cache.prefix import CachedPrefix
 from patchq.config.setup import Setup
+from patchq.errors import first_few
 from patchq.passes import callers
 from patchq.passes.clock import Clock
 from patchq.plan.position import Position
@@ -25,8 +26,6 @@ ON_A_THREAD = (
     "random generators, so any draw on another thread changes the patches, and is itself repeated. Set num_workers to "
     "1 or more, which also prefetches."
 )
-
-_RANKS_SHOWN = 64
 
 
 class Notices:
@@ -150,9 +149,7 @@ def _about_epoch(setup: Setup, epoch: int, lengths: set[int], said: Container[ob
     if "uneven" not in said and not planner.evaluation:
         fix = 'Use shard=True in place of the subject sampler, or pass uneven="pad" or uneven="drop".'
         if len(set(ranks := planner.rank_lengths(epoch))) > 1:
-            shown = ", ".join(f"rank {rank}: {length}" for rank, length in enumerate(ranks[:_RANKS_SHOWN]))
-            if len(ranks) > _RANKS_SHOWN:
-                shown += ", ..."
+            shown = first_few((f"rank {rank}: {length}" for rank, length in enumerate(ranks)), 64)
             yield (
                 "uneven",
                 f"In epoch {epoch} the ranks have from {min(ranks)} to {max(ranks)} patches ({shown}). "

@@ -70,9 +70,8 @@ class Weighted(Uniform):
         """Return the name of the image that decides where the patches lie."""
         images = metadata.images
         if self.name is None:
-            for name, image in images.items():
-                if image.is_label:
-                    return name
+            if labels := metadata.labels:
+                return labels[0]
             raise SubjectError(f"It has no label map for the sampler, only {list(images)}. Add a tio.LabelMap.")
         if self.name not in images:
             message = f"The sampler needs the image {self.name!r}, and it has only {list(images)}."

@@ -41,7 +41,7 @@ class Foreground(Weighted):
 
     def warnings_for(self, metadata: Metadata) -> list[str]:
         found, followed = [], self.image_name(metadata)
-        if self.name is None and sum(image.is_label for image in metadata.images.values()) > 1:
+        if self.name is None and len(metadata.labels) > 1:
             found.append(
                 f"A subject has several label maps, and ForegroundSampler follows the first, {followed!r}. "
                 "Pass label_name to choose."

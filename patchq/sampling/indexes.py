@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
@@ -32,12 +32,7 @@ def index_for(rule: Weighted, image: Voxels, entry: CacheEntry | None, cache: Ca
         return rule.index(tensor_of(image))
     if purpose not in entry.indexes:
         name = f"{entry.key}.{_digest(purpose)[:16]}"
-        found = container.identity_of(cache.path(name))
-        if (file := container.read(cache.path(name))) is not None:
-            entry.indexes[purpose] = _decoded(file.blobs, file.value)
-        else:
-            index = entry.indexes[purpose] = rule.index(tensor_of(image))
-            cache.store(name, [array.shape for array in index[:3]], _encoded(index)[:3], metrics, found)
+        entry.indexes[purpose] = _stored(cache, name, lambda: rule.index(tensor_of(image))[:3], None, metrics)
     return cast(Index, entry.indexes[purpose])
 
 
@@ -46,27 +41,27 @@ def _of_store(rule: Weighted, purpose: str, image: StoredVoxels, cache: Cache | 
     name = _digest(paths, purpose, repr(image.reader), Fingerprint(image.reader, strict=False).digest())
     key = _digest(name, image.shape, stamps := list(map(store_stamps, image.paths)))
     if name not in _of_stores or _of_stores[name][0] != key:
-        cache = cache if all(stamps) else None  # Nothing would tell another job that such a store has changed.
-        with cache.locked(key, metrics) if cache else contextlib.nullcontext():
-            found = container.identity_of(cache.path(key)) if cache else None
-            if cache and (file := container.read(cache.path(key))) is not None:
-                index = _decoded(file.blobs, file.value["shapes"])
-            else:
-                index = rule.index_in_pieces(image)
-                value = {"transform": "The sampler's index of a store", "sources": paths}
-                if cache:
-                    cache.store(key, {**value, "shapes": [a.shape for a in index]}, _encoded(index), metrics, found)
-        _of_stores[name] = key, index
+        if cache is None or not all(stamps):  # Nothing would tell another job that such a store has changed.
+            _of_stores[name] = key, rule.index_in_pieces(image)
+        else:
+            with cache.locked(key, metrics):
+                _of_stores[name] = key, _stored(cache, key, lambda: rule.index_in_pieces(image), paths, metrics)
     return _of_stores[name][1]
+
+
+def _stored(cache: Cache, name: str, make: Callable[[], Any], sources: list[str] | None, metrics: Metrics) -> Index:
+    """Return the index in a file of the cache, or else make and store it. Only a store's index names its `sources`."""
+    found = container.identity_of(cache.path(name))
+    if (file := container.read(cache.path(name))) is not None:
+        shapes = file.value if sources is None else file.value["shapes"]
+        return Index(*(blob.copy().view("<f8").reshape(shape) for blob, shape in zip(file.blobs, shapes, strict=True)))
+    arrays = make()
+    value: Any = [array.shape for array in arrays]
+    if sources is not None:
+        value = {"transform": "The sampler's index of a store", "sources": sources, "shapes": value}
+    cache.store(name, value, [np.frombuffer(one.astype("<f8").tobytes(), np.uint8) for one in arrays], metrics, found)
+    return Index(*arrays)
 
 
 def _digest(*facts: Any) -> str:
     return hashlib.sha256((facts[0] if len(facts) == 1 else ascii(facts)).encode()).hexdigest()[:40]
-
-
-def _encoded(index: Index) -> list[Any]:
-    return [np.frombuffer(array.astype("<f8").tobytes(), np.uint8) for array in index]
-
-
-def _decoded(blobs: list[Any], shapes: list[Any]) -> Index:
-    return Index(*(blob.copy().view("<f8").reshape(shape) for blob, shape in zip(blobs, shapes, strict=True)))

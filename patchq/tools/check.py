@@ -15,6 +15,7 @@ from patchq.adapter.steps import faults_on_patches
 from patchq.config.setup import Setup
 from patchq.datasets.catalogue import Catalogue, files_in
 from patchq.datasets.listing import Listing, listings_of_files
+from patchq.errors import first_few
 from patchq.machine import pretty_size
 from patchq.plan.position import Position
 from patchq.plan.schedule import Plan
@@ -47,7 +48,7 @@ class Problem:
     def __str__(self) -> str:
         who = "" if self.subject is None else f"Subject {self.subject}"
         if len(self.subjects) > 1:
-            shown = " ".join(map(str, self.subjects[:_SHOWN])) + " ..." * (len(self.subjects) > _SHOWN)
+            shown = first_few(self.subjects, _SHOWN, " ")
             who = f"{len(self.subjects)} subjects ({shown}), such as subject {self.subject}"
         files = f" ({', '.join(self.files)})" if self.files else ""
         return f"{self.kind}: {who}{files}\n    {self.message}"

@@ -103,7 +103,8 @@ class Examiner(VisitHandler):
         if not stored:
             found.volume_bytes = self._packed_size(request, volume) if self._compression else volume.metadata.nbytes
         zeros = self._zeros(request)
-        found.samples = samples_of(volume, self._label_of(volume), zeros)
+        named = self.maker.rule.name if isinstance(self.maker.rule, Weighted) else None
+        found.samples = samples_of(volume, volume.metadata.label_among(named, "label"), zeros)
         found.problems += self._implausible_findings(request, volume)
         if self._can_be_sampled(volume, found, zeros):
             with found.catching("sampling"):
@@ -124,12 +125,6 @@ class Examiner(VisitHandler):
         source = self.maker.source.catalogue.subjects[visit.subject]
         readers = {name: added_to_files(image) for name, image in ({} if source is None else images_of(source)).items()}
         return {name: reader.zeros for name, reader in readers.items() if reader is not None and reader.parts}
-
-    def _label_of(self, volume: Volume) -> str | None:
-        """Return the label that defines the foreground: the sampler's, or else `label`, or else the first."""
-        labels = [name for name, image in volume.metadata.images.items() if image.is_label]
-        named = self.maker.rule.name if isinstance(self.maker.rule, Weighted) else None
-        return next((name for name in (named, "label", *labels) if name in labels), None)
 
     def _implausible_findings(self, visit: Visit, volume: Volume) -> list[Finding]:
         """Return the implausible values that are in the files, and that the transform does not correct."""

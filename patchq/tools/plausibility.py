@@ -11,6 +11,7 @@ import numpy as np
 
 from patchq.adapter.convert import files_of
 from patchq.datasets.description import Description
+from patchq.errors import first_few
 from patchq.files.array_reader import pieces_of
 from patchq.files.members import PICTURES, extension, text_header
 from patchq.records import Volume
@@ -19,7 +20,6 @@ from patchq.voxels import Array, Voxels, values_of
 
 UNDECLARED_CHANNELS = "undeclared channels"
 _FEW, _MANY = 8, 256  # Values in a mask.
-_LISTED = 10
 
 
 class Finding(NamedTuple):
@@ -81,9 +81,9 @@ def _of_label(name: str, voxels: Voxels, files: list[Path], declared: Declared |
         assert declared is not None
         yield Finding(
             "undeclared label",
-            f"The label has the value{'s' * (len(stray) > 1)} {_listed(stray)}, and {declared.file} declares only "
-            f"{_listed(sorted(values))}. Change the other values with tio.RemapLabels, or declare them.",
-            _listed(stray),
+            f"The label has the value{'s' * (len(stray) > 1)} {first_few(stray)}, and {declared.file} declares only "
+            f"{first_few(sorted(values))}. Change the other values with tio.RemapLabels, or declare them.",
+            first_few(stray),
         )
 
 
@@ -132,7 +132,3 @@ def _channels(volume: Volume, declared: Declared | None) -> Iterator[Finding]:
             "Add or remove the channels' files, or correct the description.",
             str(own),
         )
-
-
-def _listed(values: list[int]) -> str:
-    return ", ".join(map(str, values[:_LISTED])) + (", ..." if len(values) > _LISTED else "")

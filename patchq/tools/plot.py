@@ -12,7 +12,7 @@ from patchq.adapter.convert import location_of, stem_of
 from patchq.config.setup import Setup
 from patchq.errors import ArgumentError, PatchqError, error_like
 from patchq.plan.schedule import Schedule
-from patchq.records import Metadata, Patch, Volume
+from patchq.records import Patch, Volume
 from patchq.sampling.placing import followed_by
 from patchq.stats import Metrics
 from patchq.visits.modes import open_visit
@@ -64,12 +64,8 @@ class _Overlay:
     """Colours the sampler's label map, or else the first one, and remembers the classes for the legend."""
 
     def __init__(self, followed: str | None) -> None:
-        self._followed = followed
+        self.followed = followed
         self._shown: set[tuple[str, int]] = set()
-
-    def label_in(self, metadata: Metadata) -> str | None:
-        labels = [name for name, image in metadata.images.items() if image.is_label]
-        return self._followed if self._followed in labels else next(iter(labels), None)
 
     def colours(self, name: str, plane: Array) -> Array:
         """Return RGBA colours for a (C, H, W) plane of a label. Where channels overlap, the last one is shown."""
@@ -133,6 +129,6 @@ def _show(axes: Any, volume: Volume, axis: int, centre: Array, overlay: _Overlay
         (values, *_), extent = plane(name)
         low, high = np.percentile(values, (0.5, 99.5))
         axes.imshow(values, cmap="gray", vmin=low, vmax=high, extent=extent, **style)
-    if (label := overlay.label_in(metadata)) is not None:
+    if (label := metadata.label_among(overlay.followed)) is not None:
         values, extent = plane(label)
         axes.imshow(overlay.colours(label, values), extent=extent, **style)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from patchq.errors import first_few
 from patchq.plan.schedule import Plan
 from patchq.stats import text_table
-
-_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,5 @@ def rank_epoch(rank: int, plan: Plan, batch_size: int, drop_last: bool = False) 
 
 
 def ranks_table(ranks: Sequence[RankEpoch]) -> str:
-    indices = (" ".join(map(str, one.subjects[:_SHOWN])) + " ..." * (len(one.subjects) > _SHOWN) for one in ranks)
-    rows = [(one.rank, len(one.subjects), one.patches, one.steps, next(indices)) for one in ranks]
+    rows = [(one.rank, len(one.subjects), one.patches, one.steps, first_few(one.subjects, 12, " ")) for one in ranks]
     return text_table(["rank", "subjects", "patches", "steps", "indices"], rows, right=range(4))

@@ -55,8 +55,7 @@ class SpatialMapping:
         last = np.subtract(shape, 1)
         low = np.nan_to_num(centre - radius, nan=0).clip(0, last).astype(int) - margin
         high = np.nan_to_num(centre + radius, nan=max(shape)).clip(0, last).astype(int) + 1 + margin
-        (i, j, k), (x, y, z) = np.maximum(low, 0).tolist(), np.minimum(high, shape).tolist()
-        return Box((i, j, k), (x - i, y - j, z - k))
+        return Box.between(np.maximum(low, 0), np.minimum(high, shape))
 
     def _flip(self, axes: Sequence[int]) -> Array:
         matrix = np.eye(4)

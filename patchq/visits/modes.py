@@ -131,14 +131,8 @@ class StoredCrops(Crops):
     def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
         for crop in super().patches(numbers, metrics):
             with self._maker.naming_subject(self.visit), metrics.timing("read"):
-                box, made = Box(crop.corner, self._rule.size), {}
-                for name, one in crop.voxels.items():
-                    made[name] = (
-                        one.cut(box)
-                        if isinstance(one, StoredVoxels)
-                        else copy_box(one, box.start, (one.shape[0], *box.size))
-                    )
-            yield crop._replace(voxels=dict(made), is_cut=True)
+                made = {name: _cut(one, Box(crop.corner, self._rule.size)) for name, one in crop.voxels.items()}
+            yield crop._replace(voxels=made, is_cut=True)
 
 
 class DeferredCrops(Crops):
@@ -147,9 +141,8 @@ class DeferredCrops(Crops):
     def patches(self, numbers: Sequence[int], metrics: Metrics) -> Iterator[Patch]:
         for crop in super().patches(numbers, metrics):
             with self._maker.naming_subject(self.visit), metrics.timing("sample"):
-                made = _computed(_deferred_in(crop.voxels), Box(crop.corner, self._rule.size), metrics)
-                for name, image in crop.metadata.images.items():
-                    made[name] = made.get(name) or copy_box(crop.voxels[name], crop.corner, image.shape)
+                made = _computed(_deferred_in(crop.voxels), box := Box(crop.corner, self._rule.size), metrics)
+                made |= {name: _cut(one, box) for name, one in crop.voxels.items() if name not in made}
             yield crop._replace(voxels=made, is_cut=True)
 
 
@@ -218,10 +211,14 @@ def _needs_most_voxels(maker: PatchMaker, visit: Visit, volume: Volume) -> bool:
     """Tell whether unpacking the whole volume once costs less than unpacking the blocks of each patch."""
     if maker.rule is None:
         return False
-    wanted = (
-        visit.quota * (1 if maker.patch_transform is None else _PATCHES_READ_BY_A_WARP) * math.prod(maker.rule.size)
+    patches = visit.quota * (1 if maker.patch_transform is None else _PATCHES_READ_BY_A_WARP)
+    return all(patches * math.prod(maker.rule.size) > math.prod(image.shape[1:]) for image in volume.voxels.values())
+
+
+def _cut(image: Voxels, box: Box) -> Voxels:
+    return (
+        image.cut(box) if isinstance(image, StoredVoxels) else copy_box(image, box.start, (image.shape[0], *box.size))
     )
-    return all(wanted > math.prod(image.shape[1:]) for image in volume.voxels.values())
 
 
 def _deferred_in(images: dict[str, Voxels]) -> dict[str, Deferred]:

@@ -80,5 +80,9 @@ def spatial_step(transform: tio.Transform, image: tio.Image) -> tio.Transform | 
     return transform
 
 
+def stands_still(step: tio.Transform) -> bool:
+    return type(step) is tio.ElasticDeformation and not any(step.max_displacement)
+
+
 def flip_axes(transform: tio.Transform, image: tio.Image) -> list[int]:
     return [3 + image.axis_name_to_index(axis) if isinstance(axis, str) else axis for axis in transform.axes]

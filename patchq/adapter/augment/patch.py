@@ -10,10 +10,11 @@ from typing import Any
 import torchio as tio
 
 from patchq.adapter import subjects
-from patchq.adapter.augment.draw import can_be_fused, happens, leaves, spatial_step
+from patchq.adapter.augment.draw import can_be_fused, happens, leaves, spatial_step, stands_still
 from patchq.adapter.augment.step_runner import StepRunner
 from patchq.adapter.augment.warp import Recipe, Surroundings, warp
 from patchq.adapter.own_steps import reads_surroundings
+from patchq.adapter.steps import applies_to
 from patchq.adapter.subjects import HISTORY, assemble, attributes_of, history_entry, images_of
 from patchq.transforms.deferred import Timer
 from patchq.voxels import copied
@@ -53,7 +54,7 @@ def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tu
         if (step := spatial_step(transform, next(iter(images.values())))) is not None:
             history.append(history_entry(step))
             for name, recipe in recipes.items():
-                if _moves(step, name):
+                if applies_to(vars(step), name) and not stands_still(step):
                     recipes[name] = Recipe(recipe.source, (*recipe.steps, step))
         recipes.update(kept)
     made, items = warp(patch, recipes, around), dict(patch.items())
@@ -61,9 +62,3 @@ def _fused(patch: tio.Subject, steps: Iterator[Any], around: Surroundings) -> tu
         image = images[recipe.source]
         items[name] = assemble(type(image), {**image, "data": made[name]}, vars(image))
     return assemble(type(patch), items, {**attributes_of(patch), HISTORY: history}), steps
-
-
-def _moves(step: tio.Transform, name: str) -> bool:
-    if type(step) is tio.ElasticDeformation and not any(step.max_displacement):
-        return False
-    return (step.include is None or name in step.include) and name not in (step.exclude or ())

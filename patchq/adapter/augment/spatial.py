@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torchio as tio
 
-from patchq.adapter.augment.draw import images_for, spatial_step
+from patchq.adapter.augment.draw import images_for, spatial_step, stands_still
 from patchq.adapter.augment.fixed import uncopied
 from patchq.adapter.augment.lazy_subject import LazySubject
 from patchq.adapter.augment.mappings import FAST_INTERPOLATIONS, interpolation_of, mapping_of, pad_value
@@ -32,8 +32,7 @@ def warp(step: tio.RandomAffine | tio.RandomElasticDeformation, lazy: LazySubjec
         lazy.subject.check_consistent_spatial_shape()
     drawn: Any = spatial_step(step, lazy.subject.get_first_image())
     images = images_for(drawn, lazy.subject)
-    stands_still = type(drawn) is tio.ElasticDeformation and not any(drawn.max_displacement)
-    if stands_still or not all(interpolation_of([drawn], image) in FAST_INTERPOLATIONS for image in images.values()):
+    if stands_still(drawn) or any(interpolation_of([drawn], one) not in FAST_INTERPOLATIONS for one in images.values()):
         return uncopied(drawn, lazy)
     lazy.compute([name for name in images if lazy[name].only_flips() is None])
     sources = {name: contiguous(lazy[name].source) for name in images}
