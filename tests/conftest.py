@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch reads it. Threads that spin while they wait take the cores from the other test process.
@@ -13,6 +14,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection would spend half a second on the imported libraries.
 
 
 @pytest.fixture(autouse=True)

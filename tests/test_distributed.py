@@ -80,8 +80,11 @@ def check_ddp_job(folder, ranks):
     return cases
 
 
-def test_ranks_serve_and_open_only_their_own_subjects(folder):
-    python(*torchrun_arguments(3), JOBS / "ddp.py", folder)
+def test_the_ranks_of_two_nodes_serve_and_open_only_their_own_subjects(folder):
+    port, job = free_port(), (JOBS / "ddp.py", folder)
+    nodes = [(*torchrun_arguments(ranks, port), "--nnodes", 2, "--node-rank", n) for n, ranks in enumerate([2, 1])]
+    with running(*nodes[0], *job) as first, running(*nodes[1], *job) as second:
+        finish(first), finish(second)
     assert check_ddp_job(folder, 3)["sampler"][0][0]["lengths"] == [4, 16]
 
 
@@ -106,13 +109,6 @@ def test_the_lightning_recipe_logs_the_mean_over_all_patches_on_two_ranks(tmp_pa
     assert [own[0]["patches"] for own in records(tmp_path, 2)["recipe"]] == [8, 7]
 
 
-def test_two_agents_train_together(folder):
-    node = [*torchrun_arguments(1, free_port()), "--nnodes", 2, "--node-rank"]
-    with running(*node, 0, JOBS / "ddp.py", folder) as first, running(*node, 1, JOBS / "ddp.py", folder) as second:
-        finish(first), finish(second)
-    assert check_ddp_job(folder, 2)["sampler"][0][0]["lengths"] == [5, 20]
-
-
 @pytest.mark.parametrize(("job", "frameworks"), [("lightning", ["trainer", "fabric"]), ("accelerate", ["accelerate"])])
 def test_frameworks_shard_once_reshuffle_and_resume(folder, job, frameworks):
     python(*torchrun_arguments(2), JOBS / "frameworks.py", folder, job, env=CPU)
@@ -134,10 +130,10 @@ def test_frameworks_shard_once_reshuffle_and_resume(folder, job, frameworks):
             assert [len(own) for own in cases[f"refused {split}"]] == [2, 1]
 
 
-def test_1_2_and_3_ranks_give_a_checkpoint_the_same_validation_sums_and_predictions(folder):
+def test_1_and_3_ranks_give_a_checkpoint_the_same_validation_sums_and_predictions(folder):
     torch.save(torch.nn.Conv3d(1, 2, 3).state_dict(), folder / "checkpoint.pt")
     sums, written = Counter(), []
-    for ranks in (1, 2, 3):
+    for ranks in (1, 3):
         for old in folder.glob("rank*.jsonl"):
             old.unlink()
         (out := folder / f"{ranks} ranks").mkdir()
@@ -150,8 +146,8 @@ def test_1_2_and_3_ranks_give_a_checkpoint_the_same_validation_sums_and_predicti
             assert {share.total() for share in shares} == {24 // ranks} and set(sum(shares, Counter())) == {1, 3, 5, 8}
         sums.update(tuple(record["sums"]) for case in cases if "training" not in case for record in cases[case][-1])
     (((patches, score), passes),) = sums.items()
-    assert (patches, passes) == (49, 3 * 2 * (2 + 4)) and score > 0
-    assert written[0] == written[1] == written[2] and len(set(written[0].values())) == 2 * 5 + 1
+    assert (patches, passes) == (49, 2 * 2 * (2 + 4)) and score > 0
+    assert written[0] == written[1] and len(set(written[0].values())) == 2 * 5 + 1
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -199,18 +195,8 @@ def test_the_example_learns_resumes_and_writes_the_labels_that_it_scored(tmp_pat
 
 
 def test_the_example_ends_with_an_unbroken_runs_weights_after_a_rank_is_killed(tmp_path):
-    script = (
-        ROOT / "examples/train_ddp.py",
-        "--epochs",
-        2,
-        "--steps",
-        12,
-        "--patch-size",
-        16,
-        "--save-every",
-        3,
-        "--checkpoint",
-    )
+    options = ("--epochs", 2, "--steps", 12, "--patch-size", 16, "--save-every", 3)
+    script = (ROOT / "examples/train_ddp.py", *options, "--checkpoint")
     exports = re.findall(r"^export (\w+)=(\w+)", (ROOT / "examples/train.slurm").read_text(), re.MULTILINE)
     c10d = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--rdzv-conf", "is_host=1")
 

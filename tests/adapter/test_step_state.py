@@ -117,11 +117,12 @@ def test_each_default_dtype_has_its_own_entries_and_reaches_running_workers(subj
         make_queue(subjects, transform=noise, cache_dir=folder, num_workers=workers),
         make_queue(subjects, transform=noise),
     )
-    for dtype, wanted_hits in [(torch.float32, 0), (torch.float64, 0), (torch.float32, 3), (torch.float64, 3)]:
+    for turn, dtype in enumerate([torch.float32, torch.float64] * 2):
         with default_dtype(dtype):
             patches = list(queue)
             assert stream(patches) == stream(plain) and patches[0].image.data.dtype == dtype
-            assert hits(queue) == wanted_hits
+            # The first two turns may have a hit too, on an entry that a worker has built for the next epoch.
+            assert len(entries(folder)) == (6 if turn else 3) and (turn < 2 or hits(queue) == 3)
 
 
 def test_volumes_that_are_only_read_share_their_entries_under_any_default_dtype(subjects, folder):

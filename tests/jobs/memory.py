@@ -1,5 +1,6 @@
 """Print how much a full buffer adds to the memory of the process that holds it, and the queue's own bound."""
 
+import gc
 import itertools
 import json
 import os
@@ -49,6 +50,7 @@ def peak(max_length, steps, subjects, options):
         return most, queue.get_max_memory()
 
 
+gc.set_threshold(700)  # Python's default, which sitecustomize.py has raised.
 for name, (max_length, *rest) in CASES.items():
     if not os.fork():  # Memory that one case has freed would hide the next one's.
         (base, _), (most, bound) = peak(1, *rest), peak(max_length, *rest)

@@ -126,8 +126,8 @@ def least_chance(one, other):
 @pytest.mark.parametrize(("dataset", "configuration"), [("root", "small"), ("hard_root", "thick"), ("root", "slices")])
 def test_thousands_of_patches_have_the_stock_trainers_statistics(dataset, configuration, request, monkeypatch):
     root = request.getfixturevalue(dataset)
-    training, validation = map(statistics, loaders(nnUNetTrainer, root, configuration))
-    own = loaders(nnUNetTrainerPatchq, root, configuration)
+    stock, own = (loaders(kind, root, configuration) for kind in (nnUNetTrainer, nnUNetTrainerPatchq))
+    training, validation = statistics(stock[0], 500 if configuration == "small" else 250), statistics(stock[1], 200)
     assert least_chance(statistics(own[0]), training) > 1e-4 and least_chance(statistics(own[1]), validation) > 1e-4
     if configuration == "small":  # The comparison can fail.
         fewer = loaders(nnUNetTrainerPatchq, root, oversample_foreground_percent=0.1)[0]
@@ -216,7 +216,7 @@ def test_a_resumed_run_continues_the_stream_exactly(root, monkeypatch):
 def test_two_ranks_share_one_stream(root, tmp_path):
     shutil.copytree(root, tmp_path, dirs_exist_ok=True)
     folders.configure(tmp_path, "small", patch_size=[12, 12, 16], batch_size=5)
-    environment = {"nnUNet_n_proc_DA": "1", "PYTHONPATH": str(ROOT)}
+    environment = {"nnUNet_n_proc_DA": "1", "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     python(*torchrun_arguments(2), ROOT / "tests/jobs/nnunet_ranks.py", tmp_path, env=environment)
     ranks = [list(map(json.loads, (tmp_path / f"rank{rank}.jsonl").read_text().splitlines())) for rank in (0, 1)]
     assert [batch["epoch"] for batch in ranks[1]] == [0, 0, 0, 1, 1, 1]

@@ -309,7 +309,7 @@ def picky(patch):
 
 
 @pytest.mark.filterwarnings("ignore:Skipping a subject")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("seed", "workers"), [(0, 0), (1, 0), (2, 0), (3, 0), (3, 2)])
 @pytest.mark.slow
 def test_a_resume_after_skips_in_mid_visit_is_the_unbroken_run(seed, workers):
     def make(**options):

@@ -203,8 +203,8 @@ def test_nothing_outlives_the_trainer(method, number):
         family = [child.pid for child in psutil.Process(trainer.pid).children(recursive=True)]
         assert len(pids) == 3 and set(pids) <= set(family)
         assert not any("/dev/shm" in file.path for file in psutil.Process(trainer.pid).open_files())
-        for pid in [trainer.pid, *pids] if number == signal.SIGINT else [trainer.pid]:
-            os.kill(pid, number)
+        for pid in [*pids, trainer.pid] if number == signal.SIGINT else [trainer.pid]:
+            os.kill(pid, number)  # The trainer comes last, since it ends the others.
         eventually(lambda: not any(map(alive, [trainer.pid, *family])))
         assert trainer.stdout.read().count("KeyboardInterrupt") == (number == signal.SIGINT)
 
