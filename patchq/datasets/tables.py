@@ -17,6 +17,8 @@ from patchq.files.members import IMAGE_FILE
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,14})")
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?")
 _MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)} | {0x2212: ord("-")}
+"""The full-width digits and signs that East Asian keyboards type, and the typeset minus."""
 _NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
 
 
@@ -79,11 +81,11 @@ def _count(cases: Cases, place: int, cell: str) -> int | None:
 
 def _values(cases: Cases, name: str, cells: list[str], *, decimal_comma: bool) -> list[Any]:
     """Return a column as numbers if every cell is a number or is empty, and otherwise as text."""
-    filled = {place: cell for place, cell in enumerate(cells) if cell.lower() not in _NOTHING}
+    filled = {place: cell.translate(_TO_ASCII) for place, cell in enumerate(cells) if cell.lower() not in _NOTHING}
     if not filled or re.search(r"(^|_)id$", name):
         return cells
-    if len(filled) == len(cells) and all(map(_INTEGER.fullmatch, cells)):
-        return list(map(int, cells))
+    if len(filled) == len(cells) and all(map(_INTEGER.fullmatch, filled.values())):
+        return list(map(int, filled.values()))
     points = {place: cell.replace(",", ".") if decimal_comma else cell for place, cell in filled.items()}
     if odd := [place for place, cell in points.items() if not _DECIMAL.fullmatch(cell)]:
         # Leading zeros mark a column of codes.
@@ -92,7 +94,7 @@ def _values(cases: Cases, name: str, cells: list[str], *, decimal_comma: bool) -
             cases.warn(odd[0], f"{cause} If they are numbers, fix the cell or leave it empty.")
         return cells
     commas = [place for place, cell in filled.items() if "," in cell]
-    if unsure := [place for place in commas if _MAY_BE_THOUSANDS.fullmatch(cells[place])]:
+    if unsure := [place for place in commas if _MAY_BE_THOUSANDS.fullmatch(filled[place])]:
         doubt = f"the comma in {name} {cells[unsure[0]]!r} may mark decimals or thousands."
         if len(unsure) == len(commas):
             raise cases.fault(unsure[0], f"{doubt} Use a point.")

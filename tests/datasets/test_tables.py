@@ -59,6 +59,13 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, data):
     ]
 
 
+def test_full_width_digits_and_a_typeset_minus_give_numbers(tmp_path):
+    row = "a.nii,\uff16\uff15,\u22121\uff0e5,\uff10\uff17,x\uff11"
+    (table := tmp_path / "table.csv").write_text(f"image,age,shift,code,site\n{row}", "utf-8")
+    (subject,) = load_subjects(table)
+    assert list(subject.values())[1:] == [65, -1.5, "\uff10\uff17", "x\uff11"]
+
+
 def test_a_number_that_is_missing_is_nan(tmp_path):
     (tmp_path / "table.csv").write_text("image,age\n1.nii,3\n2.nii,\n3.nii,NA")
     first, *others = load_subjects(tmp_path / "table.csv")
