@@ -216,9 +216,9 @@ def _needs_most_voxels(maker: PatchMaker, visit: Visit, volume: Volume) -> bool:
 
 
 def _cut(image: Voxels, box: Box) -> Voxels:
-    return (
-        image.cut(box) if isinstance(image, StoredVoxels) else copy_box(image, box.start, (image.shape[0], *box.size))
-    )
+    if isinstance(image, StoredVoxels):
+        return image.cut(box)
+    return copy_box(image, box.start, (image.shape[0], *box.size))
 
 
 def _deferred_in(images: dict[str, Voxels]) -> dict[str, Deferred]:
