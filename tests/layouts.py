@@ -1,6 +1,7 @@
 """Small datasets on disk, and what `check` says of them."""
 
 import json
+import struct
 from pathlib import Path
 
 import nibabel as nib
@@ -123,4 +124,12 @@ def frames_at(folder, heights, **facts):
     data.update({"SharedFunctionalGroupsSequence": [plane], "PerFrameFunctionalGroupsSequence": each, **facts})
     (folder / "one").mkdir()
     data.save_as(path := folder / "one" / "frames.dcm")
+    return path
+
+
+def scaled(path, data, slope, intercept=0, intent="vector"):
+    """Save a NIfTI file with these stored values, and with a scaling in its header."""
+    (image := nib.Nifti1Image(data, np.eye(4), dtype=data.dtype)).header.set_intent(intent)
+    struct.pack_into("<2f", content := bytearray(image.to_bytes()), 112, slope, intercept)
+    path.write_bytes(content)
     return path

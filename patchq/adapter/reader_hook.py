@@ -39,7 +39,7 @@ from patchq.files.arrays import is_array_file
 from patchq.files.geometry import channels_apart
 from patchq.files.integrity import verify
 from patchq.files.members import extension, is_shadowed, members
-from patchq.files.nifti import read_nifti
+from patchq.files.nifti import read_nifti, require_readable_scaling
 from patchq.files.streams import verify_checksums
 from patchq.files.zarr_stores import is_zarr
 from patchq.stats import Metrics
@@ -134,6 +134,7 @@ def _read(original: ReadMethod, image: tio.Image, path: Path, metrics: Metrics, 
     added = added_to_files(image)
     if not (is_array_file(path) and (is_zarr(path) or path.is_file())):
         metrics.warnings += [*dicom.require_a_scan(path), *verify(path)]
+        require_readable_scaling(path)
     elif added is None:
         raise SubjectError(
             f"{path} is an array, which TorchIO cannot read. Give its image reader=patchq.ArrayReader()."
@@ -176,11 +177,15 @@ def warnings_from_headers(image: tio.Image) -> list[str] | None:
     return doubts
 
 
-def check_frames(subject: tio.Subject) -> list[str]:
-    """Refuse a subject's DICOM SEG of several segments, and return the warnings about its other DICOM frames."""
+def later_checks(subject: tio.Subject) -> list[str]:
+    """Run the checks of a subject's files that earlier releases lacked, and return their warnings."""
     images = [image for image in images_of(subject).values() if not is_loaded(image) and own_reader(image) is None]
-    files = filter(dicom.has_frames, (file for image in images for file in paths_of(image)))
-    return [doubt for file in files for doubt in (*dicom.require_a_scan(file), *verify(file))]
+    doubts: list[str] = []
+    for file in (file for image in images for file in paths_of(image)):
+        require_readable_scaling(file)
+        if dicom.has_frames(file):
+            doubts += [*dicom.require_a_scan(file), *verify(file)]
+    return doubts
 
 
 # Another thread may hold the lock at the moment of a fork.

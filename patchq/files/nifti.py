@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import nibabel
 import numpy as np
 import SimpleITK as sitk
 
+from patchq.errors import SubjectError
 from patchq.files.gzipped import is_gzip, unpacked
-from patchq.files.headers import itk_dtype, itk_header, nifti_header
-from patchq.files.members import extension
+from patchq.files.headers import channels_in, itk_dtype, itk_header, nifti_header
+from patchq.files.members import Stamp, extension, members, stamps
 from patchq.voxels import Array
 
 _HEADER = 352
@@ -47,6 +49,21 @@ def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
     if is_scaled:
         flat = _scaled(flat, slope, intercept)
     return np.moveaxis(flat.reshape((*size, 1, 1)[:4], order="F"), 3, 0), facts
+
+
+def require_readable_scaling(path: Path) -> None:
+    """Refuse a scaled file with several values in a voxel. ITK scales only some, and may write outside its memory."""
+    if extension(path) in (".nii", ".hdr", ".img") and path.is_file() and _has_scaled_vectors(path, stamps(path)):
+        raise SubjectError(
+            f"{path} has several values in each voxel and a scl_slope or scl_inter, which TorchIO's reader gets wrong. "
+            "Load it with nibabel, and save its values as floats with no scaling."
+        )
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _has_scaled_vectors(path: Path, _version: tuple[Stamp, ...]) -> bool:
+    header = nifti_header(members(path)[0])
+    return header is not None and _scaling(header) != (1, 0) and channels_in(path) > 1
 
 
 def _scaling(header: nibabel.Nifti1Header) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from patchq.adapter import subjects
 from patchq.adapter.convert import volume_of, with_paths_of, with_values_of
-from patchq.adapter.reader_hook import check_frames
+from patchq.adapter.reader_hook import later_checks
 from patchq.adapter.steps import name_of
 from patchq.cache.codec import Codec
 from patchq.cache.compression import PackedVoxels
@@ -78,8 +78,8 @@ class EntryStore:
             metrics.warnings += [warning for watch in self._watches.values() for warning in watch.warnings]
         assert loaded.entry is not None
         stored_warnings.repeat(loaded.entry.file.value, lambda: self._catalogue.files(visit.subject), metrics)
-        if "frames_checked" not in loaded.entry.file.value:  # An earlier release has built it.
-            metrics.warnings += check_frames(source)
+        if "checked" not in loaded.entry.file.value:  # An earlier release has built it.
+            metrics.warnings += later_checks(source)
         metrics.visits["hit"] += 1
         return loaded
 
@@ -158,7 +158,7 @@ class EntryStore:
             "sources": self._catalogue.files(visit.subject),
             "paths": {name: image["path"] for name, image in subjects.images_of(source).items()},
             "warnings": stored if any(stored.values()) else None,
-            "frames_checked": True,
+            "checked": True,
             **codec.encode_volume(kept, compress=compress),
         }
         self.cache.store(key, value, codec.blobs, metrics, found, codec.checked_in_use)

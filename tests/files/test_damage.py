@@ -3,7 +3,7 @@
 import errno
 import faulthandler
 import gzip
-import struct
+import os
 import sys
 import warnings
 from collections import Counter
@@ -258,15 +258,6 @@ def test_only_a_passing_io_error_is_retried(tmp_path, code, tries):
     assert calls.total() == tries
 
 
-def write_aborting_file(path):
-    """SimpleITK aborts the process on an int16 vector image that has a slope."""
-    image = nib.Nifti1Image(np.ones((40, 40, 40, 1, 3), np.int16), np.eye(4))
-    image.header.set_intent("vector")
-    data = bytearray(image.to_bytes())
-    struct.pack_into("<2f", data, 112, 2, 1)
-    path.write_bytes(data)
-
-
 @pytest.fixture
 def no_crash_dump():
     """Forked workers inherit pytest's handler, which would print every frame of a crash that is meant to happen."""
@@ -280,11 +271,10 @@ def no_crash_dump():
 @pytest.mark.usefixtures("no_crash_dump")
 def test_a_file_that_crashes_its_reader_is_named_with_the_signal(tmp_path):
     subjects = make_subjects(3, tmp_path)
-    write_aborting_file(tmp_path / "vector.nii")
-    subjects[1] = tio.Subject(image=tio.ScalarImage(tmp_path / "vector.nii"), index=1)
-    with pytest.raises(SubjectError, match=r"Subject 1 \(.*vector.nii\) on rank 0: .*signal SIG(ABRT|SEGV)"):
+    subjects[1] = tio.Subject(image=tio.ScalarImage(subjects[1].image.path, reader=lambda _: os.abort()), index=1)
+    with pytest.raises(SubjectError, match=r"Subject 1 \(.*image_1.nii.gz\) on rank 0: .*signal SIGABRT"):
         list(make_queue(subjects, num_workers=2))
-    with pytest.warns(UserWarning, match="vector.nii"):
+    with pytest.warns(UserWarning, match="image_1.nii.gz"):
         counts = served(make_queue(subjects, num_workers=2, on_error="skip"))
     assert counts.total() == 9 and counts.keys() == {0, 2}
     assert [(p.kind, p.subject) for p in make_queue(subjects).check().problems] == [("crash", 1)]

@@ -10,8 +10,10 @@ import torchio as tio
 from helpers import frozen, make_queue, make_subjects
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from layouts import scaled, whole
 from scipy.spatial.transform import Rotation
 
+from patchq import SubjectError
 from patchq.adapter.reader_hook import checked_reads
 from patchq.files.gzipped import unpacked
 from patchq.stats import Metrics
@@ -79,6 +81,33 @@ def test_any_header_gives_torchios_voxels_dtype_and_affine(tmp_path_factory, con
     expected = outcome(path)
     with checked_reads(Metrics()):
         assert outcome(path) == expected
+
+
+VECTORS = np.arange(72).reshape(4, 3, 2, 1, 3)
+
+
+@pytest.mark.parametrize("scaling", [(2, 0), (1, 5)])
+@pytest.mark.parametrize(
+    ("data", "intent"),
+    [
+        (VECTORS.astype("i2"), "vector"),
+        (VECTORS.astype("f4"), "vector"),
+        (VECTORS.astype("f4"), "displacement vector"),
+        (VECTORS[..., 0, 0].astype("c8"), "none"),
+        (VECTORS[..., 0, :].astype("u1").view([("R", "u1"), ("G", "u1"), ("B", "u1")])[..., 0], "none"),
+    ],
+)
+def test_scaled_vectors_are_refused_before_itk_reads_them(tmp_path, data, intent, scaling):
+    """ITK would scale a third of the values. For integers it also damages the heap, and then crashes or hangs."""
+    with pytest.raises(SubjectError, match=r"a\.nii has several values in each voxel and a scl_slope"):
+        whole(scaled(tmp_path / "a.nii", data, *scaling, intent), (4, 3, 2))
+
+
+@pytest.mark.filterwarnings("ignore:Error loading image with SimpleITK")
+@pytest.mark.parametrize(("intent", "slope"), [("vector", 1), ("vector", 0), ("symmetric matrix", 2)])
+def test_vectors_that_torchio_reads_rightly_are_read(tmp_path, intent, slope):
+    image = whole(scaled(tmp_path / "a.nii", VECTORS.astype("i2"), slope, 0, intent), (4, 3, 2)).image
+    assert np.array_equal(image.numpy(), np.moveaxis(VECTORS[..., 0, :], 3, 0) * (slope or 1))
 
 
 @pytest.mark.parametrize(("version", "reads"), [("1.2.1", 0), ("1.3.0", 2)])

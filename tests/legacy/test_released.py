@@ -20,7 +20,7 @@ import torchio as tio
 from caches import hits
 from filelock import FileLock
 from helpers import ROOT, make_subjects, python
-from layouts import frames_at, items
+from layouts import frames_at, items, scaled
 from released import EXACT, FIXTURES, ROUNDED, digest, portable
 
 from patchq import Queue, SubjectError
@@ -203,7 +203,7 @@ def test_a_releases_entry_of_a_folder_is_used_until_a_subfolder_changes(code_of,
     assert "found [1, 2, 1] 2" in python("-c", STORE, tmp_path, cwd=ROOT)
 
 
-FRAMES = """
+FILL = """
 import sys, patchq, torchio as tio
 subjects = [tio.Subject(image=tio.ScalarImage(path)) for path in sys.argv[2:]]
 list(patchq.Queue(subjects, 1, 1, tio.UniformSampler(1), cache_dir=sys.argv[1]))
@@ -211,7 +211,7 @@ list(patchq.Queue(subjects, 1, 1, tio.UniformSampler(1), cache_dir=sys.argv[1]))
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_releases_entry_of_dicom_frames_gets_the_checks_that_it_lacked(code_of, tmp_path, release):
+def test_a_releases_entry_gets_the_checks_that_it_lacked(code_of, tmp_path, release):
     def read_from_cache(path):
         subjects = [tio.Subject(image=tio.ScalarImage(path))]
         list(queue := Queue(subjects, 1, 1, tio.UniformSampler(1), cache_dir=tmp_path / "cache"))
@@ -221,9 +221,11 @@ def test_a_releases_entry_of_dicom_frames_gets_the_checks_that_it_lacked(code_of
     uneven = frames_at(tmp_path / "uneven", (0, 2, 4, 10))
     one = frames_at(tmp_path / "one", (0, 2), Modality="SEG", SegmentSequence=segment)
     two = frames_at(tmp_path / "two", (0, 2, 0, 2), Modality="SEG", SegmentSequence=segment * 2)
-    python("-c", FRAMES, tmp_path / "cache", uneven, uneven.parent, one, two, cwd=code_of(release))
+    vectors = scaled(tmp_path / "vectors.nii", np.ones((4, 3, 2, 1, 3), np.float32), slope=2)
+    python("-c", FILL, tmp_path / "cache", uneven, uneven.parent, one, two, vectors, cwd=code_of(release))
     for path, doubt in [(uneven, "6 mm apart"), (uneven.parent, "6 mm apart"), (one, "is a DICOM SEG")]:
         with pytest.warns(UserWarning, match=doubt):
             read_from_cache(path)
-    with pytest.raises(SubjectError, match="DICOM SEG of 2 segments"):
-        read_from_cache(two)
+    for path, cause in [(two, "DICOM SEG of 2 segments"), (vectors, "several values in each voxel")]:
+        with pytest.raises(SubjectError, match=cause):
+            read_from_cache(path)
