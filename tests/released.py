@@ -36,6 +36,7 @@ FIXTURES = ROOT / "tests/fixtures"
 LIBRARIES = ("torchio", "torch", "numpy", "scipy", "SimpleITK", "nibabel")
 COUNTS = [1, 2, 0, 4, 9, 3]
 IS_FIRST_RELEASE = not hasattr(patchq, "predict")
+HAS_NNUNET = hasattr(patchq, "ArrayReader")  # Both came with the third release.
 
 
 def environment():
@@ -203,6 +204,15 @@ if not IS_FIRST_RELEASE:  # Since then a key holds a file's content and not its 
     CACHED["compressed"] = lambda: {**CACHED["files"](), "transform": tio.Flip(0), "cache_compression": True}
 
 
+if HAS_NNUNET:
+    CACHED["Preprocess"] = lambda: {"subjects": _in_files(), "transform": _preprocess()}
+
+
+def _preprocess():
+    """It has a CT channel, so it holds figures. It keeps the scans' spacing, so its result rounds alike anywhere."""
+    return importlib.import_module("patchq.nnunet").Preprocess.fit(_in_files(), ct=[0])
+
+
 def _in_files():
     return patchq.load_subjects(FIXTURES / "scans/table.csv")
 
@@ -285,6 +295,15 @@ def public_objects():
         "ranks": (lambda: patchq.testing.simulate_epoch(lambda *_: make_queue(shard=True), 2), repr),
         "predict": (lambda: [patchq.predict, patchq.testing.assert_even_epoch], lambda both: both[0] is patchq.predict),
     }
+    if HAS_NNUNET:
+        augment = importlib.import_module("patchq.nnunet").Augment
+        later |= {
+            "Preprocess": (_preprocess, _preprocessed),
+            "Augment": (lambda: augment(mirror=(0,), keep_zeros=True), repr),
+            "ArrayReader": (lambda: patchq.ArrayReader("raw", spacing=2, channels_last=True), repr),
+            "Queue after a peek": (lambda: _peeked(queue_of(dict)), served),
+            "Queue after an epoch": (lambda: _after_an_epoch(queue_of(EXACT["shard"])), served),
+        }
     return ({} if IS_FIRST_RELEASE else later) | {
         "Queue": (lambda: in_mid_epoch(lambda: everything), served),
         "Queue with a subject sampler": (lambda: in_mid_epoch(EXACT["distributed"]), served),
@@ -301,6 +320,22 @@ def public_objects():
         "Report": (lambda: make_queue(sampler=tio.UniformSampler(11)).check(), first_keys_of),
         "error": (raised, lambda error: [str(error), isinstance(error, TypeError), type(error).__name__]),
     }
+
+
+def _peeked(queue):
+    next(iter(queue))
+    return queue
+
+
+def _after_an_epoch(queue):
+    queue.set_epoch(3)
+    list(queue)
+    return queue
+
+
+def _preprocessed(step):
+    images = [step(subject)["image"] for subject in _in_files()]
+    return [str(step), *([list(image.shape), round(float(image.data.abs().mean()), 3)] for image in images)]
 
 
 def _loaded(state):

@@ -25,7 +25,7 @@ from released import EXACT, FIXTURES, ROUNDED, digest, portable
 
 from patchq import Queue, SubjectError
 
-FIRST, SECOND = RELEASES = "b21a78c", "fef8666"
+FIRST, *LATER = RELEASES = "b21a78c", "fef8666", "a044f8e"
 FACTS = {release: json.loads((FIXTURES / release / "facts.json").read_text()) for release in RELEASES}
 
 pytestmark = [
@@ -92,7 +92,7 @@ def test_streams_are_the_released_ones_bit_for_bit(run_here, tmp_path, name, cac
     streams = released.streams_of((EXACT | ROUNDED)[name], num_workers=workers, cache_dir=tmp_path if cached else None)
     digests = list(map(digest, streams))
     is_like_the_first = name not in (*released.LATER, "on the volume", "on the patch")  # See the next two tests.
-    for release in RELEASES if is_like_the_first else [SECOND]:
+    for release in RELEASES if is_like_the_first else LATER:
         assert digests == run_here(release)[1]["streams"][name], release
         assert name in ROUNDED or portable(digests) == FACTS[release]["streams"][name], release
 
@@ -210,7 +210,7 @@ list(patchq.Queue(subjects, 1, 1, tio.UniformSampler(1), cache_dir=sys.argv[1]))
 """
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", RELEASES[:2])
 def test_a_releases_entry_gets_the_checks_that_it_lacked(code_of, tmp_path, release):
     def read_from_cache(path):
         subjects = [tio.Subject(image=tio.ScalarImage(path))]

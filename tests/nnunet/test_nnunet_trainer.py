@@ -194,22 +194,34 @@ class Noting(nnUNetTrainerPatchq):
         return super().validation_step(batch)
 
 
+def train(root, seed, epochs, checkpoint=None):
+    """The batches of a run, and its last checkpoint."""
+    torch.manual_seed(seed)
+    trainer = folders.trainer_for(Noting, root, "small")
+    vars(trainer).update(seen=[], num_epochs=epochs, num_iterations_per_epoch=3, num_val_iterations_per_epoch=2)
+    trainer.initialize()
+    if checkpoint:
+        trainer.load_checkpoint(checkpoint)
+    trainer.run_training()
+    return trainer.seen, f"{trainer.output_folder}/checkpoint_final.pth"
+
+
 @pytest.mark.slow
 def test_a_resumed_run_continues_the_stream_exactly(root, monkeypatch):
-    def run(seed, epochs, workers, checkpoint=None):
-        torch.manual_seed(seed)
-        monkeypatch.setenv("nnUNet_n_proc_DA", str(workers))
-        trainer = folders.trainer_for(Noting, root, "small")
-        vars(trainer).update(seen=[], num_epochs=epochs, num_iterations_per_epoch=3, num_val_iterations_per_epoch=2)
-        trainer.initialize()
-        if checkpoint:
-            trainer.load_checkpoint(checkpoint)
-        trainer.run_training()
-        return trainer.seen, f"{trainer.output_folder}/checkpoint_final.pth"
+    whole, _ = train(root, 0, 2)
+    monkeypatch.setenv("nnUNet_n_proc_DA", "2")
+    first, checkpoint = train(root, 0, 1)
+    monkeypatch.setenv("nnUNet_n_proc_DA", "1")
+    assert len(whole) == 10 and first + train(root, 1, 2, checkpoint)[0] == whole
 
-    whole, _ = run(0, 2, 0)
-    first, checkpoint = run(0, 1, 2)
-    assert len(whole) == 10 and first + run(1, 2, 1, checkpoint)[0] == whole
+
+@pytest.mark.slow
+def test_a_released_checkpoint_continues_its_stream(root):
+    """That release saved the checkpoint in `train(root, 0, 1)`, and noted the cases that it served next."""
+    folder = ROOT / "tests/fixtures/a044f8e"
+    resumed, _ = train(root, 1, 2, str(folder / "nnunet_checkpoint.pth"))
+    assert [batch[:3] for batch in resumed] == json.loads((folder / "nnunet_next_cases.json").read_text())
+    assert resumed == train(root, 0, 2)[0][5:]
 
 
 @pytest.mark.slow
