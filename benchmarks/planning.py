@@ -13,6 +13,7 @@ import torchio as tio
 from torch.utils.data import DistributedSampler
 
 from patchq import Queue, ShardSampler, World
+from patchq.testing import assert_even_epoch
 
 
 def peak_bytes() -> int:
@@ -63,6 +64,11 @@ def main() -> None:
     print("100,000 subjects on 1,024 ranks")
     for name, call in calls.items():
         print(f"  {name} {min(timeit.repeat(call, number=3, repeat=3)) / 3 * 1e3:.3f} ms")
+
+    few = tio.SubjectsDataset(dataset.dry_iter()[:5000])
+    began = time.perf_counter()
+    assert_even_epoch(lambda *_: Queue(few, 32, 8, tio.UniformSampler(1), shard=True), 512)
+    print(f"assert_even_epoch, 5,000 subjects on 512 ranks {time.perf_counter() - began:.1f} s")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from patchq.stats import Stats
 from patchq.tools.check import Report
 from patchq.visits.cacheable import cacheable
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ArgumentError",

@@ -147,7 +147,7 @@ def whole_number(name: str, value: Any, minimum: int = 0, maximum: float = math.
     return int(value)
 
 
-def one_of(name: str, value: Any, *choices: str) -> None:
+def one_of(name: str, value: Any, *choices: str | None) -> None:
     """Raise an error unless `value` is among `choices`."""
     if value not in choices:
         raise ArgumentError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")

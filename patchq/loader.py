@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,26 +16,10 @@ from patchq.chain.batcher import collate
 from patchq.chain.chain import Batch, Batching
 from patchq.chain.device import Mover, on_a_thread, one_ahead, pinned, pinning_device
 from patchq.errors import ArgumentError, whole_number
-from patchq.passes import callers
+from patchq.passes.frameworks import accelerate, fabric
+from patchq.passes.frameworks.lightning import EpochSampler
 from patchq.passes.single_pass import one_by_one
 from patchq.queue import Queue, engine_of
-
-
-class _EpochSampler:
-    """The `sampler` of a loader over a queue. Frameworks call its `set_epoch`, which passes the epoch on."""
-
-    def __init__(self, queue: Queue) -> None:
-        self._queue = queue
-
-    def __iter__(self) -> Iterator[None]:
-        return itertools.repeat(None)
-
-    def set_epoch(self, epoch: int) -> None:
-        if callers.called_by_fabric():
-            return
-        self._queue.set_epoch(epoch)
-        if callers.called_by_lightning():
-            engine_of(self._queue).clock().hold_epoch()
 
 
 class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
@@ -76,6 +59,8 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         >>> [tuple(batch["t1"][tio.DATA].shape) for batch in loader]
         [(4, 1, 4, 4, 4), (2, 1, 4, 4, 4)]
     """
+
+    pin_memory: bool
 
     def __init__(
         self,
@@ -121,18 +106,47 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         engine.batch_size = max(engine.batch_size, batch_size or 1)
         if prefetch_factor is not None:
             engine.prefetch_factor = whole_number("prefetch_factor", prefetch_factor, 1)
-        self.__dict__.update(sampler=_EpochSampler(dataset), num_workers=dataset.num_workers)  # DataLoader forbids it.
-        # Accelerate then leaves this loader whole, and saves its state with the rest.
-        self._is_accelerate_prepared = self.use_stateful_dataloader = True
+        self.__dict__.update(sampler=EpochSampler(dataset), num_workers=dataset.num_workers)  # DataLoader forbids it.
+        self.use_stateful_dataloader = True  # Accelerate then saves the loader's state with the rest.
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self.dataset, Queue):
-            return (self._through_overrides if engine_of(self.dataset).overrides.any else self._batches)(self.dataset)
+            return self._from_queue(self.dataset)
         batches: Iterator[Any] = super().__iter__()
         if self.device is None:
             return batches
         mover = Mover(self.device)
         return map(mover.receive, one_ahead(map(mover.send, batches)))
+
+    @property
+    def sampler(self) -> Any:
+        """The loader's sampler. Fabric reads it when it would split TorchIO's queue, and so tells this one to split."""
+        if isinstance(self.dataset, Queue) and (framework := fabric.calling_fabric()) is not None:
+            engine_of(self.dataset).framework = framework
+        return vars(self)["sampler"]
+
+    @sampler.setter
+    def sampler(self, value: Any) -> None:
+        self.__dict__.update(sampler=value)
+
+    @property
+    def _is_accelerate_prepared(self) -> bool:
+        """Whether Accelerate must leave the loader as it is. It asks in `prepare`, and so tells the queue to split."""
+        if not isinstance(self.dataset, Queue):
+            return False
+        if (prepared := accelerate.preparing()) is not None:
+            engine, (framework, device) = engine_of(self.dataset), prepared
+            if not (engine.is_split_by_user or self.dataset.evaluation):
+                framework.require_plain_split()
+            engine.framework = framework
+            if self.device is None and device is not None:
+                self.device = device
+                self.pin_memory |= device.type == "cuda"
+        return True
+
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        """Do nothing. Accelerate sets this on all that it has prepared."""
 
     def set_epoch(self, epoch: int) -> None:
         """Set the queue's epoch. Over any other dataset, set the sampler's epoch if it has one.
@@ -162,6 +176,27 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
             self.dataset.load_state_dict(state_dict)
         elif state_dict:
             raise ArgumentError("Only a loader over a patchq.Queue can load a state.")
+
+    def _from_queue(self, queue: Queue) -> Iterator[Any]:
+        engine = engine_of(queue)
+        batches = self._through_overrides(queue) if engine.overrides.any else self._batches(queue)
+        if not isinstance(engine.framework, accelerate.Accelerate):
+            return batches
+
+        def is_last(number: int) -> bool:
+            return engine.clock().latest.is_complete or (engine.overrides.any and number == len(self))
+
+        return engine.framework.tracked(batches, is_last, was_split=engine.is_split_by_user)
+
+    def _after_batches(self, count: int) -> Iterable[Any] | None:
+        """Return the rest of the epoch after its first `count` batches, for Accelerate's `skip_first_batches`."""
+        if not isinstance(self.dataset, Queue):
+            return None
+        engine, batching = engine_of(self.dataset), Batching(self.batch_size or 1, self.drop_last)
+        if count >= len(self) and self.dataset.epoch and engine.batches_left(batching) is None:  # It is over already.
+            return []
+        engine.skip_batches(count, batching)
+        return self
 
     def _batches(self, queue: Queue) -> Iterator[Any]:
         pinned_for = self._pinning_device()

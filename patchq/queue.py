@@ -14,8 +14,9 @@ from torch.utils.data import IterableDataset
 from patchq.adapter import Subject
 from patchq.errors import whole_number
 from patchq.machine import pretty_size
-from patchq.passes import callers
 from patchq.passes.engine import Engine
+from patchq.passes.frameworks import callers
+from patchq.passes.frameworks.lightning import calling_trainer
 from patchq.passes.overrides import Overrides, supply_for
 from patchq.plan.schedule import Plan
 from patchq.plan.state import State
@@ -33,8 +34,8 @@ if TYPE_CHECKING:
 class Queue(IterableDataset[Subject]):
     """Serves patches of a dataset's subjects: each subject's count, exactly once an epoch.
 
-    The first ten arguments are the same as in `torchio.Queue`. Every argument is also an attribute, and a new value
-    takes effect at the next pass over the queue.
+    The first ten arguments are the same as in `torchio.Queue`. Every argument is also an attribute. A new value, or a
+    change in place, takes effect at the next pass over the queue.
 
     Args:
         subjects_dataset: A `tio.SubjectsDataset` or a subclass, a `Subset` or `ConcatDataset` of them, or a list
@@ -51,8 +52,9 @@ class Queue(IterableDataset[Subject]):
         seed: The seed of patch locations and transforms. By default drawn from torch's RNG, or 0 with `evaluation`.
         order_seed: The seed of the subjects' order under sharding. It must be the same on every rank.
         shard: True splits the patches evenly over the job's ranks, a `World` gives that rank's share, and False
-            says that every rank has its own subjects already.
-        uneven: What to do if a subject sampler gives the ranks different lengths: "keep" them, "pad" or "drop".
+            says that every rank has its own subjects already. By default, only a training framework splits them.
+        uneven: What to do if the ranks have different lengths: "keep" them, or "pad" or "drop" under a
+            `DistributedSampler`. By default they are refused in a live process group, where they would hang.
         patches_per_epoch: The length of an epoch, for the whole job under `shard`. Each epoch continues through the
             dataset from where the last one stopped.
         subject_weights: A number for each subject: its share of an epoch's patches, met to within one visit.
@@ -95,7 +97,7 @@ class Queue(IterableDataset[Subject]):
         seed: int | None = None,
         order_seed: int = 0,
         shard: bool | World | None = None,
-        uneven: Literal["keep", "pad", "drop"] = "keep",
+        uneven: Literal["keep", "pad", "drop"] | None = None,
         patches_per_epoch: int | None = None,
         subject_weights: Sequence[float] | NDArray[Any] | torch.Tensor | None = None,
         evaluation: bool = False,
@@ -181,7 +183,10 @@ class Queue(IterableDataset[Subject]):
     @property
     def iterations_per_epoch(self) -> int:
         """The number of patches that this rank serves in the current epoch."""
-        return self._patchq.setup().planner.full_length(self._patchq.schedule())
+        engine = self._patchq
+        engine.framework = calling_trainer(self, engine.framework)
+        schedule = engine.schedule()
+        return engine.setup().planner.full_length(schedule)
 
     @property
     def num_subjects(self) -> int:
@@ -208,7 +213,8 @@ class Queue(IterableDataset[Subject]):
         """Make the next pass serve `epoch`, from its start or from a position that was just loaded.
 
         Args:
-            epoch: The epoch's number, 0 or more. Without this call, each pass serves the next epoch.
+            epoch: The epoch's number, 0 or more. Without this call, each pass serves the next epoch. A number above
+                the one that was set last always gives new patches, and any other replays its epoch.
 
         Raises:
             ArgumentError: If `epoch` is negative or not an integer.
@@ -230,7 +236,7 @@ class Queue(IterableDataset[Subject]):
             state_dict: What `state_dict()` returned. Under sharding, any rank's state works on every rank.
 
         Raises:
-            StateError: If it is damaged, or was saved with another dataset or other settings.
+            StateError: If it is damaged, was saved with another dataset or other settings, or cannot resume this rank.
         """
         self._patchq.load(State.from_dict(state_dict))
 
@@ -243,7 +249,7 @@ class Queue(IterableDataset[Subject]):
         Raises:
             SubjectError: If it cannot be read, transformed or sampled.
         """
-        return max_memory(self._patchq.setup(), self._patchq.schedule(), self._patchq.batch_size, subject)
+        return max_memory(self._patchq.fresh_setup(), self._patchq.schedule(), self._patchq.batch_size, subject)
 
     def get_max_memory_pretty(self, subject: Subject | None = None) -> str:
         """Return `get_max_memory` as text, such as "1.2 GiB".
@@ -260,7 +266,7 @@ class Queue(IterableDataset[Subject]):
             ArgumentError: If there is no `cache_dir`.
             SubjectError: At the end, with every subject that failed, unless `on_error` is "skip".
         """
-        self._patchq.notices.log_cache(self._patchq.setup())
+        self._patchq.notices.log_cache(self._patchq.fresh_setup())
         prepare(self._patchq.setup(), self._patchq.notices.warn)
 
     def check(self, *, batch_size: int = 1) -> Report:
@@ -269,13 +275,13 @@ class Queue(IterableDataset[Subject]):
         Args:
             batch_size: The batch size that the report's steps and memory are worked out for.
         """
-        report = check(self._patchq.setup(), self.epoch, whole_number("batch_size", batch_size, 1))
+        report = check(self._patchq.fresh_setup(), self.epoch, whole_number("batch_size", batch_size, 1))
         print(report)
         return report
 
     def explain(self) -> Explanation:
         """Print and return a row for each transform: its `step`, `where` it runs and the `reason`. No file is read."""
-        explanation = explain(self._patchq.setup().maker)
+        explanation = explain(self._patchq.fresh_setup().maker)
         print(explanation)
         return explanation
 
@@ -290,10 +296,10 @@ class Queue(IterableDataset[Subject]):
         """
         from patchq.tools.plot import plot
 
-        return plot(self._patchq.setup(), self._patchq.schedule(), whole_number("num_patches", num_patches, 1))
+        return plot(self._patchq.fresh_setup(), self._patchq.schedule(), whole_number("num_patches", num_patches, 1))
 
     def refresh(self) -> None:
-        """Make the queue use changes that were made in place to the dataset, a subject, a transform or a sampler."""
+        """Start afresh from the arguments. The queue notices most changes by itself, so this is rarely needed."""
         self.close()
         self._patchq.forget()
 

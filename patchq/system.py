@@ -67,7 +67,14 @@ def link_or_copy(file: Path, link: Path) -> None:
 
 def open_lock(path: Path) -> int:
     """Open a lock file, making it if need be, and return its descriptor."""
-    return os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
+    return os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600)
+
+
+def give_to_group(descriptor: int, group: int) -> None:
+    """Let a group read and write an open file. On Windows a file has its folder's permissions already."""
+    if sys.platform != "win32":
+        os.fchown(descriptor, -1, group)
+        os.fchmod(descriptor, 0o660)
 
 
 def try_to_lock(descriptor: int) -> bool:

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import operator
+import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch.distributed as dist
 
 from patchq.config.setup import Setup
+from patchq.datasets.catalogue import Catalogue
 from patchq.errors import ArgumentError, whole_number
 from patchq.plan.position import Position
 from patchq.plan.visits import Visit, Visits
@@ -23,7 +31,8 @@ _SHOWN = 10
 def simulate_epoch(make_queue: Callable[[int, int], Any], world_size: int, epoch: int = 0) -> list[RankEpoch]:
     """Return each rank's `rank`, `subjects`, `counts`, `patches` and `steps` in one epoch.
 
-    `shard=True` and a `ShardSampler` find the simulated rank by themselves.
+    While `make_queue` runs, `torch.distributed` and the variables `RANK` and `WORLD_SIZE` give the simulated rank. So
+    `shard=True`, a `ShardSampler` and a `DistributedSampler` find it by themselves.
 
     Args:
         make_queue: A function that takes `rank` and `world_size`, and returns that rank's queue or a loader over it.
@@ -50,6 +59,7 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
 
     A subject counts as served once if `shard=True` splits it between ranks, or if `uneven` pads or trims it.
     With `patches_per_epoch` or `subject_weights`, sharded ranks must together serve what a single rank would.
+    Ranks that each draw their own subjects at random only need the same number of steps.
     With `evaluation=True` the steps may differ, and `drop_last` must lose no patch.
 
     Args:
@@ -72,7 +82,10 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
     faults = []
     if len({summary.steps for summary in summaries}) > 1 and not planner.evaluation:
         faults.append("The ranks take different numbers of steps.")
-    missing, repeated = _against_one_rank(ranks, epoch) if planner.is_resampled else _against_counts(ranks)
+    is_drawn = planner.order is not None and planner.order.is_stock_random
+    missing, repeated = _against_one_rank(ranks, epoch) if planner.is_resampled or is_drawn else _against_counts(ranks)
+    if planner.splits and not all(_splits_like(rank.setup, ranks[0].setup) for rank in ranks):
+        faults.append("The ranks split different subjects or orders. Give them the same subjects, seeds and weights.")
     for fault, names in (("Missing", missing), ("Duplicated", repeated)):
         if names:
             more = f"; and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
@@ -92,21 +105,35 @@ class _Rank(NamedTuple):
 
 def _against_counts(ranks: list[_Rank]) -> tuple[list[str], list[str]]:
     """Return the subjects that lack some of their patches, and the subjects that give a patch twice."""
-    one_dataset = len({repr(rank.setup.catalogue.identity) for rank in ranks}) == 1
-    wanted: dict[Hashable, tuple[str, int]] = {}
+    wanted: dict[Hashable, tuple[Catalogue, int]] = {}
     served: dict[Hashable, Counter[int]] = defaultdict(Counter)
+    one_dataset = all(_has_subjects_of(rank.setup, ranks[0].setup) for rank in ranks)
     for _, setup, visits in ranks:
         catalogue, is_trimmed = setup.catalogue, setup.planner.uneven == "drop" and not setup.planner.shard
-        indices = range(len(catalogue.counts))
         # Ranks that were given different datasets number their subjects differently.
-        keys: list[Any] = list(indices) if one_dataset else [catalogue.mark(index) for index in indices]
+        keys: Sequence[Hashable] = range(len(catalogue.counts)) if one_dataset else catalogue.marks()
         if not (one_dataset and wanted):
-            wanted.update({keys[i]: (catalogue.name(i), int(catalogue.counts[i])) for i in indices})
+            wanted.update({key: (catalogue, index) for index, key in enumerate(keys)})
         for visit in visits:
             numbers = range(visit.quota) if is_trimmed else visit.numbers
             served[keys[visit.subject]].update(number for number in numbers if number < visit.quota)
-    missing = [name for key, (name, count) in wanted.items() if len(served[key]) < count]
-    return missing, [wanted[key][0] for key, numbers in served.items() if numbers.total() > len(numbers)]
+    missing = [one.name(index) for key, (one, index) in wanted.items() if len(served[key]) < one.counts[index]]
+    repeated = (wanted[key] for key, numbers in served.items() if numbers.total() > len(numbers))
+    return missing, [one.name(index) for one, index in repeated]
+
+
+def _splits_like(setup: Setup, first: Setup) -> bool:
+    own, other = setup.planner, first.planner
+    has_same_weights = own.weights is other.weights or np.array_equal(own.weights, other.weights)  # type: ignore[arg-type]
+    return _has_subjects_of(setup, first) and own.describe() == other.describe() and has_same_weights
+
+
+def _has_subjects_of(setup: Setup, first: Setup) -> bool:
+    """Tell whether a rank has the first rank's subjects, in the same order."""
+    own, other = setup.catalogue, first.catalogue
+    if len(own.subjects) == len(other.subjects) and all(map(operator.is_, own.subjects, other.subjects)):
+        return True
+    return own.identity == other.identity and not (setup.arguments.shard is False and setup.planner.order is None)
 
 
 def _against_one_rank(ranks: list[_Rank], epoch: int) -> tuple[list[str], list[str]]:
@@ -129,16 +156,26 @@ def _against_one_rank(ranks: list[_Rank], epoch: int) -> tuple[list[str], list[s
 def _simulate(make_queue: Callable[[int, int], Any], world_size: int, epoch: int) -> list[_Rank]:
     ranks = []
     for rank in range(whole_number("world_size", world_size, 1)):
-        with assume(World(rank, world_size)):
+        with _as_in_a_job(World(rank, world_size)):
             made = make_queue(rank, world_size)
             queue = getattr(made, "dataset", made)
             if not isinstance(queue, Queue):
                 raise ArgumentError(f"make_queue must return a patchq.Queue or a loader over one, not {made!r}.")
             queue.set_epoch(epoch)
             size, drop_last = getattr(made, "batch_size", None) or 1, getattr(made, "drop_last", False)
-            setup, schedule = engine_of(queue).setup(), engine_of(queue).schedule()
+            schedule, setup = engine_of(queue).schedule(), engine_of(queue).setup()
             visits = schedule.visits
             if queue.evaluation and drop_last:
                 visits = visits.cut(0, schedule.length - schedule.length % size)
             ranks.append(_Rank(rank_epoch(rank, schedule.plan(), size, drop_last), setup, visits))
     return ranks
+
+
+@contextlib.contextmanager
+def _as_in_a_job(world: World) -> Iterator[None]:
+    """Answer the questions that a script asks about its rank, as a job under torchrun would."""
+    answers = {"is_initialized": True, "get_rank": world.rank, "get_world_size": world.size, "barrier": None}
+    functions: dict[str, Any] = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
+    variables = {"RANK": str(world.rank), "WORLD_SIZE": str(world.size)}
+    with assume(world), mock.patch.multiple(dist, create=True, **functions), mock.patch.dict(os.environ, variables):
+        yield

@@ -114,9 +114,7 @@ def test_a_weighted_subject_sampler_is_drawn_once_an_epoch(workers):
     assert len({len(queue) for _ in range(10)}) == 1
     assert len(queue) == len(list(queue))
     weights.weights = torch.eye(8, dtype=torch.double)[2]
-    with pytest.warns(UserWarning, match="length varies"):
-        assert served(queue) == {2: 18}
-    assert len(queue) == 18
+    assert served(queue) == {2: 18} and len(queue) == 18
 
 
 @pytest.mark.parametrize("loader", [DataLoader, tio.SubjectsLoader])

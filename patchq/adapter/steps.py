@@ -99,6 +99,12 @@ def is_deterministic(step: Any) -> bool:
     return all(map(is_deterministic, step.transforms)) if type(step) is tio.Compose else type(step).__name__ in _FIXED
 
 
+def is_stock(step: Any) -> bool:
+    """Tell whether a step or a reader is TorchIO's or patchq's own, and is not there to call a user's function."""
+    calls_others = isinstance(step, MarkedDeterministic | tio.Lambda | tio.Compose | tio.OneOf)
+    return type(step).__module__.startswith(("torchio.", "patchq.")) and not calls_others
+
+
 def is_optional(step: Any) -> bool:
     """Tell whether some part of `step` runs only on some calls."""
     if isinstance(step, tio.OneOf) or getattr(step, "probability", 1) < 1:

@@ -1,34 +1,24 @@
-"""Look inside a function, a class or an object, and tell a user's code from a library's."""
+"""List the parts of a function, a class or an object that can change what it does."""
 
 from __future__ import annotations
 
 import copyreg
-import dis
-import functools
-import importlib.util
 import itertools
 import re
 import sys
-import sysconfig
 import types
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from patchq.cache.sources import content_of, stamps_of
-from patchq.isolation.object_graph import nested_code
+from patchq.isolation.modules import LIBRARIES, PLUMBING, kind_of_module, names_in, nested_code, root_of
 
-LIBRARIES = frozenset("builtins math operator _operator pathlib numpy scipy torch torchio nibabel SimpleITK".split())  # noqa: SIM905
-"""The libraries whose code is not hashed, because every cache key holds their versions."""
-PLUMBING = ("logging", "threading", "_thread", "multiprocessing", "patchq")
+LOOKS_UP_NAMES = frozenset({"getattr", "vars", "__dict__"})
+"""Code with one of these names may use any value of a module."""
 
-_CHANGES_A_COLLECTION = ("append", "extend", "add", "update", "setdefault")
+_ADDS_TO_A_COLLECTION = ("append", "extend", "add", "update")
 _MADE_IN_C = (types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType)
 _NO_PART_OF_A_CALL = re.compile(r"__(init|post_init|repr|str|eq|hash|[gs]etstate|setattr|delattr|replace|annotate.*)__")
-
-
-def root_of(module: str) -> str:
-    return module.partition(".")[0]
 
 
 def full_name(value: Any) -> str:
@@ -42,20 +32,6 @@ def is_named_in_library(value: Any) -> bool:
     """Tell whether a value is a module, class or function of the `LIBRARIES`, so that its name identifies it."""
     named = isinstance(value, types.ModuleType) or (callable(value) and hasattr(value, "__name__"))
     return named and root_of(full_name(value)) in LIBRARIES and "<" not in full_name(value)
-
-
-@functools.cache
-def kind_of_module(module: str) -> str:
-    """Return "known" for Python and the `LIBRARIES`, "installed" for other packages, and "user" for the rest."""
-    if (root := root_of(module)) in (*LIBRARIES, *PLUMBING, *sys.builtin_module_names):
-        return "known"
-    if root in sys.modules:
-        file = getattr(sys.modules[root], "__file__", None)
-    else:
-        file = getattr(root and importlib.util.find_spec(root), "origin", None)
-    if {"site-packages", "dist-packages"} & set(Path(str(file)).parts):
-        return "installed"
-    return "known" if Path(str(file)).is_relative_to(sysconfig.get_path("stdlib")) else "user"
 
 
 def release_of(module: str) -> dict[str, Any]:
@@ -105,38 +81,45 @@ def words_in(function: types.FunctionType) -> set[str]:
     return {word for word in words if isinstance(word, str)}
 
 
-def names_in(code: types.CodeType) -> Iterator[tuple[str, str]]:
-    """Return the operation and the name of each instruction that uses a name."""
-    instructions = itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code)))
-    return ((one.opname, one.argval) for one in instructions if one.opcode in dis.hasname)
+def values_in(module: types.ModuleType) -> dict[str, Any]:
+    """Return what a module defines or has imported from another, without Python's own names and without modules."""
+    values = vars(module).items()
+    return {name: one for name, one in values if not (name.startswith("__") or isinstance(one, types.ModuleType))}
 
 
-def globals_of(function: types.FunctionType) -> tuple[dict[str, Any], list[str]]:
-    """Return the globals that a user's function reads, also in the user's modules, and notes on what cannot be seen."""
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """Return the globals that a user's function reads, also in the user's modules."""
     if kind_of_module(str(function.__globals__.get("__name__"))) != "user":
-        return {}, []
-    used = list(names_in(function.__code__))
-    changed = {
+        return {}
+    used = names_in(function.__code__)
+    every_name = [name for _, name in used]
+    read_here = (
         name
-        for (operation, name), (_, then) in itertools.pairwise([*used, ("", "")])
-        if operation == "STORE_GLOBAL"
-        or (then in _CHANGES_A_COLLECTION and isinstance(function.__globals__.get(name), list | set | dict))
-    }
-    waiting = [(name, function.__globals__) for operation, name in used if operation == "LOAD_GLOBAL"]
+        for (operation, name), then in itertools.pairwise([*used, ("", "")])
+        if operation == "LOAD_GLOBAL" and not _only_records(function, name, then)
+    )
+    waiting = [(name, function.__globals__) for name in read_here]
     read: dict[str, Any] = {}
     entered = set()
     for name, space in waiting:
-        if name not in space or (space is function.__globals__ and name in changed):
+        if name not in space:
             continue
         if not isinstance(value := space[name], types.ModuleType) or kind_of_module(value.__name__) != "user":
             if not _needs_no_digest(name, value):
                 read[f"{len(read)} {name}"] = value
         elif value.__name__ not in entered:
             entered.add(value.__name__)
-            waiting += [(attribute, vars(value)) for _, attribute in used]
-    imported = {name for operation, name in used if operation == "IMPORT_NAME" and kind_of_module(name) == "user"}
-    unseen = [f"the global {name}, which it changes" for name in sorted(changed)]
-    return read, unseen + [f"the module {name or '.'}, which it imports in a function" for name in sorted(imported)]
+            more = () if LOOKS_UP_NAMES.isdisjoint(every_name) else values_in(value)
+            waiting += [(attribute, vars(value)) for attribute in (*every_name, *more)]
+    return read
+
+
+def _only_records(function: types.FunctionType, name: str, then: tuple[str, str]) -> bool:
+    """Tell whether this use of a global only adds to it, as in a count or a list of calls. `then` is the next name."""
+    value = function.__globals__.get(name)
+    if isinstance(value, list | set | dict):
+        return then[1] in _ADDS_TO_A_COLLECTION
+    return isinstance(value, int) and then == ("STORE_GLOBAL", name)
 
 
 def _needs_no_digest(name: str, value: Any) -> bool:

@@ -17,7 +17,7 @@ import torch
 from isal import isal_zlib as zlib
 from numpy.typing import NDArray
 
-from patchq import system
+from patchq.cache import disk
 
 VERSION = 2
 MAGIC = b"PATCHQ\r\n"
@@ -41,8 +41,6 @@ class Container(NamedTuple):
     """The address of the file's first byte in memory."""
     identity: Identity
     version: int
-    written: int
-    """When the file was written, in nanoseconds. It is at most 2 seconds late, even for a copied file."""
 
 
 def identity_of(path: Path) -> Identity | None:
@@ -73,7 +71,7 @@ def write(
     base = _rounded(_PREFIX.size + len(header), _PAGE)
     part = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")  # A writer may have no lock.
     try:
-        with open(part, "xb") as file:
+        with disk.create(part) as file:
             file.write(_PREFIX.pack(MAGIC, VERSION, len(header), zlib.crc32(header)) + header)
             for row, blob in zip(table, blobs, strict=True):
                 file.write(bytes(base + row["offset"] - file.tell()))
@@ -96,7 +94,7 @@ def write(
 def read(path: Path, *, verify: bool = True) -> Container | None:
     """Map a file without keeping a descriptor open. Return None if the file is absent, short or broken."""
     try:
-        identity = _identity(stat := os.stat(path))
+        identity = _identity(os.stat(path))
         whole = torch.from_file(str(path), shared=False, size=identity[1], dtype=torch.uint8).numpy()
         magic, version, length, crc = _PREFIX.unpack_from(whole.data)
     except (OSError, RuntimeError, struct.error):
@@ -115,8 +113,7 @@ def read(path: Path, *, verify: bool = True) -> Container | None:
         if any(zlib.crc32(blob.data) != crc for blob, crc in sums):
             return None
         _verified.add(identity)
-    written = min(system.change_time(stat), (header["mtime"] + 4) * 10**9)
-    return Container(header["value"], blobs, whole.ctypes.data, identity, version, written)
+    return Container(header["value"], blobs, whole.ctypes.data, identity, version)
 
 
 def _identity(stat: os.stat_result) -> Identity:

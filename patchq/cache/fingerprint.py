@@ -7,6 +7,7 @@ import copy
 import enum
 import functools
 import hashlib
+import io
 import os
 import re
 import types
@@ -22,12 +23,13 @@ from patchq.adapter import Image, Transform
 from patchq.adapter.steps import MarkedDeterministic, is_deterministic
 from patchq.adapter.subjects import ImageFacts, facts_of, fix_for_missing, own_reader, paths_of
 from patchq.cache import code
-from patchq.cache.code import full_name, root_of
+from patchq.cache.code import full_name
 from patchq.cache.sources import MOST_HASHED, content_of, stamps_of
 from patchq.errors import SubjectError, error_like
 from patchq.files.array_reader import ArrayReader
 from patchq.files.members import extension
 from patchq.files.pictures import itk_misreads
+from patchq.isolation.modules import LIBRARIES, PLUMBING, kind_of_module, names_in, root_of
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
 _DEEPEST = 100
@@ -44,9 +46,28 @@ _READS_FILES = re.compile(
 class NotCacheable(Exception):
     """A step or a subject may change its behaviour without changing its digest, so it cannot be cached."""
 
+    fix = "If that code is deterministic, wrap it in patchq.cacheable()."
+
 
 class IsRandom(NotCacheable):
     """A transform that its user has marked as deterministic makes random draws."""
+
+    fix = "Move the random part out of cacheable()."
+
+
+class CannotBeSeen(NotCacheable):
+    """A part of a transform that its user has marked as deterministic cannot be hashed."""
+
+    fix = "Make that object inside the call, from plain values, or name only the files that are read."
+
+    def __str__(self) -> str:
+        return f"the cache cannot see {self.args[0]}, and would not notice a change"
+
+
+class HasChanged(NotCacheable):
+    """Something that a subject is made from has changed while it was being made."""
+
+    fix = "It is cached once that stays as it is. If the code keeps what it has read, start the job again."
 
 
 @dataclass
@@ -62,8 +83,6 @@ class Encountered:
     folders: list[Path] = field(default_factory=list)
     """The folders that the values name. The digest covers only the files directly inside them."""
     has_marked_step: bool = False
-    blind: bool = False
-    """Whether a digest of format version 1 has left out something that today's digest would hold."""
     hashed: int = 0
 
 
@@ -144,20 +163,18 @@ class Fingerprint:
         if self._strict:
             self.seen.folders += [Path(text)] if is_folder else []
             return
-        if is_file:
-            self._named.append(Path(text))
-        elif str(text).strip("./") and (is_folder or (os.sep in str(text) and os.path.isdir(text))):
-            self.seen.opaque.append(f"the folder {text}")
+        self._named += [Path(text)] if is_file else []
 
     def _add_named_files(self) -> None:
-        """Add the files that the code names, unless it may write them. A log would change the key at every call."""
+        """Add the files that the code names, unless it may write them. A log would change the key at every call.
+
+        The files that it reads are traced too, but this also sees a path that goes straight to a function in C.
+        """
         words = self.seen.words
         writes = any(re.fullmatch(r"write.*|save.*|dump|to_csv|touch", word) for word in words)
         writes |= "open" in words and not words.isdisjoint(("a", "ab", "w", "wb"))
-        for path in dict.fromkeys(self._named):
-            if writes or not os.access(path, os.R_OK):
-                self.seen.opaque.append(f"the file {path}, which it may write")
-            else:
+        for path in () if writes else dict.fromkeys(self._named):
+            if os.access(path, os.R_OK):
                 self._add_parts({"file": ascii(self._file(path)).encode()})
 
     def _file(self, path: Path, is_source: bool = False) -> Any:
@@ -185,7 +202,7 @@ class Fingerprint:
             self._note(type(value).__name__, len(value))
             for item in value.items() if isinstance(value, dict) else value:
                 self.add(item)
-            if not self._strict and code.kind_of_module(str(type(value).__module__)) == "user":
+            if not self._strict and kind_of_module(str(type(value).__module__)) == "user":
                 self._add_parts(code.class_members(type(value)) | getattr(value, "__dict__", {}))
         elif isinstance(value, set | frozenset):
             self._note("set", sorted(map(self._apart, value)))
@@ -220,7 +237,9 @@ class Fingerprint:
         if self._strict and (part := value.random_part()):
             raise IsRandom(f"{part} is random, and the cache would repeat one draw in every epoch")
         parameters, seen = value.parameters(), self.seen
-        self._note("vouched", value.version, self._digest_in(parameters))  # Stored keys hold this word.
+        if self._strict and parameters.opaque:
+            raise CannotBeSeen(parameters.opaque[0])
+        self._note("marked", value.version, parameters.digest)
         seen.has_marked_step = True
         seen.words |= parameters.words
         seen.opaque += parameters.opaque
@@ -234,21 +253,22 @@ class Fingerprint:
         if is_first := id(value) not in self._visited:
             self._visited[id(value)] = len(self._visited), value
         else:
-            self._note_repeat(self._visited[id(value)][0])
+            self._note("again", self._visited[id(value)][0])
         return is_first
 
     def _add_object(self, value: Any) -> None:
         kind = value if isinstance(value, type | types.ModuleType) else type(value)
-        self._note_class(name := full_name(kind))
+        self._note((name := full_name(kind)).replace("__mp_main__", "__main__"))
         if isinstance(value, Transform) and is_deterministic(value):
             self.add(vars(value))
             return
         self._refuse_if_strict(f"it depends on {name}, whose behaviour cannot be told from its values")
-        if root_of(name) in code.PLUMBING or not self._is_first_visit(value):
+        is_a_log = kind is not value and isinstance(value, io.IOBase) and (value.closed or not value.readable())
+        if root_of(name) in PLUMBING or is_a_log or not self._is_first_visit(value):
             return
         if kind is value:
-            if isinstance(value, types.ModuleType) and code.kind_of_module(name) == "user":
-                self.seen.opaque.append(f"the module {name}")
+            if isinstance(value, types.ModuleType) and kind_of_module(name) == "user":
+                self._add_parts(code.values_in(value))
             self._add_parts(code.class_members(kind))
             return
         attributes = getattr(value, "__dict__", None)
@@ -258,22 +278,20 @@ class Fingerprint:
             holders = [type(self._visited[key][1]).__name__ for key in self._open if key in self._visited]
             self.seen.opaque.append(f"the state of its {' > '.join(holders[-3:])}")
             state = {}
-        self._add_state(kind, state, attributes)
+        self._add_parts({"its class": kind, **(state or attributes or {})})
 
     def _add_function(self, function: types.FunctionType) -> None:
-        if not self._enters(function):
+        if not (self._strict or self._is_first_visit(function)):
             return
         captured = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
         self.add([function.__code__, function.__defaults__, function.__kwdefaults__, captured, vars(function)])
         self.seen.words.update(code.words_in(function))
         if not self._strict:
-            read, unseen = code.globals_of(function)
-            self.seen.opaque += unseen
-            self._add_parts(read | code.release_of(str(function.__globals__.get("__name__"))))
+            self._add_parts(code.globals_of(function) | code.release_of(str(function.__globals__.get("__name__"))))
             return
-        for operation, name in code.names_in(function.__code__):
+        for operation, name in names_in(function.__code__):
             self._check_names([name])
-            if operation == "STORE_GLOBAL" or (operation == "IMPORT_NAME" and root_of(name) not in code.LIBRARIES):
+            if operation == "STORE_GLOBAL" or (operation == "IMPORT_NAME" and root_of(name) not in LIBRARIES):
                 self._refuse_if_strict(f"{function.__qualname__} imports or changes {name}")
             if operation == "LOAD_GLOBAL":
                 self.add(function.__globals__.get(name, getattr(builtins, name, None)))
@@ -283,22 +301,6 @@ class Fingerprint:
             if _UNPREDICTABLE.fullmatch(name) or (_READS_FILES.fullmatch(name) and not self._in_reader):
                 self._refuse_if_strict(f"it uses {name}, whose result may differ from call to call")
 
-    # Format version 1 differs in the methods below, and in `_add_parts`, `_file` and `_add_bytes`.
-
     def _settings_of(self, facts: ImageFacts) -> tuple[Any, ...]:
+        """Format version 1 differs in this method, and in `_file` and `_add_bytes`."""
         return facts.settings
-
-    def _digest_in(self, parameters: Any) -> Any:
-        return parameters.digest
-
-    def _note_repeat(self, number: int) -> None:
-        self._note("again", number)
-
-    def _note_class(self, name: str) -> None:
-        self._note(name.replace("__mp_main__", "__main__"))
-
-    def _add_state(self, kind: Any, state: dict[str, Any], attributes: dict[str, Any] | None) -> None:
-        self._add_parts({"its class": kind, **(state or attributes or {})})
-
-    def _enters(self, function: types.FunctionType) -> bool:
-        return self._strict or self._is_first_visit(function)

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from patchq import system
-from patchq.cache import container, locks
+from patchq.cache import container, disk, locks
 from patchq.cache.container import Bytes, Container, Identity
+from patchq.cache.notes import USE_NOTED_EVERY
 from patchq.records import Volume
 from patchq.stats import Metrics
 
 _KEPT_MAPPED = 128
-_USE_NOTED_EVERY = 3600  # Seconds.
 
 
 @dataclass(eq=False)
@@ -44,13 +44,18 @@ class Cache:
     def __init__(self, folder: Path, compression: bool | None = False) -> None:
         """Use a folder. If `compression` is None, both kinds of entries are read, and plain ones are written."""
         self.folder, self.compression = folder, compression
-        self.writable = True
+        self._has_failed = self._is_full = self._was_prepared = False
         self.damaged: set[Identity] = set()
         """The entries that have a damaged block, and that could not be replaced because they were mapped."""
         self._mapped: OrderedDict[str, CacheEntry] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.folder, self.compression)
+
+    @property
+    def writable(self) -> bool:
+        """Whether a new entry can be stored, as far as the latest attempt has shown."""
+        return not (self._has_failed or self._is_full)
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.patchq"
@@ -72,6 +77,9 @@ class Cache:
             return self._mapped.setdefault(key, _note_use(known))
         if (file := container.read(path := self.path(key))) is None or file.identity in self.damaged:
             return None
+        if not self._was_prepared:  # An earlier release has left its entries open to other users.
+            self._was_prepared = True
+            disk.prepare(self.folder)
         entry = _note_use(CacheEntry(key, path, file, decode(file), used=file.identity[2] / 1e9))
         if not private:
             self._mapped[key] = entry
@@ -82,9 +90,10 @@ class Cache:
     @contextlib.contextmanager
     def locked(self, key: str, metrics: Metrics) -> Iterator[None]:
         """Keep other processes from building the same entry during this block, if the file system has locks."""
-        if self.writable:
+        if not self._has_failed:
             with self._warning_if_it_fails(metrics):
-                self.folder.mkdir(parents=True, exist_ok=True)
+                disk.prepare(self.folder)
+                self._check_room(0, metrics)
         with locks.holding(self.path(key), locks.PATIENCE if self.writable else 0) as is_free:
             if self.writable and not is_free:
                 metrics.warnings.append(
@@ -103,7 +112,7 @@ class Cache:
         checked_in_use: Collection[int] = (),
     ) -> None:
         """Write a file. `unusable` is the identity that the file had before it was found to be missing or broken."""
-        if not self.writable:
+        if not self.writable or not self._check_room(sum(blob.nbytes for blob in blobs), metrics):
             return
         # The file is not found if the cache is cleared at this moment, which is no reason to stop writing.
         with self._warning_if_it_fails(metrics), contextlib.suppress(FileNotFoundError):
@@ -114,12 +123,22 @@ class Cache:
                     raise
                 self.damaged.add(unusable)
 
+    def _check_room(self, size: int, metrics: Metrics) -> bool:
+        self._is_full = not disk.has_room(self.folder, size)
+        if self._is_full:
+            metrics.warnings.append(
+                f"The disk of the cache in {self.folder} is nearly full, and the cache leaves a reserve free. Its "
+                "entries are still used, and other subjects are preprocessed at every visit until there is room. Free "
+                "some space, or pass cache_compression=True."
+            )
+        return not self._is_full
+
     @contextlib.contextmanager
     def _warning_if_it_fails(self, metrics: Metrics) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            self.writable = False
+            self._has_failed = True
             metrics.warnings.append(
                 f"Cannot write to the cache in {self.folder} ({error.strerror or error}). "
                 "Its entries are still used, and other subjects are preprocessed at every visit. "
@@ -132,10 +151,10 @@ def _note_use(entry: CacheEntry) -> CacheEntry:
 
     The entry's own time must show edits, and access times are unreliable.
     """
-    if (now := time.time()) - entry.used > _USE_NOTED_EVERY:
+    if (now := time.time()) - entry.used > USE_NOTED_EVERY:
         entry.used, mark = now, Path(f"{entry.path}.used")
         with contextlib.suppress(OSError):
-            if not mark.exists() or now - mark.stat().st_mtime > _USE_NOTED_EVERY:
+            if not mark.exists() or now - mark.stat().st_mtime > USE_NOTED_EVERY:
                 mark.unlink(missing_ok=True)  # It may be another user's.
-                mark.touch()
+                disk.create(mark).close()
     return entry

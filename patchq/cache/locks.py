@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from patchq import system
+from patchq.cache import disk
 
 PATIENCE = 30.0
 """The seconds that a process waits for a lock."""
@@ -46,6 +47,8 @@ def _locked(lock: Path) -> int | None:
     with contextlib.ExitStack() as unless_held:
         descriptor = system.open_lock(lock)
         unless_held.callback(os.close, descriptor)
+        if os.fstat(descriptor).st_nlink == 1:
+            disk.share_with_group(descriptor, lock.parent)
         try:
             if system.try_to_lock(descriptor) and os.path.samestat(os.fstat(descriptor), os.stat(lock)):
                 unless_held.pop_all()

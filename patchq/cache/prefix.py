@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Collection
+import types
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +19,11 @@ import torch
 from patchq.adapter import Image, Subject
 from patchq.adapter.steps import is_deterministic, is_random, name_of, steps_of
 from patchq.adapter.subjects import attributes_of, images_of, loads_as_usual, own_reader, paths_of, torchio_version
-from patchq.cache.fingerprint import Fingerprint, IsRandom, NotCacheable
-from patchq.cache.sources import MOST_IN_A_NAMED_FOLDER, Tree, tree_of
+from patchq.cache.fingerprint import CannotBeSeen, Fingerprint, IsRandom, NotCacheable
+from patchq.cache.sources import tree_of
+from patchq.files.array_reader import ArrayReader
 from patchq.files.members import has_known_members
+from patchq.isolation.modules import nested_code
 
 _ASKS_FOR_THE_FOLDER = frozenset(
     "path PATH parent parents parts dirname split replace with_name with_stem with_suffix".split()  # noqa: SIM905
@@ -34,11 +37,11 @@ def versions(own: int) -> list[str]:
 
 
 class Key(NamedTuple):
-    """A name that a subject's entry may have."""
+    """The name of a subject's entry."""
 
     name: str
-    not_before: int = 0
-    """An entry that was written before this time is stale. It is for the earlier releases, which ignored subfolders."""
+    in_place: str | None
+    """If a user's code makes the entry: a key that also holds the subject's paths, for an entry with other inputs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +56,8 @@ class CachedPrefix:
     could_be_marked: bool = False
     """Whether `cacheable` could make the prefix longer."""
     warning: str = ""
-    """A warning, if the prefix ends at a step that is random although it is wrapped in `cacheable`."""
-    _named_trees: dict[Path, Tree | None] = field(default_factory=dict, compare=False)
+    """A warning, if the prefix ends at a step that cannot be cached although it is wrapped in `cacheable`."""
+    _named_trees: dict[Path, bytes | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, steps: list[Any], changing: Collection[int] = ()) -> CachedPrefix:
@@ -68,9 +71,10 @@ class CachedPrefix:
                 if not is_deterministic(step):
                     raise NotCacheable("it is not known to be deterministic")
                 fingerprints.append(Fingerprint(step))
-            except IsRandom as reason:
-                warning = f"{name_of(step)} is not cached, because {reason}. Move the random part out of cacheable()."
-                return cls(steps[:length], fingerprints, f"{name_of(step)} is random", warning=warning)
+            except (IsRandom, CannotBeSeen) as reason:
+                warning = f"{name_of(step)} is not cached, because {reason}. {reason.fix}"
+                why = "is random" if isinstance(reason, IsRandom) else "cannot be hashed"
+                return cls(steps[:length], fingerprints, f"{name_of(step)} {why}", warning=warning)
             except (NotCacheable, OSError) as reason:
                 return cls(
                     steps[:length], fingerprints, f"{name_of(step)} cannot be cached: {reason}", could_be_marked=True
@@ -95,26 +99,33 @@ class CachedPrefix:
     def digest(self) -> str:
         return Fingerprint(versions(2), [one.digest() for one in self.fingerprints]).digest()
 
-    def keys(self, subject: Subject, notes: Path, warnings: list[str]) -> list[Key]:
-        """Return the key for a new entry, and then any other that format version 2 has had for the same subject.
-
-        Raises `NotCacheable`, or `OSError` if a file is missing.
-        """
+    def key(self, subject: Subject, notes: Path) -> Key:
+        """Return the key of a subject's entry. Raises `NotCacheable`, or `OSError` if a file is missing."""
         fingerprint = self.with_subject(Fingerprint(self.digest.encode(), notes=notes), subject)
         images, met = images_of(subject).values(), [one.seen for one in (*self.fingerprints, fingerprint)]
-        warnings += [warning for seen in met for warning in seen.opaque]
-        is_users = self.sees_attributes or any(map(own_reader, images))  # Their code may use a file's path.
+        readers = [reader for reader in map(own_reader, images) if reader is not None]
+        is_users = self.sees_attributes or bool(readers)  # Their code may use a file's path.
+        paths = functools.cache(lambda: ascii([list(map(os.path.abspath, paths_of(one))) for one in images]).encode())
         if not all(map(_is_its_content, images)) or (is_users and any(s.words & _ASKS_FOR_THE_FOLDER for s in met)):
-            fingerprint.add(ascii([list(map(os.path.abspath, paths_of(image))) for image in images]).encode())
+            fingerprint.add(paths())
         elif is_users:
             fingerprint.add(ascii([image["stem"] for image in images]).encode())
-        if has_other_dtype := self.has_other_dtype(subject):
+        if self.has_other_dtype(subject):
             fingerprint.add(torch.get_default_dtype())
-        without_trees = fingerprint.digest()
-        if not (trees := self.trees(subject, fingerprint, notes, warnings)):
-            return [Key(without_trees)]
-        fingerprint.add([tree.digest for tree in trees])
-        return [Key(fingerprint.digest()), *([] if has_other_dtype else [Key(without_trees, last_change(trees))])]
+        if trees := self._trees(subject, fingerprint, notes):
+            fingerprint.add(trees)
+        if not self.sees_attributes and all(type(reader) is ArrayReader for reader in readers):
+            return Key(fingerprint.digest(), None)
+        fingerprint.add(b"traced")  # An entry without this word may have had inputs that nobody recorded.
+        name = fingerprint.digest()
+        fingerprint.add(paths())
+        return Key(name, fingerprint.digest())
+
+    def keyed_code(self, subject: Subject) -> set[types.CodeType]:
+        """Return the code that a subject's key holds."""
+        readers = Fingerprint(list(map(own_reader, images_of(subject).values())), strict=False)
+        things = (thing for one in (*self.fingerprints, readers) for thing in one.seen.objects.values())
+        return {code for thing in things if type(thing) is types.FunctionType for code in nested_code(thing.__code__)}
 
     def has_other_dtype(self, subject: Subject) -> bool:
         """Tell whether a default dtype other than float32 may change the result. A key names only such a dtype."""
@@ -122,20 +133,15 @@ class CachedPrefix:
             return False
         return bool(self.steps) or any(map(own_reader, images_of(subject).values()))
 
-    def trees(self, subject: Subject, fingerprint: Fingerprint, notes: Path, warnings: list[str]) -> list[Tree]:
-        """Describe each folder that users' code may look into. TorchIO's own reader enters no subfolder."""
+    def _trees(self, subject: Subject, fingerprint: Fingerprint, notes: Path) -> list[bytes]:
+        """Describe each folder that users' code is given. TorchIO's own reader enters no subfolder."""
         opened = [image for image in images_of(subject).values() if self.sees_attributes or own_reader(image)]
         trees = [tree_of(path, notes, is_source=True) for one in opened for path in paths_of(one) if path.is_dir()]
         for folder in (folder for one in (*self.fingerprints, fingerprint) for folder in one.seen.folders):
             if folder not in self._named_trees:
                 self._named_trees[folder] = tree_of(folder, notes, is_source=False)
             trees.append(self._named_trees[folder])
-            if trees[-1] is None:
-                warnings.append(
-                    f"The cache's key cannot see the subfolders of {folder}, which has over {MOST_IN_A_NAMED_FOLDER} "
-                    "files. Clear the cache after a change there, or name only the files that are read."
-                )
-        return [tree for tree in trees if tree is not None]
+        return [tree for tree in trees if tree is not None]  # In a larger folder, the files that are used are traced.
 
     def with_subject(self, fingerprint: Fingerprint, subject: Subject) -> Fingerprint:
         if not loads_as_usual(subject):
@@ -162,17 +168,24 @@ class PrefixWatch:
     It stops caching a step that keeps changing, which would fill the disk.
     """
 
-    def __init__(self) -> None:
-        self.warnings: list[str] = []
+    def __init__(self, changing: Iterable[Any] = ()) -> None:
+        self._changing = {id(step): step for step in changing}
+        self.warnings = list(map(_keeps_changing, self._changing.values()))
+        self.is_due = False
+        """Whether the transform may have changed since the prefix was worked out."""
         self._epoch: int | None = None
         self._prefix = CachedPrefix([], [])
         self._changed: set[int] = set()
         """The steps that have changed since the last epoch that found them unchanged."""
-        self._changing: dict[int, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PrefixWatch, (list(self._changing.values()),)
 
     def prefix(self, transform: Any, epoch: int, *, again: bool) -> CachedPrefix:
         """Return the prefix. It is worked out once an epoch, and whenever `again` is set."""
-        if again or epoch != self._epoch:
+        if again or self.is_due or epoch != self._epoch:
+            if self._epoch is not None and epoch > self._epoch + 1:  # Nothing has changed in the epochs between.
+                self._changed = set()
             before = {
                 id(step): one.digest() for step, one in zip(self._prefix.steps, self._prefix.fingerprints, strict=True)
             }
@@ -185,12 +198,8 @@ class PrefixWatch:
                 prefix = CachedPrefix.of(steps_of(transform), self._changing)
             self.warnings += [prefix.warning] if prefix.warning not in ("", *self.warnings) else []
             self._changed = changed.keys() | (self._changed if epoch == self._epoch else set())
-            self._prefix, self._epoch = prefix, epoch
+            self._prefix, self._epoch, self.is_due = prefix, epoch, False
         return self._prefix
-
-
-def last_change(trees: list[Tree]) -> int:
-    return max((tree.changed for tree in trees), default=0)
 
 
 def _is_its_content(image: Image) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import itertools
@@ -10,12 +9,11 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import xxhash
 
 from patchq import system
-from patchq.cache.container import MAGIC
+from patchq.cache import notes
 from patchq.files import trees
 from patchq.files.members import members
 
@@ -26,32 +24,24 @@ MOST_HASHED = 1 << 28
 """The most bytes that are hashed of the files that a transform names. Further files are known by their stamps."""
 MOST_IN_A_NAMED_FOLDER = 10_000
 
-_NOTE = re.compile(re.escape(MAGIC) + rb"([0-9a-f]{32})")
-
-
-class Tree(NamedTuple):
-    """The part of a folder that `members` leaves out: the names of its files, and everything in its subfolders."""
-
-    digest: bytes
-    changed: int
-    """When anything in a subfolder last changed, in nanoseconds."""
-
 
 def stamps_of(path: Path) -> Stamps:
     return tuple(_stamp(file, os.stat(file)) for file in members(path))
 
 
-def tree_of(folder: Path, notes: Path, *, is_source: bool) -> Tree | None:
-    """Describe what lies in a folder at any depth. Return None for a large folder that is not an image's source."""
-    found = list(itertools.islice(trees.walk(folder, notes), None if is_source else MOST_IN_A_NAMED_FOLDER + 1))
+def tree_of(folder: Path, cache: Path, *, is_source: bool) -> bytes | None:
+    """Return a digest of what `members` leaves out of a folder: the names of its files, and all in its subfolders.
+
+    Return None for a large folder that is not an image's source.
+    """
+    found = list(itertools.islice(trees.walk(folder, cache), None if is_source else MOST_IN_A_NAMED_FOLDER + 1))
     if not is_source and len(found) > MOST_IN_A_NAMED_FOLDER:
         return None
     files = {name: stat for name, stat in found if trees.is_file(stat)}
     deep = tuple(_stamp(folder / name, stat) for name, stat in files.items() if "/" in name)
     is_hashed = deep and (is_source or sum(size for _, _, size, *_ in deep) <= MOST_HASHED)
-    facts = ascii([list(files), content_of(deep, notes) if is_hashed else deep])
-    changes = [system.change_time(stat) for name, stat in found if "/" in name or name not in files]
-    return Tree(xxhash.xxh3_128_digest(facts.encode()), max(changes, default=0))
+    facts = ascii([list(files), content_of(deep, cache) if is_hashed else deep])
+    return xxhash.xxh3_128_digest(facts.encode())
 
 
 def _stamp(file: Path, stat: os.stat_result) -> tuple[str, int, int, int, int]:
@@ -72,15 +62,9 @@ def _remembered(stamps: Stamps, folder: Path | None) -> str:
         return _hashed(stamps)
     real = [(os.path.realpath(name), *rest) for name, *rest in stamps]
     note = folder / f"{hashlib.sha256(ascii(real).encode()).hexdigest()[:40]}.patchq.source"
-    with contextlib.suppress(OSError):
-        if found := _NOTE.fullmatch(note.read_bytes()):
-            with contextlib.suppress(OSError):
-                note.touch()  # So that it is not pruned.
-            return found[1].decode()
-    digest = _hashed(stamps)
-    with contextlib.suppress(OSError):  # Whoever else writes it at this moment writes the same.
-        folder.mkdir(parents=True, exist_ok=True)
-        note.write_bytes(MAGIC + digest.encode())
+    if re.fullmatch(rb"[0-9a-f]{32}", found := notes.read(note) or b""):
+        return found.decode()
+    notes.write(note, (digest := _hashed(stamps)).encode())
     return digest
 
 

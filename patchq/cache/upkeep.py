@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from patchq import system
-from patchq.cache import container, locks
+from patchq.cache import container, disk, locks
 from patchq.cache.folder import Cache
 
-_OWN_FILE = re.compile(r"([0-9a-f]{40})(\.[0-9a-f]{16})?\.patchq((\.[0-9a-f]{8})?\.part|\.lock|\.used|\.source)?")
 _BROKEN: dict[str, Any] = {"transform": "Unfinished or broken", "sources": ["?"]}
 
 
@@ -32,7 +30,7 @@ def survey(folder: Path) -> dict[str, list[EntryFiles]]:
     """Return the entries of each transform, with the most recently used transform last."""
     groups: dict[str, list[EntryFiles]] = defaultdict(list)
     for key, paths in _own_files(folder).items():
-        stats = _stats([path for path in paths if path.suffix != ".source"])
+        stats = _stats([path for path in paths if path.suffix not in (".source", ".inputs")])
         if size := sum(stat.st_size for stat in stats.values()):
             file = container.read(Cache(folder).path(key), verify=False)
             value = _BROKEN if file is None else file.value
@@ -86,7 +84,7 @@ def _own_files(folder: Path) -> dict[str, list[Path]]:
     """Return the files in `folder` that patchq wrote, by their entry's key."""
     found: dict[str, list[Path]] = {}
     for path in sorted(folder.iterdir()):
-        if (match := _OWN_FILE.fullmatch(path.name)) and path.is_file() and not path.is_symlink():
+        if (match := disk.OWN_FILE.fullmatch(path.name)) and path.is_file() and not path.is_symlink():
             with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
                 if path.suffix == ".lock" or container.MAGIC.startswith(file.read(len(container.MAGIC))):
                     found.setdefault(match[1], []).append(path)

@@ -39,7 +39,7 @@ class Arguments:
     seed: int
     order_seed: int
     shard: bool | World | None
-    uneven: str
+    uneven: str | None
     patches_per_epoch: int | None
     subject_weights: Weights | None
     evaluation: bool
@@ -60,7 +60,7 @@ def validate(given: Arguments, order: SubjectOrder | None) -> None:
         whole_number(name, getattr(given, name))
     if given.patches_per_epoch is not None:
         whole_number("patches_per_epoch", given.patches_per_epoch, 1, LONGEST_EPOCH)
-    one_of("uneven", given.uneven, "keep", "pad", "drop")
+    one_of("uneven", given.uneven, None, "keep", "pad", "drop")
     one_of("on_error", given.on_error, "raise", "skip")
     for name, fits, wanted in (
         ("sampler", callable(given.sampler) and not isinstance(given.sampler, type), "a patch sampler"),
@@ -128,7 +128,7 @@ def _resampling(given: Arguments) -> str:
 def _validate_evaluation(given: Arguments, order: SubjectOrder | None) -> None:
     for conflict, is_given in (
         (_resampling(given), _resampling(given)),
-        (f"uneven={given.uneven!r}", given.uneven != "keep"),
+        (f"uneven={given.uneven!r}", given.uneven in ("pad", "drop")),
         ('on_error="skip", which serves other subjects in place of one that fails', given.on_error == "skip"),
     ):
         if is_given:
@@ -150,7 +150,7 @@ def _validate_subject_sampler(given: Arguments, order: SubjectOrder) -> None:
         raise ArgumentError("shuffle_subjects cannot be True with a subject_sampler, which decides the order.")
     if given.shard:
         raise ArgumentError("shard and subject_sampler would each split the subjects. Pass only one of them.")
-    if given.uneven != "keep" and not order.splits:
+    if given.uneven in ("pad", "drop") and not order.splits:
         raise ArgumentError(
             f"uneven={given.uneven!r} needs every rank's share, which only a DistributedSampler or a ShardSampler "
             f"tells, not a {type(order.sampler).__name__}. Use one of those, or shard=True."

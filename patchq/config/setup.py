@@ -31,6 +31,9 @@ from patchq.workers.pool import WorkerOptions
 class Setup:
     """The objects that are built from a queue's arguments: its catalogue, its planner and its patch maker."""
 
+    is_split_by_framework = False
+    """Whether the user has left it to a training framework to split the epoch over the ranks."""
+
     def __init__(self, arguments: Arguments, order: SubjectOrder | None, world: World) -> None:
         validate(arguments, order)
         self.arguments = given = arguments
@@ -51,10 +54,7 @@ class Setup:
         self._latest: tuple[Any, Schedule] | None = None
 
     def replanned(self, **shares: Any) -> Setup:
-        """Return a setup with another `patches_per_epoch` or `subject_weights`.
-
-        It keeps the maker, and so the workers.
-        """
+        """Return a setup with other arguments that decide only the plan. It keeps the maker, and so the workers."""
         new = copy.copy(self)
         new.arguments, new._latest = dataclasses.replace(self.arguments, **shares), None
         validate(new.arguments, self.planner.order)
@@ -66,11 +66,14 @@ class Setup:
 
         The latest one is remembered, so a second `len()` costs nothing.
         """
-        position, order = position.on(self.planner.world.size), self.planner.order
-        key = position.keyed_epoch, position.earlier, None if order is None else order.snapshot()
+        position, order = self.planner.fitted(position), self.planner.order
+        key = position.keyed_epoch, position.earlier, position.shift, None if order is None else order.contents()
         if self._latest is None or self._latest[0] != key:
             self._latest = key, self.planner.schedule(position)
         return self._latest[1]
+
+    def forget_schedule(self) -> None:
+        self._latest = None
 
     @functools.cached_property
     def remedies(self) -> dict[str, str]:
@@ -107,7 +110,7 @@ class Setup:
             shard=bool(given.shard),
             shuffle_subjects=bool(given.shuffle_subjects) and not given.evaluation,
             window=self.max_length if given.shuffle_patches and not given.evaluation else 1,
-            uneven=given.uneven,
+            uneven=given.uneven or "keep",
             seed=int(given.seed),
             order_seed=int(given.order_seed),
             patches_per_epoch=None if given.patches_per_epoch is None else int(given.patches_per_epoch),

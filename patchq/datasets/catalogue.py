@@ -5,13 +5,18 @@ from __future__ import annotations
 import bisect
 import functools
 import hashlib
+import itertools
+import operator
 import os
 import posixpath
 import sys
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
+import xxhash
 from torch.utils.data import ConcatDataset, Subset
 
 from patchq.adapter import Image, Subject
@@ -21,9 +26,13 @@ from patchq.adapter.subjects import images_of, paths_of, voxels
 from patchq.errors import ArgumentError, error_like, whole_number
 from patchq.plan.shuffle import Ints
 from patchq.records import Metadata
+from patchq.voxels import bits_of
 
 NUM_SAMPLES = "num_samples"
 IGNORE_LABEL = "ignore_label"
+
+_UNLISTED = OrderedDict[str, Any]()
+"""Stands for a subject that its dataset does not list. Like a subject, it is a dict with attributes."""
 
 
 class Catalogue:
@@ -35,16 +44,18 @@ class Catalogue:
         if not self.subjects:
             raise ArgumentError("The subjects dataset is empty. Give the queue at least one subject.")
         self.bases = {id(leaf): BaseDataset.of(leaf) for leaf in _nodes(dataset) if not _passes_through(leaf)}
-        self.has_counts = any(subject is not None and NUM_SAMPLES in subject for subject in self.subjects)
+        self._listings = [(held, _copy_of(held)) for held in _listings_in(dataset)]
+        self._listed: list[Any] = [_UNLISTED if subject is None else subject for subject in self.subjects]
+        self._attributes: list[Any] = list(map(vars, self._listed))
+        items, attributes = self._given_counts = self._counts_now()
+        self.has_counts = not _are_none(items)
         """Whether any subject has the item `num_samples`. Then every patch needs it, so that batches can be made."""
-        counts = list(map(_own_count, self.subjects))
-        if any(count is None for count in counts):  # Otherwise it may be anything, as in TorchIO.
-            samples_per_volume = whole_number("samples_per_volume", samples_per_volume, 0, sys.maxsize)
-        for index, count in enumerate(counts):
-            if count is None:
-                counts[index] = samples_per_volume
-            elif type(count) is not int or not 0 <= count <= sys.maxsize:
-                counts[index] = whole_number(f"{self.name(index)}: num_samples", count, 0, sys.maxsize)
+        counts = [other if item is None else item for item, other in zip(items, attributes, strict=True)]
+        if type(None) in set(map(type, counts)):  # Otherwise it may be anything, as in TorchIO.
+            usual = whole_number("samples_per_volume", samples_per_volume, 0, sys.maxsize)
+            counts = [usual if count is None else count for count in counts]
+        if set(map(type, counts)) != {int} or not 0 <= min(counts) <= max(counts) <= sys.maxsize:
+            counts = [self._checked_count(index, count) for index, count in enumerate(counts)]
         if (total := sum(counts)) > sys.maxsize:
             raise ArgumentError(
                 f"The subjects ask for {total} patches, and an epoch can have at most {sys.maxsize}. "
@@ -55,10 +66,39 @@ class Catalogue:
             raise ArgumentError("Every subject asks for 0 patches. Raise samples_per_volume or num_samples.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "bases": list(self.bases.values())}
+        only_for_the_trainer = dict.fromkeys(("_listings", "_listed", "_attributes", "_given_counts"))
+        return {**vars(self), **only_for_the_trainer, "bases": list(self.bases.values())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, bases={id(base.dataset): base for base in state["bases"]})
+
+    def is_outdated(self) -> bool:
+        """Tell whether a list of subjects or indices, or a subject's count, has been changed in place.
+
+        This runs before each pass, so its loops over the subjects are all in C.
+        """
+        if not all(_holds_the_same(held, before) for held, before in self._listings):
+            return True
+        if all(map(_holds_the_same, now := self._counts_now(), self._given_counts)):
+            return False
+        for subject, item, attribute, *before in zip(self._listed, *now, *self._given_counts, strict=True):
+            if item is before[0] and attribute is not before[1] and None not in (item, attribute):
+                subject[NUM_SAMPLES] = attribute  # TorchIO reads the attribute, and the item must not hide it.
+        return True
+
+    def subject_lists(self) -> list[Any]:
+        """Return the dataset's own lists of the subjects that this catalogue knows."""
+        return [] if type(None) in set(map(type, self.subjects)) else [held for held, _ in self._listings]
+
+    def _counts_now(self) -> tuple[list[Any], list[Any]]:
+        """Return each subject's `num_samples`, as an item and as an attribute."""
+        name = itertools.repeat(NUM_SAMPLES)
+        return list(map(dict.get, self._listed, name)), list(map(dict.get, self._attributes, name))
+
+    def _checked_count(self, index: int, count: Any) -> int:
+        if type(count) is int and 0 <= count <= sys.maxsize:
+            return count
+        return whole_number(f"{self.name(index)}: num_samples", count, 0, sys.maxsize)
 
     def distinct_bases(self) -> list[BaseDataset]:
         """Return one base dataset for each different transform. Many datasets may share a transform."""
@@ -84,9 +124,15 @@ class Catalogue:
         files = self.files(index)
         return f"Subject {index} ({', '.join(files)})" if files else f"Subject {index}"
 
-    def mark(self, index: int) -> tuple[object, ...]:
-        """Return values that identify a subject across datasets."""
-        return tuple(self.files(index) or _traits(self.subjects[index]))
+    def marks(self) -> list[tuple[object, ...]]:
+        """Return values that identify each subject across datasets: its files, or else its plain values and voxels.
+
+        Subjects of one dataset that are alike in all of that can only be told apart as objects.
+        """
+        marks = [tuple(self.files(index) or _contents(subject)) for index, subject in enumerate(self.subjects)]
+        objects = Counter(mark for mark, _ in set(zip(marks, map(id, self.subjects), strict=True)))
+        pairs = enumerate(zip(marks, self.subjects, strict=True))
+        return [mark if objects[mark] == 1 or self.files(index) else (id(one),) for index, (mark, one) in pairs]
 
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
@@ -130,6 +176,27 @@ def replaceable_parts(dataset: Any) -> list[Any]:
     ]
 
 
+def _listings_in(dataset: Any) -> Iterator[Any]:
+    """Yield the lists and arrays that say which subjects a dataset has."""
+    for node in _nodes(dataset, every=True):
+        held = [node, *(getattr(node, "__dict__", {}).get(name) for name in (*REPLACEABLE, "indices"))]
+        yield from (one for one in held if isinstance(one, list | np.ndarray | torch.Tensor))
+
+
+def _copy_of(listing: Any) -> list[Any]:
+    return list(listing if isinstance(listing, list) else listing.tolist())
+
+
+def _holds_the_same(listing: Any, before: list[Any]) -> bool:
+    if not isinstance(listing, list):
+        return _copy_of(listing) == before
+    return len(listing) == len(before) and all(map(operator.is_, listing, before))
+
+
+def _are_none(values: list[Any]) -> bool:
+    return all(map(operator.is_, values, itertools.repeat(None)))
+
+
 def _passes_through(dataset: Any) -> bool:
     return type(dataset).__getitem__ in (Subset.__getitem__, ConcatDataset.__getitem__)
 
@@ -152,11 +219,10 @@ def _unloaded(dataset: Any) -> list[Any]:
         subjects = [subject for part in dataset.datasets for subject in _unloaded(part)]
     elif isinstance(dataset, list | tuple):
         subjects = list(dataset)
-        for index, subject in enumerate(subjects):
-            if not isinstance(subject, Subject):
-                message = f"Item {index} of the subjects list is a {type(subject).__name__}, not a tio.Subject."
-                message += f" {DATASET_FIX}" * isinstance(subject, dict)
-                raise error_like(ArgumentError, TypeError, message)
+        if not all(issubclass(kind, Subject) for kind in set(map(type, subjects))):
+            index, odd = next((index, one) for index, one in enumerate(subjects) if not isinstance(one, Subject))
+            message = f"Item {index} of the subjects list is a {type(odd).__name__}, not a tio.Subject."
+            raise error_like(ArgumentError, TypeError, message + f" {DATASET_FIX}" * isinstance(odd, dict))
     elif gives_dicts(dataset):
         raise ArgumentError(f"The dataset is MONAI's {type(dataset).__name__}, which gives dicts. {DATASET_FIX}")
     else:
@@ -190,6 +256,11 @@ def _traits(subject: Any) -> list[str]:
         for key, value in ({} if subject is None else subject).items()
         if isinstance(value, Image | str | int) and key != NUM_SAMPLES
     ]
+
+
+def _contents(subject: Any) -> list[object]:
+    images = images_of(subject or {}).values()
+    return [*_traits(subject), *(xxhash.xxh3_64_intdigest(bits_of(voxels(image)).tobytes()) for image in images)]
 
 
 def _digest(data: bytes) -> str:

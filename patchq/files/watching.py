@@ -21,7 +21,7 @@ Reads = dict[str, tuple[float, int | None, bool]]
 A file is temporary if it did not exist before the work, or did not exist after it. Its removal is not a change.
 """
 
-_NOT_DATA = (".py", ".pyc", ".nbi", ".nbc", ".patchq", ".patchq.source")
+_NOT_DATA = (".py", ".pyc", ".nbi", ".nbc", ".patchq", ".patchq.source", ".patchq.inputs", ".gitignore")
 """The endings of files that are not watched: code, and the cache's own files, whose times change with use."""
 
 _FOR_WRITING = os.O_WRONLY | os.O_RDWR

@@ -95,6 +95,35 @@ def noting_draws(name: str, root: Any, opaque: tuple[type, ...] = ()) -> Iterato
     drawn += [path for path, controls, state in before if _frozen(controls.get_state()) != state]
 
 
+def state_as_json(generator: Any) -> Any:
+    """Return a generator's state as JSON types, or None if it has no state that can be restored."""
+    return None if (controls := _controls_of(generator)) is None else _plain(controls.get_state())
+
+
+def restore_from_json(generator: Any, saved: Any) -> None:
+    if saved is not None and (controls := _controls_of(generator)) is not None:
+        controls.set_state(_like(controls.get_state(), saved))
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _plain(part) for name, part in state.items()}
+    if isinstance(state, tuple):
+        return list(map(_plain, state))
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def _like(example: Any, plain: Any) -> Any:
+    """Undo `_plain`, with the types that the same generator's present state has."""
+    if isinstance(example, dict):
+        return {name: _like(part, plain[name]) for name, part in example.items()}
+    if isinstance(example, tuple):
+        return tuple(map(_like, example, plain))
+    if isinstance(example, torch.Tensor):
+        return example.new_tensor(plain)
+    return np.array(plain, example.dtype) if isinstance(example, np.ndarray) else plain
+
+
 def _controls_of(generator: Any) -> Controls | None:
     """Return a generator's controls, or None if it cannot be seeded or is on a device that the trainer uses."""
     if isinstance(generator, np.random.BitGenerator):

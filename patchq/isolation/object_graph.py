@@ -17,8 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from patchq.isolation.modules import imports_in, names_in, root_of
+
 _ATOMS = (type(None), str, bytes, int, float, PurePath, np.ndarray, np.generic, torch.Tensor)
-_PLUMBING = frozenset({"logging", "threading", "multiprocessing", "concurrent", "asyncio"})
+_PLUMBING = frozenset({"logging", "threading", "multiprocessing", "concurrent", "asyncio", "numba", "llvmlite"})
 _PLAIN_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch", "torchio", "SimpleITK", "patchq"})
 """The libraries whose classes and modules hold no objects of a user."""
 _LIBRARIES = _PLAIN_LIBRARIES | {"monai", "lightning", "pytorch_lightning", "nibabel", "pandas", "skimage"}
@@ -41,13 +43,14 @@ def reachable(name: str, root: Any, kinds: tuple[type, ...], opaque: tuple[type,
         if issubclass(type(thing), kinds):  # isinstance would wake a lazy proxy.
             yield path, thing
             continue
-        for step, part in _parts_of(thing):
+        for step, part in parts_of(thing):
             if not issubclass(type(part), closed) and id(part) not in seen:
                 seen[id(part)] = part
                 waiting.append((path + step, part))
 
 
-def _parts_of(thing: Any) -> Parts:
+def parts_of(thing: Any) -> Parts:
+    """Yield each object that `thing` holds or names, with the step that leads to it."""
     kind = type(thing)
     if issubclass(kind, type):
         yield from _in_class(thing)
@@ -63,7 +66,7 @@ def _parts_of(thing: Any) -> Parts:
         yield from ((f".{name}", value) for name, value in inspect.getgeneratorlocals(thing).items())
     elif kind in (functools.partial, staticmethod, classmethod, property):
         yield from (("", part) for part in gc.get_referents(thing))
-    elif not issubclass(kind, types.ModuleType) and _package_of(kind) not in _PLUMBING:
+    elif not issubclass(kind, types.ModuleType) and not is_plumbing(kind):
         yield from _in_instance(thing, kind)
 
 
@@ -101,18 +104,31 @@ def _in_function(function: types.FunctionType) -> Parts:
     yield from ((".defaults", function.__defaults__), (".keywords", function.__kwdefaults__), ("", vars(function)))
     if _package_of(function) in _LIBRARIES:
         return
-    names, spaces = [name for code in nested_code(function.__code__) for name in code.co_names], [function.__globals__]
-    for space in spaces:
+    used, package = names_in(function.__code__), function.__globals__.get("__package__")
+    every_name = [name for _, name in used]
+    waiting = [
+        (
+            function.__globals__,
+            [name for operation, name in used if "ATTR" not in operation and operation != "LOAD_METHOD"],
+        )
+    ]
+    modules = imports_in(function.__code__, package) if any(one == "IMPORT_NAME" for one, _ in used) else []
+    waiting += [(vars(sys.modules[name]), every_name) for name in modules if _may_hold_objects(sys.modules.get(name))]
+    for space, names in waiting:
         for name in filter(space.__contains__, names):
             if type(value := space[name]) is not types.ModuleType:
                 yield f".{name}", value
-            elif value.__name__.partition(".")[0] not in _LIBRARIES and all(vars(value) is not s for s in spaces):
-                spaces.append(vars(value))
+            elif _may_hold_objects(value) and all(vars(value) is not other for other, _ in waiting):
+                waiting.append((vars(value), every_name))
 
 
-def nested_code(code: types.CodeType) -> list[types.CodeType]:
-    """Return a function's code, and the code of every function that is defined inside it."""
-    return [code, *(one for value in code.co_consts if isinstance(value, types.CodeType) for one in nested_code(value))]
+def _may_hold_objects(module: types.ModuleType | None) -> bool:
+    return module is not None and root_of(module.__name__) not in _LIBRARIES
+
+
+def is_plumbing(kind: type) -> bool:
+    """Tell whether a class's objects only serve the program, as loggers, locks and compilers do."""
+    return _package_of(kind) in _PLUMBING
 
 
 def _package_of(code: Any) -> str:

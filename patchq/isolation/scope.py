@@ -42,6 +42,11 @@ def reproducible_arithmetic() -> Iterator[None]:
         yield
 
 
+def on_the_cpu() -> contextlib.AbstractContextManager[Any]:
+    """Undo a default device in a block. It is a torch function mode, and such a mode slows each call."""
+    return torch.device("cpu") if torch.overrides.has_torch_function((None,)) else contextlib.nullcontext()
+
+
 def reseed(seeds: np.random.SeedSequence) -> None:
     """Seed the global generators of torch's CPU, NumPy and `random`. The CUDA generators belong to the trainer."""
     words = seeds.generate_state(8)
@@ -75,8 +80,7 @@ def _plain_arithmetic() -> Iterator[None]:
     """Undo autocast, a lowered float32 precision and a default device. A forked worker inherits them too."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.autocast("cpu", enabled=False))
-        if torch.overrides.has_torch_function((None,)):  # A default device is such a mode, and slows each call.
-            stack.enter_context(torch.device("cpu"))
+        stack.enter_context(on_the_cpu())
         if hasattr(torch.backends, "fp32_precision"):
             for operation in (getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv")):
                 if (precision := operation.fp32_precision) not in ("none", "ieee"):

@@ -18,9 +18,10 @@ Attributes = dict[str, Any]
 
 _MOVED = {
     "cache.vouching.Cacheable": "visits.cacheable:Cacheable",
-    "cache.vouching.Parameters": "visits.cacheable:Parameters",
+    "cache.vouching.Parameters": "legacy.pickles:Dropped",
     "cache.vouching.cacheable": "visits.cacheable:cacheable",
     "errors.also": "errors:error_like",
+    "loader._EpochSampler": "passes.frameworks.lightning:EpochSampler",
     "patches.foreground.ForegroundSampler": "sampling.foreground:ForegroundSampler",
     "plan.clock.Clock": "passes.clock:Clock",
     "plan.clock.Lap": "passes.progress:Progress",
@@ -30,10 +31,18 @@ _MOVED = {
     "plan.order.SubjectOrder": "passes.epoch_hook:WatchedOrder",
     "plan.order._EpochWatch": "passes.epoch_hook:EpochWatch",
     "stats.Work": "stats:Metrics",
+    "visits.cacheable.Parameters": "legacy.pickles:Dropped",
     "volumes.fingerprint.Cacheable": "visits.cacheable:Cacheable",
     "volumes.fingerprint.cacheable": "visits.cacheable:cacheable",
     "volumes.folders.load_subjects": "datasets.listing:load_subjects",
 }
+
+
+class Dropped:
+    """Stands for an object that a pickle holds, and that is now worked out again when it is needed."""
+
+    def __new__(cls, *_: Any) -> Dropped:
+        return super().__new__(cls)
 
 
 def _queue(old: Attributes) -> Attributes:
@@ -44,21 +53,23 @@ def _queue(old: Attributes) -> Attributes:
 
 
 def _clock(old: Attributes) -> Attributes:
-    """Upgrade a clock. Its latest pass had two other names, and the first release had no rounds."""
+    """Upgrade a clock. Its latest pass had two other names, and it had no redraws."""
     renamed = {"latest" if name in ("_lap", "_pass") else name: value for name, value in old.items()}
-    return {**vars(_find("passes.clock:Clock")()), **renamed}
+    new = vars(_find("passes.clock:Clock")())
+    new["_as_set"] = old["_next"] or new["_next"], new["_redraws"]
+    return {name: renamed.get(name, value) for name, value in new.items()}
 
 
 def _progress(old: Attributes) -> Attributes:
     """Upgrade the record of a pass, which had flags in place of a state. A pickled pass is never open."""
-    if "state" in old:
-        return old
-    is_claimed = old.get("has_claim") or old["served"] > (old["batch_size"] or old["served"])
-    state = "FINISHED" if old["exhausted"] else "ABANDONED" if is_claimed else "PEEK"
     new = vars(_find("passes.progress:Progress")(old["start"], old["length"], old["batch_size"]))
-    kept = {name: old.get(name, value) for name, value in new.items()}
-    short = old.get("after_glance", kept["follows_short_pass"])
-    return kept | {"state": _find("passes.progress:PassState")[state], "follows_short_pass": short}
+    if "state" not in old:
+        is_claimed = old.get("has_claim") or old["served"] > (old["batch_size"] or old["served"])
+        state = "FINISHED" if old["exhausted"] else "ABANDONED" if is_claimed else "PEEK"
+        new["state"] = _find("passes.progress:PassState")[state]
+    new["can_redraw"] = False
+    new["short_passes_before"] = int(bool(old.get("after_glance") or old.get("follows_short_pass")))
+    return {name: old.get(name, value) for name, value in new.items()}
 
 
 def _stats(old: Attributes) -> Attributes:
@@ -75,6 +86,7 @@ _UPGRADES: dict[str, Callable[[Attributes], Attributes]] = {
     "passes.clock:Clock": _clock,
     "passes.progress:Progress": _progress,
     "stats:Stats": _stats,
+    "visits.cacheable:Cacheable": lambda old: {name: one for name, one in old.items() if not isinstance(one, Dropped)},
     "tools.check:Problem": lambda old: {"subjects": [] if old["subject"] is None else [old["subject"]]} | old,
     "tools.check:Report": lambda old: {"images": {}} | old,
 }

@@ -5,15 +5,12 @@ from __future__ import annotations
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from patchq.chain.chain import Batching, Request
 from patchq.config.setup import Setup
-from patchq.errors import StateError
+from patchq.errors import ArgumentError, StateError
 from patchq.plan.position import Position
-from patchq.plan.state import State
 from patchq.plan.world import World
 
 _START_AGAIN = "Load the state after making that change, or call set_epoch() with another epoch to start again."
@@ -26,13 +23,21 @@ class EpochSettings:
         self.setup = setup
         """The latest setup that these settings were compared with. It makes the patches."""
         self.planner, self.schedule = setup.planner, setup.schedule(position)
-        self._catalogue, self._described = setup.catalogue, setup.settings()
+        self._catalogue, self.described = setup.catalogue, setup.settings()
+        order, size = self.planner.order, len(self.planner.counts)
+        self._listed = order.draw(0, 0, 0, size).astype("<i8") if order is not None and order.constant else None
+        self.drawn = None if order is None else order.drawn.get(position.keyed_epoch)
+        """The epoch's subject indices, if they come from a sampler that cannot repeat its draw."""
 
-    def state_at(self, position: Position) -> State:
-        planner = self.planner
-        subjects = None if planner.predictable else self.schedule.plan().subjects
-        rank, weights = planner.world.rank, planner.listed_weights
-        return State(position, planner.seed, rank, self.dataset(), self._described, subjects, weights=weights)
+    def request(self, start: Position, batching: Batching) -> Request:
+        return Request(self.planner.redrawn(self.schedule, start), start, batching)
+
+    def refuse_dropped_evaluation(self, request: Request) -> None:
+        if self.planner.evaluation and (dropped := self.schedule.length - request.start.delivered - request.length) > 0:
+            raise ArgumentError(
+                f"evaluation=True serves each subject's patches exactly once, and drop_last would leave out {dropped} "
+                "of this rank's. Pass drop_last=False to the loader."
+            )
 
     def unfinished_on_any_rank(self, position: Position) -> bool:
         """Tell whether this is an evaluation in which some rank has patches left at `position`."""
@@ -46,22 +51,17 @@ class EpochSettings:
 
     def dataset(self) -> dict[str, Any]:
         """Return the facts about the dataset that a state must match. A fixed list of indices is one of them."""
-        if self.planner.order is None or not self.planner.order.constant:
+        if self._listed is None:
             return self._catalogue.identity
-        indices = np.array(self.schedule.plan().subjects, "<i8")
-        return {**self._catalogue.identity, "indices (hash)": hashlib.sha256(indices.data).hexdigest()[:16]}
+        return {**self._catalogue.identity, "indices (hash)": hashlib.sha256(self._listed.data).hexdigest()[:16]}
 
-    def under(self, setup: Setup, position: Position, warn: Callable[[str], None]) -> EpochSettings:
+    def under(self, setup: Setup, position: Position) -> EpochSettings:
         """Return the settings to continue with under new arguments. A change of the order waits for the next epoch."""
         if setup is self.setup:
             return self
         before, now = self._catalogue.identity, setup.catalogue.identity
-        if before["dataset size"] != now["dataset size"]:
-            raise StateError(f"The dataset has changed its size since a state in mid-epoch was loaded. {_START_AGAIN}")
-        if before["dataset files (hash)"] != now["dataset files (hash)"]:
-            warn(
-                f"The dataset was replaced after a state was loaded, so this epoch may repeat subjects. {_START_AGAIN}"
-            )
+        if any(before[name] != now[name] for name in ("dataset size", "dataset files (hash)")):
+            raise StateError(f"The dataset has changed since a state in mid-epoch was loaded. {_START_AGAIN}")
         kept, world = copy.copy(self), setup.planner.world
         kept.setup = setup
         if world != self.planner.world:
@@ -70,4 +70,5 @@ class EpochSettings:
             kept.planner = dataclasses.replace(self.planner, world=world)
             kept.schedule = kept.planner.schedule(position.on(world.size))
         new = EpochSettings(setup, position)
-        return new if new.planner.has_same_shares(kept.planner) and new.schedule.has_same_order(kept.schedule) else kept
+        is_alike = new.planner.has_same_shares(kept.planner) and new.schedule.has_same_order(kept.schedule)
+        return new if is_alike else kept

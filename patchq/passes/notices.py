@@ -14,17 +14,16 @@ from patchq.adapter.augment.forms import version_warnings
 from patchq.adapter.augment.placement import late_step_warnings, with_first_unfused_step
 from patchq.adapter.steps import faults_on_patches, leaf_steps, steps_of
 from patchq.cache.prefix import CachedPrefix
+from patchq.chain.chain import Request
 from patchq.config.setup import Setup
-from patchq.errors import first_few
-from patchq.passes import callers
-from patchq.passes.clock import Clock
-from patchq.plan.position import Position
+from patchq.passes.epoch_settings import EpochSettings
+from patchq.passes.peers import EVEN_LENGTHS, is_live, unequal_lengths
 from patchq.visits.source import VolumeSource
 
 ON_A_THREAD = (
     "A queue without workers is being read on a thread other than the main one. Its transforms share the process's "
-    "random generators, so any draw on another thread changes the patches, and is itself repeated. Set num_workers to "
-    "1 or more, which also prefetches."
+    "random generators, so if another thread draws at the same time, the run cannot be reproduced bit for bit. Set "
+    "num_workers to 1 or more, which also prefetches."
 )
 
 
@@ -36,8 +35,6 @@ class Notices:
         """Whether a pass prints its figures when it ends."""
         self._said: set[object] = set()
         self._setup: Setup | None = None
-        self._lengths: set[int] = set()
-        """The lengths of this rank's epochs under the current setup."""
 
     def warn(self, message: str, topic: object = None) -> None:
         """Warn once for each topic. By default the topic is the message itself."""
@@ -51,13 +48,10 @@ class Notices:
                 self._said.add(message)
                 logging.getLogger("patchq").log(level, "%s", message)
 
-    def before_pass(self, setup: Setup, start: Position, length: int, delivering: int) -> None:
-        """Give the warnings that are due before a pass.
-
-        It is `delivering` this many of its epoch's `length` patches.
-        """
-        if self._setup is not setup:
-            self._setup, self._lengths = setup, set()
+    def before_pass(self, settings: EpochSettings, request: Request) -> None:
+        """Give the warnings that are due before a pass."""
+        if self._setup is not (setup := settings.setup):
+            self._setup = setup
             self.log_cache(setup)
             for fault in faults_on_patches(setup.arguments.patch_transform):
                 self.warn(fault)
@@ -65,44 +59,8 @@ class Notices:
                 self.warn(message, "late")
             for message in about_torchio(setup.maker.source, setup.arguments.patch_transform):
                 self.warn(message)
-        self._lengths.add(length)
-        for topic, message in _about_epoch(setup, start.keyed_epoch, self._lengths, self._said):
+        for topic, message in _about_epoch(setup, request, self._said):
             self.warn(message, topic)
-        if setup.planner.evaluation and (dropped := length - start.delivered - delivering) > 0:
-            self.warn(
-                f"drop_last leaves out {dropped} of this rank's patches, so the evaluation depends on the batch size "
-                "and the number of ranks. Pass drop_last=False.",
-                "drop_last",
-            )
-        if start.at_start and not start.keyed_epoch and (step := callers.lightnings_training_step()):
-            self.warn(
-                f"Lightning is at step {step}, and this queue is at the start of epoch 0, so training will repeat its "
-                "first epochs. A stock loader passes on neither the epoch nor the position: use patchq.SubjectsLoader.",
-                "Lightning",
-            )
-
-    def about_clock(self, setup: Setup, clock: Clock) -> None:
-        """Warn if the passes so far have skipped subjects or repeated an epoch."""
-        if setup.planner.evaluation:  # Its epochs are all alike.
-            return
-        if clock.abandoned >= 2 and not setup.planner.shuffles:
-            self.warn(
-                "Passes keep ending early and the subjects are not shuffled, so the later ones are never served. "
-                "Shuffle the subjects, or finish each pass."
-            )
-        if (epoch := clock.repeated_epoch) is not None:
-            self.warn(
-                f"Epoch {epoch} is being served again: after set_epoch({epoch - 1}), a second pass had gone on to it. "
-                "Call set_epoch with a new number before every pass, or not at all.",
-                "repeated",
-            )
-
-
-def out_of_step(rank: int, epoch: int) -> str:
-    return (
-        f"Rank {rank} has gone on to epoch {epoch} after a pass that it did not finish. If the other ranks made no "
-        "such pass, they are in another epoch, and subjects are repeated and missed. Call set_epoch before each epoch."
-    )
 
 
 def about_torchio(source: VolumeSource, patch_transform: Any = None) -> Iterator[str]:
@@ -129,10 +87,15 @@ def about_cache(source: VolumeSource) -> Iterator[tuple[int, str]]:
             )
 
 
-def _about_epoch(setup: Setup, epoch: int, lengths: set[int], said: Container[object]) -> Iterator[tuple[str, str]]:
-    """Yield the topic and the text of each warning about an epoch. `lengths` has this rank's epoch lengths so far."""
+def _about_epoch(setup: Setup, request: Request, said: Container[object]) -> Iterator[tuple[str, str]]:
+    """Yield the topic and the text of each warning about an epoch."""
     planner, total = setup.planner, setup.planner.length
-    if planner.order is None and setup.arguments.shard is None and planner.world.size > 1:
+    if (
+        planner.order is None
+        and setup.arguments.shard is None
+        and planner.world.size > 1
+        and not setup.is_split_by_framework
+    ):
         what = "a whole epoch" if planner.is_resampled else "every subject"
         yield (
             "unsharded",
@@ -146,21 +109,8 @@ def _about_epoch(setup: Setup, epoch: int, lengths: set[int], said: Container[ob
             f"{setup.catalogue.name(int(idle[0]))} has a weight and 0 patches a visit, so the other subjects take its "
             "share. Raise its num_samples, or give it the weight 0.",
         )
-    if "uneven" not in said and not planner.evaluation:
-        fix = 'Use shard=True in place of the subject sampler, or pass uneven="pad" or uneven="drop".'
-        if len(set(ranks := planner.rank_lengths(epoch))) > 1:
-            shown = first_few((f"rank {rank}: {length}" for rank, length in enumerate(ranks)), 64)
-            yield (
-                "uneven",
-                f"In epoch {epoch} the ranks have from {min(ranks)} to {max(ranks)} patches ({shown}). "
-                f"DistributedDataParallel hangs on uneven steps. {fix}",
-            )
-        elif len(lengths) > 1 and not (planner.shard or planner.is_resampled):
-            yield (
-                "varying",
-                f"The epoch's length varies, from {min(lengths)} to {max(lengths)} patches. Lightning keeps the "
-                "first epoch's, so it cuts longer epochs and skips validation after shorter ones."
-                + (f" {fix}" if planner.splits else ""),
-            )
+    is_unchecked = setup.arguments.uneven is None and not planner.evaluation and not is_live(planner)
+    if is_unchecked and "uneven" not in said and (lengths := unequal_lengths(planner, request)):
+        yield "uneven", f"{lengths} That is refused in a live process group, where it would hang. {EVEN_LENGTHS}"
     if setup.options.timeout is not None and not setup.arguments.num_workers:
         yield "timeout", "timeout has no effect without workers. Set num_workers to 1 or more."

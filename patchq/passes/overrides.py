@@ -5,12 +5,14 @@ With `tio.Queue`, a loader asks for `queue[i]` for each `i` below `len(queue)`, 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 from patchq.adapter import Subject
 from patchq.errors import ArgumentError
+from patchq.isolation.modules import names_in
 from patchq.passes.single_pass import Pass, one_by_one
 
 _BY_INDEX = ("__getitem__", "__len__", "iterations_per_epoch")
@@ -33,11 +35,21 @@ class Overrides:
         self.any = self.by_index or kind.__iter__ is not base.__iter__  # type: ignore[attr-defined]
         self._own_classes = [one for one in kind.__mro__ if one not in base.__mro__]
 
-    def never_called(self) -> Iterator[str]:
-        if names := [name for name in _NEVER_CALLED if any(name in vars(one) for one in self._own_classes)]:
-            yield (
-                f"{self._kind.__name__} defines {', '.join(names)}, which patchq's queue never calls. Use num_samples, "
-                "a subject sampler or patch_transform instead, or override __getitem__."
+    def refuse_lost_overrides(self) -> None:
+        """Refuse a subclass that changes what `tio.Queue` serves through a method that nothing here calls."""
+        members = [member for one in self._own_classes for member in vars(one).items()]
+        functions = [(name, getattr(member, "fget", member)) for name, member in members]
+        called = {
+            used
+            for name, function in functions
+            if inspect.isfunction(function) and name not in _NEVER_CALLED
+            for _, used in names_in(function.__code__)
+        }
+        if names := [name for name in _NEVER_CALLED if name in dict(members) and name not in called]:
+            raise ArgumentError(
+                f"{self._kind.__name__} defines {', '.join(names)}, which patchq's queue never calls, so the patches "
+                "would not be those that tio.Queue gives. Use num_samples, a subject sampler or patch_transform "
+                "instead, or override __getitem__."
             )
 
     def doubled(self) -> Iterator[str]:

@@ -20,7 +20,8 @@ class PassState(enum.Enum):
           PEEK                                       ABANDONED
 
     A pass of one batch goes from STARTED straight to FINISHED. If another pass has claimed the same epoch first, a
-    claim moves the pass to a further round of that epoch: its `start.round` is then above 0.
+    claim moves the pass to a further round of that epoch: its `start.round` is then above 0. A pass that a rank has
+    made alone gives its claim back when it is dropped, and becomes a PEEK.
     """
 
     STARTED = enum.auto()
@@ -46,11 +47,22 @@ class Progress:
     served: int = 0
     times_set: int = 0
     """How often the clock had been set when the pass began."""
-    follows_short_pass: bool = False
-    follows_unfinished_pass: bool = False
-    """Whether the epoch advanced by itself, after a pass that used up an epoch and did not finish it."""
+    short_passes_before: int = 0
+    """How many passes in a row were short before this one."""
+    can_redraw: bool = True
+    """False in an evaluation, whose passes are all alike."""
+    was_alone: bool = False
+    claimed_after: tuple[int, int] = (-1, 0)
+    """The round that had been claimed last before this pass's."""
+    outlasted: int = 0
+    """How often the clock had been set, when this pass last gave a batch while the set epoch was waiting."""
     interrupted: Progress | None = None
     """The pass that was still open when this one began."""
+
+    @property
+    def position(self) -> Position:
+        """The position of the next patch."""
+        return self.start.after(self.served).settled()
 
     @property
     def is_cursor(self) -> bool:
@@ -83,7 +95,7 @@ class Progress:
     @property
     def leaves_epoch_unused(self) -> bool:
         """Whether the next pass serves the same epoch, so that a rank that peeks alone stays in step with the rest."""
-        return not self.is_complete if self.is_cursor else self.is_short and not self.follows_short_pass
+        return not self.is_complete if self.is_cursor else self.is_short and not self.short_passes_before
 
     @property
     def must_claim(self) -> bool:

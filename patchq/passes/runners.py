@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from patchq import system
 from patchq.chain.allocation import ReusedBytes, in_bytes, pinned_for
@@ -17,6 +17,9 @@ from patchq.config.setup import Setup
 from patchq.passes.progress import Progress
 from patchq.plan.position import Position
 from patchq.visits.maker import PatchMaker
+
+Following = Callable[[], Request | None]
+"""Gives the request that will probably come next, for the workers to begin on."""
 
 _all_runners: weakref.WeakSet[Runners] = weakref.WeakSet()
 
@@ -49,7 +52,7 @@ class _RunnerHolder:
         self._batches: Iterator[Batch] = iter(())
         self._is_busy = self._must_close = False
 
-    def next_batch(self, user: Progress, setup: Setup, request: Request) -> Batch:
+    def next_batch(self, user: Progress, setup: Setup, request: Request, following: Following) -> Batch:
         """Return the first batch of `request`. After an error the runner is closed, since its state is unknown."""
         self._is_busy, has_failed = True, True
         try:
@@ -60,7 +63,7 @@ class _RunnerHolder:
                 self._made_for = setup.maker, os.getpid()
             if self.user is not user or self._start is not user.start:
                 self._batches = iter(())  # This frees the other pass's buffer first.
-                self._batches = self._runner.batches(request, _next_epoch(setup, request))
+                self._batches = self._runner.batches(request, following())
                 self.user, self._start = user, user.start
             batch = next(self._batches)
             has_failed = batch.error is not None
@@ -102,13 +105,13 @@ class Runners:
         self._kept: dict[Progress, _RunnerHolder] = {}
         _all_runners.add(self)
 
-    def batches(self, user: Progress, setup: Setup, request: Request) -> Iterator[Batch]:
+    def batches(self, user: Progress, setup: Setup, request: Request, following: Following) -> Iterator[Batch]:
         """Yield the batches of a pass's request. A batch with an error is the last one."""
         while request.length:
             if user.served and user not in self._kept and self._shared.user not in (user, None):
                 self._kept[user], self._shared = self._shared, _RunnerHolder()
             self.buffered = 0
-            batch = self._kept.get(user, self._shared).next_batch(user, setup, request)
+            batch = self._kept.get(user, self._shared).next_batch(user, setup, request, following)
             self.buffered, request = batch.buffered, request.after(batch)
             if not request.length:  # Lightning stops at len(), so nothing after the last yield runs.
                 self.release(user)
@@ -129,14 +132,6 @@ class Runners:
             for holder in (self._shared, *self._kept.values()):
                 holder.close()
             self.buffered = 0
-
-
-def _next_epoch(setup: Setup, request: Request) -> Request | None:
-    """Return the request for the next epoch, if it can be planned now and there are workers to begin on it."""
-    if not (setup.workers and setup.planner.predictable):
-        return None
-    start = Position(request.start.epoch + 1).on(setup.planner.world.size)
-    return Request(setup.planner.schedule(start), start, request.batching)
 
 
 def _renew_locks() -> None:

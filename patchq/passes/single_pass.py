@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from patchq.chain.chain import Batch, Request
 from patchq.config.setup import Setup
 from patchq.passes.clock import Clock
 from patchq.passes.epoch_settings import EpochSettings
-from patchq.passes.notices import ON_A_THREAD, Notices, out_of_step
+from patchq.passes.notices import ON_A_THREAD, Notices
+from patchq.passes.peers import PassCheck
 from patchq.passes.progress import Progress
 from patchq.passes.runners import Runners
 from patchq.stats import Stats, Tally
@@ -20,21 +21,30 @@ Stages = Callable[[Iterator[Batch]], Iterator[Batch]]
 """The steps that a loader applies to the batches in the trainer's process, such as collation and pinning."""
 
 
+class QueueParts(NamedTuple):
+    """The objects that all passes of one queue share."""
+
+    clock: Clock
+    runners: Runners
+    notices: Notices
+
+
 class Pass:
     """Owns one pass: its position, its frozen settings, its stats and its use of a runner. It begins when built."""
 
     def __init__(
-        self, clock: Clock, runners: Runners, notices: Notices, settings: EpochSettings, request: Request, cursor: bool
+        self, parts: QueueParts, settings: EpochSettings, request: Request, check: PassCheck, cursor: bool
     ) -> None:
-        self._clock, self._runners, self._notices = clock, runners, notices
-        self._setup, self._request = settings.setup, request
+        self._clock, self._runners, self._notices = parts
+        self._settings, self._setup, self._request, self._check = settings, settings.setup, request, check
         setup, start = settings.setup, request.start
-        notices.before_pass(setup, start, settings.schedule.length, request.length)
+        self._notices.before_pass(settings, request)
         self._tally = Tally(start.epoch, setup.workers, setup.maker.source.cache is not None, setup.remedies)
-        batch_size = None if cursor else request.batching.size
-        self._progress = Progress(start, request.length, batch_size, settings, Stats(self._tally))
-        clock.begin(self._progress)
-        notices.about_clock(setup, clock)
+        batch_size, can_redraw = None if cursor else request.batching.size, not settings.planner.evaluation
+        self._progress = Progress(
+            start, request.length, batch_size, settings, Stats(self._tally), can_redraw=can_redraw
+        )
+        self._clock.begin(self._progress)
 
     def can_continue(self, setup: Setup) -> bool:
         """Tell whether this cursor can give another patch. New weights or a new length wait for its next epoch."""
@@ -42,36 +52,50 @@ class Pass:
 
     def deliver(self, stages: Stages) -> Iterator[Any]:
         """Yield the content of each batch, or raise the batch's error."""
-        batches = stages(self._runners.batches(self._progress, self._setup, self._request))
+        batches = stages(self._batches())
         try:
             while True:
                 asked_at = time.perf_counter()
                 with self._runners.lock:
-                    if self._progress.must_claim and not self.claim():
-                        batches = stages(self._runners.batches(self._progress, self._setup, self._request))
+                    self._check.before_batch()
+                    if not self._progress.is_complete and self._clock.steer(self._progress):
+                        self._replan()
+                        batches = stages(self._batches())
                     if (batch := next(batches, None)) is None:
                         return self.finish()
                     self._commit(batch, asked_at)
                 yield batch.content
         finally:
-            self._clock.close(self._progress)
+            self._clock.close(self._progress, was_alone=self._check.was_alone)
             self._runners.release(self._progress)
 
-    def claim(self) -> bool:
-        """Reserve the epoch for this pass. Return False if the pass had to move to a further round."""
-        progress, planner = self._progress, self._setup.planner
-        if progress.follows_unfinished_pass and planner.ranks_need_one_epoch:
-            self._notices.warn(out_of_step(planner.world.rank, progress.start.epoch), "out of step")
-        if self._clock.claim(progress):
-            return True
-        settings = EpochSettings(self._setup, progress.start)
-        self._request = Request(settings.schedule, progress.start.after(progress.served), self._request.batching)
-        self._clock.replan(progress, settings, self._request.length)
-        return False
+    def claim(self) -> None:
+        """Reserve the round for this pass before its first batch."""
+        self._clock.claim(self._progress)
+        self._replan()
 
     def finish(self) -> None:
         """Record that the caller's loop has ended."""
         self._clock.finish(self._progress)
+
+    def _batches(self) -> Iterator[Batch]:
+        return self._runners.batches(self._progress, self._setup, self._request, self._following)
+
+    def _following(self) -> Request | None:
+        """Return the request for the next epoch, if it can be planned now and there are workers to begin on it."""
+        planner = self._setup.planner
+        if not (self._setup.workers and planner.predictable):
+            return None
+        start = planner.fitted(self._clock.after(self._progress.start))
+        return Request(planner.redrawn(planner.schedule(start), start), start, self._request.batching)
+
+    def _replan(self) -> None:
+        """Continue from the start that the clock has given the pass."""
+        progress = self._progress
+        if progress.start.keyed_epoch != self._request.start.keyed_epoch:
+            self._settings = EpochSettings(self._setup, progress.start)
+        self._request = self._settings.request(progress.start.after(progress.served), self._request.batching)
+        self._clock.replan(progress, self._settings, self._request.length)
 
     def _commit(self, batch: Batch, asked_at: float) -> None:
         progress, served = self._progress, self._progress.served

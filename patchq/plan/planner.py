@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from patchq.errors import ArgumentError
 from patchq.plan.patch_sequence import Cycles, PatchSequence
@@ -23,7 +24,7 @@ from patchq.plan.world import World
 
 @dataclass(frozen=True, eq=False)
 class Planner:
-    """Plans one rank's epochs. Every rank has its own planner, and they never communicate."""
+    """Plans one rank's epochs. Every rank has its own planner, and needs nothing from the others."""
 
     counts: Ints
     world: World
@@ -71,16 +72,40 @@ class Planner:
     def ranks_need_one_epoch(self) -> bool:
         """Whether the ranks' shares cover the dataset only if all ranks are in the same epoch."""
         may_split = self.order is not None and not (self.order.constant or self.order.is_stock_random)
-        return self.world.size > 1 and (self.shard or may_split) and not self.evaluation
+        changes = self.shuffles or self.is_resampled or not self.splits
+        return self.world.size > 1 and (self.shard or may_split) and changes and not self.evaluation
 
     @property
     def shuffles(self) -> bool:
+        """Whether each epoch is known to have a new random order."""
         if self.order is None:
             return self.shuffle_subjects
-        return bool(self.order.sampler.shuffle) if self.order.splits else not self.order.constant
+        return bool(self.order.sampler.shuffle) if self.order.splits else self.order.is_stock_random
+
+    def fitted(self, position: Position) -> Position:
+        """Return a position in this planner's world, without the parts that its epochs do not use."""
+        if self.evaluation:
+            position = replace(position, shift=0, redraw=0, redraw_until=0)
+        elif position.shift and self.shuffles:
+            position = replace(position, shift=0)
+        return position.on(self.world.size)
+
+    def redrawn(self, schedule: Schedule, position: Position) -> Schedule:
+        """Give a schedule other random draws, if the position has a `redraw` or has its patches in other places."""
+        if not (position.redraw or position.shift):
+            return schedule
+        seed = key_of("redraw", self.seed, position.redraw, position.shift)
+        return replace(schedule, visits=schedule.visits.reseeded(seed))
+
+    @functools.cached_property
+    def places(self) -> int:
+        """A digest of what decides the place of each patch in an epoch."""
+        arrays = (b"" if array is None else array.tobytes() for array in (self.counts, self.weights))
+        return key_of(repr((self.world, self.window, self.describe())), *map(xxhash.xxh3_64_intdigest, arrays))
 
     def schedule(self, position: Position) -> Schedule:
         """Return the schedule of a position's epoch. `position.delivered` counts the patches of this schedule."""
+        position = self.fitted(position)
         if self.shard:
             return self._sharded(position)
         epoch, rank = position.keyed_epoch, self.world.rank
@@ -91,7 +116,7 @@ class Planner:
             turns = enumerate(self._own_turns(epoch))
             visits = Visits(tuple(keys.visit(i, numbers, int(self.counts[i]), rank, n) for n, (i, numbers) in turns))
         seed = self.seed if self.order is None else self.order_seed
-        return Schedule(self.world, visits, self.window, key_of("mixing", seed, epoch, rank))
+        return Schedule(self.world, visits.shifted(position.shift), self.window, key_of("mixing", seed, epoch, rank))
 
     def full_length(self, schedule: Schedule) -> int:
         """Return the length of the whole epoch. After a change of world size, the schedule holds only the rest."""
@@ -177,9 +202,10 @@ class Planner:
         left: list[Visits] | None = None
 
         def part(world: World, changes: int) -> Schedule:
-            visits = (
-                self._cut(sequence, epoch, world) if left is None else cut_again(left, world, pad=not self.evaluation)
-            )
+            if left is None:
+                visits = self._cut(sequence, epoch, world).shifted(position.shift)
+            else:
+                visits = cut_again(left, world, pad=not self.evaluation)
             key = key_of("mixing", self.order_seed, epoch, world.rank, changes)
             return Schedule(world, visits, self.window, key)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 _ROUND_STRIDE = 1_000_000
+EPOCHS_END = (1 << 63) - 1
+"""A `redraw_until` that no epoch reaches."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,12 @@ class Position:
     """For each earlier world of this epoch: its size, and the patches that each of its ranks delivered."""
     round: int = 0
     """The round of the epoch. It is above 0 for a further pass, which has its own order and random draws."""
+    shift: int = 0
+    """For subjects that are not shuffled: how many patches move from the start of each rank's part to its end."""
+    redraw: int = 0
+    """Above 0 if the patches from here on have been served before. The number gives them other random draws."""
+    redraw_until: int = 0
+    """The value of `delivered` at which the patches that have been served before end."""
 
     @property
     def at_start(self) -> bool:
@@ -33,11 +41,19 @@ class Position:
         return self.epoch + self.round * _ROUND_STRIDE
 
     def after(self, patches: int) -> Position:
-        return Position(self.epoch, self.delivered + patches, self.world_size, self.earlier, self.round)
+        rest = self.world_size, self.earlier, self.round, self.shift, self.redraw, self.redraw_until
+        return Position(self.epoch, self.delivered + patches, *rest)
+
+    def settled(self) -> Position:
+        """Return the same position, without a redraw that has ended."""
+        return replace(self, redraw=0, redraw_until=0) if 0 < self.redraw_until <= self.delivered else self
 
     def on(self, world_size: int) -> Position:
         """Return the same position for a world of `world_size` ranks."""
         if world_size == self.world_size:
             return self
-        earlier = () if self.at_start else (*self.earlier, (self.world_size, self.delivered))
-        return replace(self, delivered=0, world_size=world_size, earlier=earlier)
+        if self.at_start:
+            return replace(self, world_size=world_size)
+        earlier = (*self.earlier, (self.world_size, self.delivered))
+        until = EPOCHS_END if self.redraw_until > self.delivered else 0  # The other world counted its own patches.
+        return replace(self, delivered=0, world_size=world_size, earlier=earlier, redraw_until=until)

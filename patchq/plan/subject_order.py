@@ -12,8 +12,10 @@ from torch.utils import data
 from torch.utils.data import DistributedSampler
 
 from patchq.errors import ArgumentError, error_like
-from patchq.isolation.generators import generators_in
-from patchq.isolation.scope import isolated
+from patchq.isolation.generators import generators_in, noting_draws
+from patchq.isolation.scope import isolated, on_the_cpu
+from patchq.isolation.snapshot import Snapshot
+from patchq.plan.first_state import DATA, FirstState
 from patchq.plan.seeds import Use
 from patchq.plan.shards import ShardSampler, owned_by, share_of
 from patchq.plan.shuffle import Ints, key_of
@@ -22,12 +24,20 @@ from patchq.plan.world import World
 _CONSTANT = (range, list, tuple, np.ndarray, torch.Tensor, data.SequentialSampler)
 _RANDOM = tuple(kind.__iter__ for kind in (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler))
 
+_length_ranges: dict[object, tuple[int, int]] = {}
+
 
 class SubjectOrder:
     """Draws a subject sampler once an epoch."""
 
     drawn_for: tuple[int, int] | None = None
-    """The seed and the rank that the draws in `drawn` belong to. Pickles of earlier releases lack it."""
+    """The seed and the rank that the draws in `drawn` belong to."""
+    history: tuple[range, ...] = ()
+    """The epochs of all draws so far, in order. It is kept only for a sampler whose draws depend on earlier ones."""
+    generator_paths: frozenset[str] = frozenset()
+    _first: FirstState | None = None
+    _as_drawn: tuple[int, Snapshot] | None = None
+    """The epoch of the latest draw, and the sampler just after it."""
 
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
@@ -40,6 +50,9 @@ class SubjectOrder:
         self.predictable = self.splits or self.constant
         self.drawn: dict[int, Ints] = {}
         """The latest draws of a sampler that is not predictable, by epoch."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_as_drawn": None, "_first": None}
 
     def __len__(self) -> int:
         if not isinstance(self.sampler, Sized):
@@ -55,28 +68,35 @@ class SubjectOrder:
         return getattr(type(self.sampler), "__iter__", None) in _RANDOM
 
     @property
+    def is_distributed(self) -> bool:
+        return isinstance(self.sampler, DistributedSampler)
+
+    @property
     def is_exact(self) -> bool:
         """Whether the sampler is known never to pad, drop or draw subjects at random."""
         sampler = self.sampler
         return self.constant or (self.splits and not (getattr(sampler, "pad", True) or sampler.drop_last))
 
-    def snapshot(self) -> Any:
-        """Return a copy of the indices of a list or an array, which may change in place. Other samplers give None."""
+    def contents(self) -> Any:
+        """Return a copy of what decides a predictable sampler's indices, since that may change in place."""
         if isinstance(self.sampler, np.ndarray | torch.Tensor):
             return self.sampler.tolist()
-        return self.sampler.copy() if type(self.sampler) is list else None
+        if self.splits:
+            return self.describe(), len(self.sampler)
+        if type(self.sampler) is list:
+            return self.sampler.copy()
+        return len(self) if self.constant else None
 
-    def own_generators(self) -> list[str]:
-        """Return the names of the sampler's own random generators, which a saved state does not hold."""
-        if self.predictable:
-            return []
-        name = type(self.sampler).__name__
-        if self.is_stock_random:
-            return [] if self.sampler.generator is None else [f"{name}.generator"]
-        return list(generators_in("subject_sampler", self.sampler))
+    def forget_if_changed(self, epoch: int) -> bool:
+        """Drop the draw of an epoch that has not begun, if the sampler has changed since. Tell whether it has."""
+        if self._as_drawn is None or self._as_drawn[0] != epoch or not self._as_drawn[1].has_changed():
+            return False
+        self.drawn.pop(epoch, None)
+        self._as_drawn = None
+        return True
 
     def world(self) -> World:
-        if isinstance(self.sampler, DistributedSampler):
+        if self.is_distributed:
             return World(self.sampler.rank, self.sampler.num_replicas)
         return World.detect()
 
@@ -95,8 +115,7 @@ class SubjectOrder:
                 self.drawn = {}
             self.drawn_for = seed, rank
             if epoch not in self.drawn:
-                self.tell_epoch(epoch)
-                self.drawn = {**dict(list(self.drawn.items())[-1:]), epoch: self._draw_anew(epoch, seed, rank)}
+                self.draw_anew(epoch, seed, rank)
             indices = self.drawn[epoch]
         if len(outside := indices[(indices < -size) | (indices >= size)]):
             raise error_like(
@@ -106,6 +125,39 @@ class SubjectOrder:
                 "Build the sampler on the subjects dataset, not on the queue.",
             )
         return indices % size
+
+    def draw_anew(self, epoch: int, seed: int, rank: int) -> None:
+        """Draw an epoch from a sampler that is not predictable, and keep the draw in `drawn`."""
+        self.tell_epoch(epoch)
+        before, first = Snapshot([self.sampler], opaque=DATA), None if self.history else FirstState(self.sampler)
+        with noting_draws("sampler", self.sampler, DATA) as used:
+            self.drawn = {**dict(list(self.drawn.items())[-1:]), epoch: self._seeded_draw(epoch, seed, rank)}
+        self.generator_paths |= frozenset(used)
+        keeps_state = before.has_changed()
+        self._as_drawn = epoch, Snapshot([self.sampler], opaque=DATA) if keeps_state else before
+        if self.history and self.history[-1].stop == epoch:
+            self.history = (*self.history[:-1], range(self.history[-1].start, epoch + 1))
+        elif self.history or keeps_state or self.generator_paths:
+            self.history += (range(epoch, epoch + 1),)
+            self._first = self._first if first is None else first.changed_in(self.sampler)
+
+    def was_drawn_twice(self, epoch: int) -> bool:
+        """Tell whether an epoch may now have another order than when it was first drawn."""
+        return sum(epoch in run for run in self.history) > 1
+
+    def rewind(self) -> None:
+        """Undo the draws' changes to the sampler, as far as they are to its generators and its own attributes."""
+        if self._first is not None:
+            self._first.restore(self.sampler)
+            self.history = ()
+
+    def forget_draws(self) -> None:
+        self.drawn, self._as_drawn = {}, None
+
+    def used_generators(self) -> dict[str, Any]:
+        """Return the sampler's own random generators that it has drawn from, by their attribute paths."""
+        found = generators_in("sampler", self.sampler, DATA)
+        return {path: generator for path, generator in found.items() if path in self.generator_paths}
 
     def draw_once_each(self, size: int) -> Ints:
         """Return this rank's indices for an evaluation, which are the same in every epoch."""
@@ -135,7 +187,17 @@ class SubjectOrder:
         return [dealt[rank::ranks] for rank in range(ranks)]
 
     def length_range(self, counts: Ints) -> tuple[int, int]:
-        """Return the fewest and the most patches that any rank can get in any epoch."""
+        """Return the fewest and the most patches that any rank can get in any epoch.
+
+        The result is the same on every rank, so it is remembered for a simulation that asks on each.
+        """
+        key = repr(self.describe()), len(self.sampler.dataset), self.sampler.num_replicas, counts.tobytes()
+        if key not in _length_ranges:
+            _length_ranges.clear()
+            _length_ranges[key] = self._length_range(counts)
+        return _length_ranges[key]
+
+    def _length_range(self, counts: Ints) -> tuple[int, int]:
         sampler, shares = self.sampler, self.shares(0)
         if not sampler.shuffle:
             sums = [int(counts[share].sum()) for share in shares]
@@ -166,7 +228,7 @@ class SubjectOrder:
         plain = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
         return {"subject_sampler": kind, **plain}
 
-    def _draw_anew(self, epoch: int, seed: int, rank: int) -> Ints:
+    def _seeded_draw(self, epoch: int, seed: int, rank: int) -> Ints:
         # Ranks that share a seed may count on sharing the draw of a sampler of unknown class, to split it.
         sampler, key = self.sampler, [int(Use.SUBJECTS), epoch]
         with isolated(np.random.SeedSequence(seed, spawn_key=[*key, rank] if rank and self.is_stock_random else key)):
@@ -183,7 +245,8 @@ class SubjectOrder:
 
 
 def _integers(sampler: Any) -> Ints:
-    indices = list(sampler)
+    with on_the_cpu():
+        indices = list(sampler)
     try:
         return np.array([index.__index__() for index in indices], dtype=np.int64)
     except OverflowError:

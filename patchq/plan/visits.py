@@ -129,6 +129,23 @@ class Visits:
                 kept.append(piece._replace(numbers=numbers))
         return Visits.of(kept)
 
+    def shifted(self, patches: int) -> Visits:
+        """Move this many patches from the start to the end."""
+        if not (start := patches % (self.patches or 1)):
+            return self
+        return Visits((*self.cut(start, self.patches).pieces, *self.cut(0, start).pieces))
+
+    def reseeded(self, seed: int) -> Visits:
+        """Return the same visits with other random draws."""
+        return Visits(
+            tuple(
+                replace(one, keys=one.keys._replace(seed=seed))
+                if isinstance(one, LazyVisits)
+                else one._replace(seed=seed)
+                for one in self.pieces
+            )
+        )
+
     def start_of_visit(self, place: int) -> int:
         """Return the place at which the visit with the patch at `place` begins."""
         piece, first = next((one, first) for one, first in self._with_places() if place < first + _patches_in(one))

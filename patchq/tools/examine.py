@@ -145,7 +145,7 @@ class Examiner(VisitHandler):
         reader = self.maker.source.reader
         steps = steps_of(reader.catalogue.locate(visit.subject)[0].transform)
         if reader.stock_subject(visit) is not None and len((prefix := CachedPrefix.of(steps)).steps) < len(steps):
-            volume = volume_of(reader.run_prefix(visit, prefix, Metrics(), thorough=False)[0])
+            volume = volume_of(reader.run_prefix(visit, prefix, Metrics(), thorough=False, traced=False)[0])
         return sum(pack(contiguous(tensor_of(voxels))).nbytes for voxels in volume.voxels.values())
 
     def _read_each_file(self, visit: Visit, found: Findings) -> None:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from patchq.adapter import Image, Subject, monai_steps
 from patchq.adapter.steps import MarkedDeterministic, is_random, name_of, random_monai_parts
 from patchq.cache.fingerprint import Fingerprint
+from patchq.datasets.catalogue import files_in
 from patchq.errors import ArgumentError
 from patchq.isolation.generators import noting_draws
-from patchq.legacy.cache_v1 import FingerprintV1
+from patchq.isolation.tracing import is_tracing, tracing
 
 
-class Parameters(NamedTuple):
+class TransformDigest(NamedTuple):
     """The fingerprint of a transform that is marked as deterministic."""
 
     digest: str
-    legacy_digest: str | None
-    """The digest in cache format version 1, or None if that digest misses a part of the transform."""
     words: set[str]
     opaque: list[str]
 
@@ -26,8 +27,9 @@ class Parameters(NamedTuple):
 class Cacheable(MarkedDeterministic):
     """A transform that its user has marked as deterministic, with the version that the user gave it."""
 
-    _left_at = ""
-    """The transform's digest after its latest call. Pickles of earlier releases lack it."""
+    _last_digest = ""
+    """The transform's digest after its latest call."""
+    _was_called = False
     _drew_from = ""
     """The path of a random generator in the transform that a call has used, or ""."""
 
@@ -39,11 +41,12 @@ class Cacheable(MarkedDeterministic):
         try:
             with noting_draws(name_of(self), self.transform, opaque=(Subject, Image)) as drawn:
                 is_step = len(args) == 1 and not kwargs
-                result = monai_steps.call(self.transform, *args) if is_step else self.transform(*args, **kwargs)
+                with self._traced_once(args[0] if args else None):
+                    result = monai_steps.call(self.transform, *args) if is_step else self.transform(*args, **kwargs)
             self._drew_from = next(iter(drawn), self._drew_from)
             return result
         finally:
-            self._left_at = Fingerprint(self.transform, strict=False).digest()
+            self._last_digest = Fingerprint(self.transform, strict=False).digest()
 
     def __repr__(self) -> str:
         return f"cacheable({self.transform!r}, version={self.version!r})"
@@ -52,28 +55,30 @@ class Cacheable(MarkedDeterministic):
         """Return the name of a part that is known to be random, or an empty string."""
         return next(map(name_of, random_monai_parts(self.transform)), self._drew_from)
 
-    def parameters(self) -> Parameters:
+    def parameters(self) -> TransformDigest:
         """Return the transform's fingerprint. It follows the user's changes, but not the transform's own changes."""
         now = Fingerprint(self.transform, strict=False)
-        if now.digest() != self._left_at:
-            legacy, parts = FingerprintV1(self.transform, strict=False), list(dict.fromkeys(now.seen.opaque))
-            self._left_at = now.digest()
-            self._parameters = Parameters(
-                now.digest(),
-                None if legacy.seen.blind else legacy.digest(),
-                now.seen.words,
-                [_unseen(name_of(self), parts)] if parts else [],
-            )
-        return self._parameters
+        if now.digest() != self._last_digest:
+            self._last_digest = now.digest()
+            self._as_given = TransformDigest(now.digest(), now.seen.words, now.seen.opaque)
+        return self._as_given
+
+    def _traced_once(self, argument: Any) -> contextlib.AbstractContextManager[Any]:
+        """Trace the first call even if it builds no entry, since the transform may keep what it reads then."""
+        was_called, self._was_called = self._was_called, True
+        if was_called or is_tracing():
+            return contextlib.nullcontext()
+        own = files_in(argument) if isinstance(argument, Subject) else [argument] * isinstance(argument, os.PathLike)
+        return tracing(map(os.fspath, own))
 
 
 def cacheable(transform: Callable[..., Any], version: str | int) -> Callable[..., Any]:
     """Mark your own transform as deterministic, so that its result is cached.
 
-    The cache key holds the transform's state and code, and the globals, helpers and files that they name. A warning
-    names any part that the key cannot hold. Change `version` when such a part changes. You can also wrap a reader or
-    a masking method.
-    A transform that is seen to draw from a generator of its own, as MONAI's random ones do, is not cached.
+    An entry is built again when the transform's state changes, or the code that it runs, or a file or an environment
+    variable that it reads. Change `version` when anything else changes, such as a database. You can also wrap a reader
+    or a masking method. A transform is not cached if it draws from a generator of its own, as MONAI's random ones do,
+    or if it holds an object that cannot be pickled.
 
     Args:
         transform: Any callable, a TorchIO transform of your own included.
@@ -97,11 +102,3 @@ def cacheable(transform: Callable[..., Any], version: str | int) -> Callable[...
     if is_random(transform):
         raise ArgumentError(f"{name_of(transform)} is random: caching it would repeat one draw in every epoch.")
     return Cacheable(transform, version)
-
-
-def _unseen(name: str, parts: list[str]) -> str:
-    more = f", and {len(parts) - 3} more parts" if len(parts) > 3 else ""
-    return (
-        f"The cache's key for {name} cannot see {'; '.join(parts[:3])}{more}. If that changes the result, change the "
-        "version that you give cacheable(), or you will get the old voxels."
-    )

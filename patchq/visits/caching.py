@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from patchq.adapter import subjects
@@ -15,8 +14,9 @@ from patchq.adapter.steps import name_of
 from patchq.cache.codec import Codec
 from patchq.cache.compression import PackedVoxels
 from patchq.cache.container import Container, Identity, identity_of
-from patchq.cache.fingerprint import IsRandom, NotCacheable
+from patchq.cache.fingerprint import HasChanged, NotCacheable
 from patchq.cache.folder import Cache, CacheEntry
+from patchq.cache.inputs import Inputs, inputs_in
 from patchq.cache.prefix import CachedPrefix, Key, PrefixWatch
 from patchq.errors import SubjectError, naming_subject
 from patchq.legacy.cache_v1 import EntriesV1
@@ -40,13 +40,25 @@ class LoadedVolume(NamedTuple):
 class EntryStore:
     """Finds and builds the cache entries of one dataset."""
 
-    def __init__(self, reader: SubjectReader, cache: Cache) -> None:
+    def __init__(self, reader: SubjectReader, cache: Cache, watches: list[PrefixWatch] | None = None) -> None:
         self._reader, self._catalogue, self.cache = reader, reader.catalogue, cache
-        self._watches: dict[int, PrefixWatch] = defaultdict(PrefixWatch)
-        self._version_1 = EntriesV1(cache)
+        watches = watches or [PrefixWatch() for _ in self._catalogue.bases]
+        self._watches = dict(zip(self._catalogue.bases, watches, strict=True))
+        self._version_1, self._inputs = EntriesV1(cache), Inputs(cache.folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EntryStore, (self._reader, self.cache)
+        return EntryStore, (self._reader, self.cache, list(self._watches.values()))
+
+    def reread(self) -> None:
+        for watch in self._watches.values():
+            watch.is_due = True
+        self._inputs = Inputs(self.cache.folder)
+
+    def review(self, epoch: int) -> None:
+        """Look at the transforms before new workers get them. Only this process can see that one keeps changing."""
+        for key, base in self._catalogue.bases.items():
+            if base.stock:
+                self._watches[key].prefix(base.transform, epoch, again=True)
 
     def prefix(self, visit: Visit, *, again: bool = False) -> CachedPrefix:
         """Return the steps that are cached.
@@ -54,7 +66,7 @@ class EntryStore:
         They are fingerprinted once an epoch, and `again` before anything is stored.
         """
         base, _ = self._catalogue.locate(visit.subject)
-        return self._watches[id(base)].prefix(base.transform, visit.epoch, again=again)
+        return self._watches[id(base.dataset)].prefix(base.transform, visit.epoch, again=again)
 
     def get(self, visit: Visit, metrics: Metrics, *, private: bool = False) -> LoadedVolume | None:
         """Return the visit's entry, and build it if needed. Return None if the subject cannot be cached."""
@@ -64,12 +76,12 @@ class EntryStore:
             if not self.prefix(visit).steps and all(map(subjects.is_loaded, subjects.images_of(source).values())):
                 return None
             with metrics.timing("read"):
-                loaded = self._find(visit, metrics, private)
+                loaded = self._first_of(self._all_names(visit, metrics), visit, private)
             if loaded is None:
-                key = self._present_key(visit, metrics)
-                with self.cache.locked(key, metrics):
-                    found = identity_of(self.cache.path(key))
-                    if (loaded := self.open(visit, key, private=private)) is None:
+                key = self._key(visit, again=True)
+                with self.cache.locked(self.cache.keys(key.name)[0], metrics):
+                    found = {name: identity_of(self.cache.path(name)) for name in self._names(key)}
+                    if (loaded := self._first_of(found, visit, private)) is None:
                         return self._build(visit, key, found, metrics, private)
         except NotCacheable as reason:
             metrics.warnings.append(_not_cached(reason))
@@ -103,53 +115,67 @@ class EntryStore:
         volume = volume if prefix.sees_attributes else with_values_of(source, volume)
         return LoadedVolume(volume, entry, len(prefix.steps))
 
-    def _find(self, visit: Visit, metrics: Metrics, private: bool) -> LoadedVolume | None:
-        for key in self._keys(visit, metrics):
-            loaded = self.open(visit, key.name, private=private)
-            if loaded is not None and loaded.entry is not None and loaded.entry.file.written > key.not_before:
-                return loaded
-        return None
+    def _first_of(self, names: Iterable[str], visit: Visit, private: bool) -> LoadedVolume | None:
+        return next(filter(None, (self.open(visit, name, private=private) for name in names)), None)
 
-    def _keys(self, visit: Visit, metrics: Metrics) -> Iterator[Key]:
-        """Yield each key that the entry may have. A key is worked out only if the one before it has missed."""
+    def _key(self, visit: Visit, *, again: bool = False) -> Key:
+        return self.prefix(visit, again=again).key(self._catalogue.subjects[visit.subject], self.cache.folder)
+
+    def _all_names(self, visit: Visit, metrics: Metrics) -> Iterator[str]:
+        """Yield each name that the entry may have. A name is worked out only if the one before it has missed."""
         source, prefix = self._catalogue.subjects[visit.subject], self.prefix(visit)
         yield from self._version_1.keys(visit.subject, source, prefix, metrics.warnings)
-        for key in prefix.keys(source, self.cache.folder, metrics.warnings):
-            yield from (key._replace(name=name) for name in self.cache.keys(key.name))
+        yield from self._names(self._key(visit))
 
-    def _present_key(self, visit: Visit, metrics: Metrics) -> str:
-        source, prefix = self._catalogue.subjects[visit.subject], self.prefix(visit, again=True)
-        return self.cache.keys(prefix.keys(source, self.cache.folder, metrics.warnings)[0].name)[0]
+    def _names(self, key: Key) -> Iterator[str]:
+        yield from self.cache.keys(key.name)
+        if key.in_place is not None and (inputs := self._inputs.noted(key.in_place)):
+            yield from self.cache.keys(self._inputs.name(key.in_place, inputs))
+
+    def _name_for(self, visit: Visit, key: Key, made: PrefixResult) -> str:
+        """Return the name for a new entry. If it has inputs that its key lacks, leave the note that leads to it."""
+        if key.in_place is None or made.trace is None:
+            return self.cache.keys(key.name)[0]
+        keyed = self.prefix(visit).keyed_code(self._catalogue.subjects[visit.subject])
+        if not (inputs := inputs_in(made.trace, keyed)):
+            return self.cache.keys(key.name)[0]
+        name = self._inputs.name(key.in_place, inputs)
+        inputs_in(made.trace, keyed)  # This raises if a file has changed while it was being hashed.
+        self._inputs.note(key.in_place, inputs)
+        return self.cache.keys(name)[0]
 
     def _build(
-        self, visit: Visit, key: str, found: Identity | None, metrics: Metrics, private: bool
+        self, visit: Visit, key: Key, found: dict[str, Identity | None], metrics: Metrics, private: bool
     ) -> LoadedVolume | None:
-        """Preprocess the subject, and store it in place of the file that was `found`.
+        """Preprocess the subject, and store it in place of any file that was `found`.
 
         Return None if a step was random.
         """
-        prefix, kind = self.prefix(visit), "miss" if self.cache.writable else "uncached"
-        metrics.visits[kind] += 1
-        subject, _ = made = self._reader.run_prefix(visit, prefix, metrics, thorough=self.cache.writable)
+        prefix, is_stored = self.prefix(visit), self.cache.writable
+        metrics.visits[kind := "miss" if is_stored else "uncached"] += 1
+        is_traced = is_stored and key.in_place is not None
+        made, loaded = self._reader.run_prefix(visit, prefix, metrics, thorough=is_stored, traced=is_traced), None
         with metrics.timing("read"):
             try:
-                if self._present_key(visit, metrics) != key:
+                if self._key(visit, again=True) != key:
                     if self.prefix(visit).warning != prefix.warning:  # Later steps may draw from the same generator.
                         metrics.visits[kind] -= 1
                         return None
-                    raise NotCacheable("its files or its transform changed while it was being preprocessed")
-                self._store(visit, key, found, made, metrics, compress=bool(self.cache.compression))
+                    raise HasChanged("its files or its transform changed while it was being preprocessed")
+                if is_stored:
+                    name = self._name_for(visit, key, made)
+                    self._store(visit, name, found.get(name), made, metrics, compress=bool(self.cache.compression))
+                    loaded = self.open(visit, name, private=private)
             except NotCacheable as reason:
                 metrics.warnings.append(_not_cached(reason))
-                return LoadedVolume(volume_of(subject), None, len(prefix.steps))
-            return self.open(visit, key, private=private) or LoadedVolume(volume_of(subject), None, len(prefix.steps))
+            return loaded or LoadedVolume(volume_of(made.subject), None, len(prefix.steps))
 
     def _store(
         self, visit: Visit, key: str, found: Identity | None, made: PrefixResult, metrics: Metrics, compress: bool
     ) -> None:
         if not self.cache.writable:
             return
-        source, prefix, (subject, stored) = self._catalogue.subjects[visit.subject], self.prefix(visit), made
+        source, prefix, (subject, stored, _) = self._catalogue.subjects[visit.subject], self.prefix(visit), made
         codec = Codec(source, lambda: prefix.objects, [])
         kept = subject if prefix.sees_attributes else subjects.only_images(subject, source)
         steps = ", ".join(map(name_of, prefix.steps)) or "No transform"
@@ -170,11 +196,12 @@ class EntryStore:
         def rebuilt() -> Volume:
             logging.getLogger("patchq").warning("%s has a damaged block, and is being built again.", entry.path)
             with naming_subject(lambda: self._catalogue.name(visit.subject)):
-                made = self._reader.run_prefix(visit, self.prefix(visit), metrics := Metrics(), thorough=True)
-                if entry.key not in (key.name for key in self._keys(visit, metrics)):
+                metrics = Metrics()
+                made = self._reader.run_prefix(visit, self.prefix(visit), metrics, thorough=True, traced=False)
+                if entry.key not in self._all_names(visit, metrics):
                     raise SubjectError("Its files changed during a visit, and its cache entry is damaged. Run again.")
                 self._store(visit, entry.key, entry.file.identity, made, metrics, compress=True)
-            return volume_of(made[0])
+            return volume_of(made.subject)
 
         return {
             name: PackedVoxels(voxels.packed, functools.partial(lambda own: rebuilt().voxels[own], name))
@@ -184,6 +211,4 @@ class EntryStore:
 
 
 def _not_cached(reason: NotCacheable) -> str:
-    if isinstance(reason, IsRandom):
-        return f"A subject is not cached, because {reason}. Move the random part out of cacheable()."
-    return f"A subject is not cached, because {reason}. If that code is deterministic, wrap it in patchq.cacheable()."
+    return f"A subject is not cached, because {reason}. {reason.fix}"

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from patchq.adapter import Image, Subject, subjects
 from patchq.adapter.augment.step_runner import StepRunner
@@ -18,14 +18,20 @@ from patchq.cache.prefix import CachedPrefix
 from patchq.datasets.catalogue import Catalogue
 from patchq.isolation.generators import GeneratorFinder
 from patchq.isolation.scope import isolated, reseed
+from patchq.isolation.tracing import Trace, tracing
 from patchq.plan.seeds import Use, seeds_for
 from patchq.plan.visits import Visit
 from patchq.stats import Metrics
 from patchq.transforms.deferred import PatchDemand
 from patchq.visits.stored_warnings import StoredWarnings, noting
 
-PrefixResult = tuple[Subject, StoredWarnings]
-"""A subject after the cached steps, and the warnings that it gave."""
+
+class PrefixResult(NamedTuple):
+    """A subject after the cached steps, the warnings that it gave, and what users' code has used to make it."""
+
+    subject: Subject
+    warnings: StoredWarnings
+    trace: Trace | None
 
 
 class SubjectReader:
@@ -38,6 +44,9 @@ class SubjectReader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SubjectReader, (self.catalogue,)
+
+    def reread(self) -> None:
+        self._finders, self._transforms = {}, {}
 
     def stock_subject(self, visit: Visit) -> Subject | None:
         """Return the unloaded subject, or None if its dataset has its own `__getitem__`, which must be called."""
@@ -60,20 +69,23 @@ class SubjectReader:
         ):
             yield
 
-    def run_prefix(self, visit: Visit, prefix: CachedPrefix, metrics: Metrics, *, thorough: bool) -> PrefixResult:
-        """Load a subject and run the cached steps. Return the subject as the cache stores it, and its warnings."""
+    def run_prefix(
+        self, visit: Visit, prefix: CachedPrefix, metrics: Metrics, *, thorough: bool, traced: bool
+    ) -> PrefixResult:
+        """Load a subject and run the cached steps."""
         (base, _), source = self.catalogue.locate(visit.subject), self.catalogue.subjects[visit.subject]
         # A stock transform may load an image that it holds, which would change its own fingerprint.
         steps = [
             step if isinstance(step, MarkedDeterministic) or prefix.sees_attributes else copy.deepcopy(step)
             for step in prefix.steps
         ]
-        with self.loading(visit, metrics, thorough), noting(metrics) as stored:
+        tracer = tracing(self.catalogue.files(visit.subject)) if traced else contextlib.nullcontext()
+        with self.loading(visit, metrics, thorough), noting(metrics) as stored, tracer as trace:
             subject = read_subject(source, base, metrics, private=True)
             subject = run_steps(subject, steps, visit, metrics, demand=None).subject()
             subjects.load(subject)
         subjects.make_contiguous(subject)
-        return subject, stored
+        return PrefixResult(subject, stored, trace)
 
 
 def read_subject(source: Subject, base: BaseDataset, metrics: Metrics, *, private: bool) -> Subject:

@@ -9,7 +9,8 @@ from typing import Any
 from patchq.adapter import Image, Subject
 from patchq.adapter.convert import with_item
 from patchq.adapter.restoring import transforms_in
-from patchq.adapter.steps import name_of, steps_of
+from patchq.adapter.steps import is_stock, leaf_steps, name_of, steps_of
+from patchq.adapter.subjects import images_of, own_reader
 from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.errors import naming_subject
 from patchq.isolation.generators import GeneratorFinder
@@ -27,11 +28,16 @@ class PatchMaker:
 
     def __init__(self, source: VolumeSource, sampler: Any, patch_transform: Any, rank: int) -> None:
         self.source, self.sampler, self.patch_transform, self.rank = source, sampler, patch_transform, rank
-        self.rule = rule_for(sampler)
+        self.reread()
+
+    def reread(self) -> None:
+        """Look at the sampler and the transforms again, since the user may have changed them in place."""
+        self.rule = rule_for(self.sampler)
         """The sampler's rule. It is None for a sampler of unknown class, which is then called as it is."""
-        self.patch_steps = transforms_in(patch_transform)
-        self.sampler_generators = GeneratorFinder("sampler", sampler, opaque=(Subject, Image))
-        self.transform_generators = GeneratorFinder("patch_transform", patch_transform, opaque=(Subject, Image))
+        self.patch_steps = transforms_in(self.patch_transform)
+        self.sampler_generators = GeneratorFinder("sampler", self.sampler, opaque=(Subject, Image))
+        self.transform_generators = GeneratorFinder("patch_transform", self.patch_transform, opaque=(Subject, Image))
+        self.source.reread()
 
     def demand(self, visit: Visit) -> PatchDemand | None:
         """Return the patches that a visit needs, or None if the whole volume must be computed.
@@ -61,6 +67,15 @@ class PatchMaker:
         transforms = [base.transform for base in self.source.catalogue.bases.values()]
         steps = [step for transform in (*transforms, self.patch_transform) for step in steps_of(transform)]
         return [(name_of(thing), thing) for thing in (*steps, self.sampler)]
+
+    def runs_users_code(self, visit: Visit) -> bool:
+        """Tell whether a visit runs any code but TorchIO's and patchq's."""
+        base, _ = self.source.catalogue.locate(visit.subject)
+        if not base.stock or self.rule is None:
+            return True
+        readers = map(own_reader, images_of(self.source.catalogue.subjects[visit.subject]).values())
+        steps = (step for transform in (base.transform, self.patch_transform) for step in leaf_steps(transform))
+        return any(one is not None and not is_stock(one) for one in (*readers, *steps))
 
     def name(self, visit: Visit) -> str:
         return f"{self.source.catalogue.name(visit.subject)} on rank {self.rank}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import time
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from patchq.adapter.convert import volume_of, whole_subject
 from patchq.adapter.steps import steps_of
 from patchq.cache.folder import Cache
 from patchq.datasets.catalogue import Catalogue
+from patchq.errors import ArgumentError
 from patchq.plan.visits import Visit
 from patchq.stats import Metrics
 from patchq.transforms.deferred import PatchDemand
@@ -36,13 +36,19 @@ class VolumeSource:
         self, catalogue: Catalogue, cache_dir: str | os.PathLike[str] | None, compression: bool | None = False
     ) -> None:
         if cache_dir == "":
-            message = (
-                "cache_dir is empty, so the cache goes into the working folder. Pass a folder, or None for no cache."
+            raise ArgumentError(
+                "cache_dir is empty, as from a variable that is not set, so patient images would be written to the "
+                "working folder. Pass a folder, or None for no cache."
             )
-            warnings.warn(message, stacklevel=2)
         self.catalogue, self.reader = catalogue, SubjectReader(catalogue)
         self.cache = None if cache_dir is None else Cache(Path(cache_dir).expanduser().absolute(), compression)
         self.entries = None if self.cache is None else EntryStore(self.reader, self.cache)
+
+    def reread(self) -> None:
+        """Forget what was worked out from the transforms."""
+        self.reader.reread()
+        if self.entries is not None:
+            self.entries.reread()
 
     def load(
         self,

@@ -1,4 +1,4 @@
-"""A key sees all of a transform, or says what it cannot see."""
+"""A key sees all of a transform."""
 
 import functools
 import logging
@@ -129,11 +129,13 @@ SCRIPTS = {
     "helper": "@functools.cache\ndef helper(): return N\nstep = torch.no_grad()(lambda s: times(s, helper()))",
     "library function": "f = [np.sin, np.cos][N - 2]\nstep = lambda s: times(s, f(1))",
     "module of settings": "step = lambda s: times(s, settings.FACTOR)",
+    "module as a value": HOLDER.format(".FACTOR") + "step = Holder(settings)",
+    "module by getattr": "name = 'FACTOR'\nstep = lambda s: times(s, getattr(settings, name))",
     "named file": "step = lambda s: times(s, np.load(FILE))",
 }
 
 
-@pytest.mark.filterwarnings("error:The cache's key")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("source", SCRIPTS.values(), ids=SCRIPTS)
 @pytest.mark.slow
 def test_an_edited_script_misses_and_an_unchanged_one_hits(subjects, folder, tmp_path, source):
@@ -153,26 +155,6 @@ def digests(folder):
 def test_a_key_is_the_same_in_another_process(tmp_path):
     script = "import sys; from test_cache_keys import digests; print(digests(sys.argv[1]))"
     assert python("-c", script, tmp_path, cwd=Path(__file__).parent).splitlines()[-1] == str(digests(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("source", "part"),
-    [
-        (
-            HOLDER.format(".GetDefaultPixelValue() + 1") + "step = Holder(sitk.ResampleImageFilter())",
-            "the state of its .*ResampleImageFilter",
-        ),
-        ("root = FILE.parent\nstep = lambda s: times(s, len(root.name))", "the folder /"),
-        ("def step(s):\n open(FILE, 'a').close()\n return s", "the file .*factor.npy, which it may write"),
-        ("calls = []\ndef step(s):\n calls.append(1)\n return s", "the global calls"),
-        ("def step(s):\n import helpers\n return s", "the module helpers"),
-    ],
-)
-def test_what_stays_opaque_is_named_once_and_still_cached(subjects, folder, tmp_path, source, part, workers):
-    queue = make_queue(subjects, transform=from_script(source, 2, tmp_path), cache_dir=folder, num_workers=workers)
-    with pytest.warns(UserWarning, match=f"cannot see .*{part}.*version") as caught:
-        stream(queue, 2)
-    assert sum("cannot see" in str(one.message) for one in caught) == 1 and hits(queue) == len(entries(folder)) == 3
 
 
 class Trainee(torch.nn.Module):
@@ -205,11 +187,3 @@ def test_a_change_now_and_then_is_cached(subjects, folder):
     for scale.factor in (2, 3, 4):
         stream(queue, 2)
         assert hits(queue) == 3
-
-
-def test_a_released_pickle_of_a_function_that_has_been_called_is_cached(subjects, folder):
-    step = cacheable(lambda subject: subject, 1)
-    digest = step.parameters().legacy_digest
-    released = object.__new__(type(step))
-    vars(released).update(transform=step.transform, version=1, _parameters=digest, _after_call=digest)
-    assert_same_off_cold_and_warm(subjects, folder, transform=released)

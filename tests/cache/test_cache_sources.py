@@ -250,11 +250,11 @@ def test_a_change_behind_a_link_to_a_folder_is_noticed(store, tmp_path, folder):
     assert_follows_change(folder, make, lambda: np.save(tmp_path / "elsewhere/4.npy", arrays(1)[0]))
 
 
-def test_a_named_folder_that_is_too_large_to_follow_gets_a_warning(store, subjects, folder, monkeypatch):
+def test_a_file_that_is_read_from_a_folder_too_large_to_hash_is_followed(store, subjects, folder, monkeypatch):
     monkeypatch.setattr(sources, "MOST_IN_A_NAMED_FOLDER", 3)
-    image = tio.ScalarImage(subjects[0].image.path, reader=lambda _: (np.load(store / "1.npy")[None], np.eye(4)))
-    with pytest.warns(UserWarning, match="cannot see the subfolders of .*store"):
-        assert_same_off_cold_and_warm([tio.Subject(image=image)], folder)
+    image = tio.ScalarImage(subjects[0].image.path, reader=lambda _: (np.load(store / "a/2.npy")[None], np.eye(4)))
+    make = functools.partial(make_queue, [tio.Subject(image=image)])
+    assert_follows_change(folder, make, lambda: np.save(store / "a/2.npy", arrays(1)[0]))
 
 
 def test_a_subfolder_of_a_dicom_folder_is_no_part_of_the_series(tmp_path, folder):

@@ -86,7 +86,7 @@ def test_the_cache_works_where_flock_does_not(subjects, folder, monkeypatch, num
 
     assert in_processes(fill, 3) == [0] * 3
     assert stream(queue := make_queue(subjects, cache_dir=folder)) == wanted and hits(queue) == 3
-    assert upkeep.remove(folder)[0] == 3 and not list(folder.iterdir())
+    assert upkeep.remove(folder)[0] == 3 and list(folder.iterdir()) == [folder / ".gitignore"]
 
 
 def refusing(number):
@@ -140,7 +140,7 @@ def test_the_command_shows_and_clears_only_its_own_files(subjects, folder):
     shown = CliRunner().invoke(app, ["cache", "info", str(folder)]).output
     assert "3 entries" in shown and "image_2.nii.gz" in shown
     assert "Removed 3 entries" in CliRunner().invoke(app, ["cache", "clear", str(folder)]).output
-    assert sorted(folder.iterdir()) == sorted(strangers)
+    assert sorted(folder.iterdir()) == sorted([*strangers, folder / ".gitignore"])
 
 
 def cache_command(*arguments):

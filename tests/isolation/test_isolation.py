@@ -15,6 +15,9 @@ import torch
 import torchio as tio
 from helpers import make_queue, make_subjects, needs_cuda, stream
 from scipy import stats
+from torch.utils.data import DistributedSampler, WeightedRandomSampler
+
+from patchq import SubjectsLoader, World
 
 RNG = np.random.default_rng(0)
 
@@ -240,3 +243,38 @@ def test_a_transform_may_hold_an_object_of_simpleitk():
         return subject
 
     assert {patch["offset"] for patch in make_queue(transform=shift)} == {7}
+
+
+SETTINGS = {
+    "a default device": lambda: torch.device("meta"),  # It stands for a GPU, where a CPU generator fails too.
+    "inference mode": torch.inference_mode,
+    "NumPy's errors": lambda: np.errstate(all="raise"),
+}
+ORDERS = {
+    "weights": lambda: {"subject_weights": [1, 2, 3, 4], "shard": World(0, 2)},
+    "distributed": lambda: {"subject_sampler": DistributedSampler(range(4), 2, 0), "uneven": "pad"},
+    "weighted": lambda: {"subject_sampler": WeightedRandomSampler(torch.ones(4, device="cpu"), 4)},
+}
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+@pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
+def test_a_process_wide_setting_does_not_change_the_batches(subjects, tmp_path, setting, order, workers):
+    def batches(options, cache):
+        options |= {"num_workers": workers, "cache_dir": tmp_path / cache}
+        with make_queue([*subjects, subjects[0]], **options) as queue:
+            first = list(SubjectsLoader(queue, 2))
+            queue.load_state_dict(queue.state_dict())
+            return [*first, *queue]
+
+    def options():
+        steps = {
+            "transform": tio.Compose([tio.ZNormalization(), tio.RandomNoise()]),
+            "patch_transform": tio.RandomAffine(),
+        }
+        return {"sampler": tio.LabelSampler(3), **steps, **order()}
+
+    given = options()
+    with setting():
+        got = batches(given, "first")
+    assert stream(got) == stream(batches(options(), "second"))

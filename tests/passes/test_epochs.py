@@ -61,34 +61,49 @@ def test_nothing_leaks_after_break_or_drop_last(workers):
 
 
 PEEKS = {
-    "item": lambda queue: queue[0],
+    "item": lambda queue: [queue[0]],
     "items": lambda queue: [queue[i] for i in range(5)],
-    "patch": lambda queue: next(iter(queue)),
-    "patchq loader": lambda queue: next(iter(SubjectsLoader(queue, batch_size=4))),
-    "torchio loader": lambda queue: next(iter(tio.SubjectsLoader(queue, batch_size=4))),
-    "stock loader": lambda queue: next(iter(DataLoader(queue, batch_size=4))),
-    "item and batch": lambda queue: (queue[0], next(iter(SubjectsLoader(queue, batch_size=4))), queue[0]),
+    "patch": lambda queue: [next(iter(queue))],
+    "patchq loader": lambda queue: next(iter(SubjectsLoader(queue, batch_size=4, collate_fn=list))),
+    "torchio loader": lambda queue: next(iter(tio.SubjectsLoader(queue, batch_size=4)))["index"],
+    "stock loader": lambda queue: next(iter(DataLoader(queue, batch_size=4)))["index"],
+    "item and batch": lambda queue: (queue[0], next(iter(SubjectsLoader(queue, 4)))["index"], queue[0])[1],
 }
+NOISE = {"patch_transform": tio.RandomNoise()}
+
+
+def assert_is_epoch_with_new_draws(queue, epoch, seen):
+    """The pass is the epoch, but for the draws of its first `seen` patches."""
+    (plain := make_queue(**NOISE)).set_epoch(epoch)
+    patches, wanted = list(queue), list(plain)
+    assert [patch["index"] for patch in patches] == [patch["index"] for patch in wanted]
+    assert stream(patches[seen:]) == stream(wanted[seen:]) and not {*stream(patches[:seen])} & {*stream(wanted)}
 
 
 @pytest.mark.parametrize("peek", PEEKS.values(), ids=PEEKS)
 def test_a_peek_does_not_use_up_its_epoch(peek, workers):
-    queue = make_queue(num_workers=workers)
+    queue = make_queue(num_workers=workers, **NOISE)
     for epoch in range(2):
-        peek(queue)
-        assert stream(queue) == epoch_stream(epoch)
+        assert_is_epoch_with_new_draws(queue, epoch, seen=len(peek(queue)))
 
 
 @pytest.mark.parametrize("peek", PEEKS.values(), ids=PEEKS)
-def test_a_peek_in_mid_pass_disturbs_neither_the_pass_nor_its_state(peek, workers):
-    queue = make_queue(num_workers=workers)
-    patches = iter(queue)
-    first = stream(itertools.islice(patches, 7))
-    state = queue.state_dict()
+def test_a_peek_leaves_no_trace_on_an_epoch_that_is_set_again(peek):
+    (queue := make_queue()).set_epoch(2)
     peek(queue)
-    assert queue.state_dict() == state
-    assert first + stream(patches) == epoch_stream(0)
-    assert stream(queue) == epoch_stream(1)
+    queue.set_epoch(2)
+    assert stream(queue, 2) == epoch_stream(2) + epoch_stream(3)
+
+
+@pytest.mark.parametrize("peek", PEEKS.values(), ids=PEEKS)
+def test_a_peek_in_mid_pass_disturbs_neither_the_pass_nor_its_position(peek, workers):
+    queue = make_queue(num_workers=workers, **NOISE)
+    patches = iter(queue)
+    first, seen = stream(itertools.islice(patches, 7)), len(peek(queue))
+    (resumed := make_queue(**NOISE)).load_state_dict(queue.state_dict())
+    assert first + stream(patches) == first + stream(resumed) == epoch_stream(0, **NOISE)
+    for one in (queue, resumed):
+        assert_is_epoch_with_new_draws(one, 1, seen)
 
 
 def test_a_peek_before_a_break_does_not_move_the_state():
@@ -107,13 +122,6 @@ def test_passes_abandoned_again_and_again_advance():
 def test_an_epoch_of_one_batch_still_advances():
     queue = make_queue(1)
     assert [(list(SubjectsLoader(queue, batch_size=8)), queue.epoch)[1] for _ in range(3)] == [0, 1, 2]
-
-
-def test_abandoning_unshuffled_passes_warns():
-    queue = make_queue(shuffle_subjects=False)
-    with pytest.warns(UserWarning, match="never served"):
-        for _ in range(3):
-            list(itertools.islice(queue, 4))
 
 
 def test_indexing_reads_one_cursor_that_rolls_on(workers):

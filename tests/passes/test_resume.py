@@ -6,6 +6,7 @@ import pickle
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import torchio as tio
@@ -13,7 +14,7 @@ from helpers import ROOT, Log, frozen, make_queue, make_subjects, stream
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from states import OwnSampler, assert_resumes_at_every_step, saved
-from torch.utils.data import DistributedSampler, RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
 from patchq import ShardSampler, StateError, SubjectsLoader, World
 from patchq.queue import engine_of
@@ -97,19 +98,19 @@ def test_a_sampler_that_cannot_be_asked_again_is_resumed_from_the_state():
 
     patches = iter(queue := make(1))
     list(itertools.islice(patches, 4))
-    resumed = make(2)
-    with pytest.warns(UserWarning, match="does not hold RandomSampler.generator"):
-        resumed.load_state_dict(saved(queue))
-    assert stream(resumed) == stream(patches)
+    (resumed := make(2)).load_state_dict(saved(queue))
+    assert stream(resumed, 3) == stream(patches) + stream(queue, 2)
 
 
-def test_another_ranks_state_warns_where_it_cannot_be_exact(monkeypatch):
+def test_another_ranks_state_is_refused_where_it_cannot_be_exact(monkeypatch):
     list(itertools.islice(queue := make_queue(shard=False), 4))
     state = saved(queue)
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UserWarning, match="may repeat some subjects"):
+    with pytest.raises(StateError, match="Rank 1 cannot work out its own order"):
         make_queue(shard=False, seed=5).load_state_dict({**state, "world_size": 2})
+    (same_seed := make_queue(shard=False)).load_state_dict({**state, "world_size": 2})
+    assert stream(same_seed) == stream(make_queue(shard=False))[4:]
 
 
 @given(
@@ -234,7 +235,7 @@ def test_an_argument_changed_after_a_load_counts_from_the_next_epoch(name, worke
     for one in (queue, resumed):
         setattr(one, name, CHANGES[name])
     resumed.set_epoch(0)
-    assert saved(resumed) == state and len(resumed) == 18
+    assert saved(resumed) == {**state, "last_set_epoch": 0} and len(resumed) == 18
     assert stream(resumed, 2) == stream(patches) + stream(queue)
 
 
@@ -267,12 +268,9 @@ def test_a_loaded_position_does_not_pass_to_another_dataset_or_a_changed_copy():
     (other := pickle.loads(pickle.dumps(queue))).max_length = 9
     with pytest.raises(StateError, match="max_length"):
         list(other)
-    queue.subjects_dataset = make_subjects(6)[::-1]
-    with pytest.warns(UserWarning, match="dataset was replaced"):
-        next(iter(queue))
-    queue.subjects_dataset = make_subjects(7)
-    with pytest.raises(StateError, match="changed its size"):
-        list(queue)
+    for queue.subjects_dataset in (make_subjects(6)[::-1], make_subjects(7)):
+        with pytest.raises(StateError, match="dataset has changed"):
+            list(queue)
     queue.set_epoch(1)
     assert len(list(queue)) == 21
 
@@ -285,21 +283,76 @@ def test_a_position_outside_its_epoch_is_refused(case):
             queue.load_state_dict({**saved(queue), **damage})
 
 
-class Shuffling:
-    def __init__(self):
-        self.rng = random.Random(0)
+class Stateful:
+    """A subject sampler whose `draw` may use and change what it holds."""
+
+    def __init__(self, held, draw):
+        self.held, self.draw = held, draw
 
     def __iter__(self):
-        return iter(self.rng.sample(range(6), 6))
+        return iter(self.draw(self.held))
 
     def __len__(self):
         return 6
 
 
-def test_a_subject_sampler_with_a_generator_of_its_own_is_named_on_a_load():
-    list(queue := make_queue(subject_sampler=Shuffling()))
-    with pytest.warns(UserWarning, match=r"does not hold .*Shuffling\).rng"):
-        make_queue(subject_sampler=Shuffling()).load_state_dict(saved(queue))
+STATEFUL = {
+    "torch": lambda seed: WeightedRandomSampler([1] * 6, 6, generator=torch.Generator().manual_seed(seed)),
+    "random": lambda seed: Stateful(random.Random(seed), lambda rng: rng.sample(range(6), 6)),
+    "NumPy": lambda seed: Stateful(np.random.default_rng(seed), lambda rng: rng.permutation(6)),
+    "old NumPy": lambda seed: Stateful(np.random.RandomState(seed), lambda rng: rng.permutation(6)),
+    "shuffled in place": lambda _: Stateful(list(range(6)), lambda order: random.shuffle(order) or order),
+    "a counter": lambda _: Stateful([], lambda calls: calls.append(0) or np.roll(range(6), len(calls))),
+}
+
+
+@pytest.mark.parametrize("sampler", STATEFUL.values(), ids=STATEFUL)
+def test_a_subject_sampler_that_keeps_state_resumes_at_every_step(sampler):
+    def make(seed):
+        loader = SubjectsLoader(make_queue(seed=seed, subject_sampler=sampler(seed)), 6)
+        assert len(loader) == 3
+        return loader
+
+    assert_resumes_at_every_step(make)
+
+
+def test_a_subject_sampler_with_its_own_generator_gives_the_order_that_it_gives_alone():
+    plain, queue = STATEFUL["torch"](1), make_queue(6, 1, 1, subject_sampler=STATEFUL["torch"](1))
+    assert [[patch["index"] for patch in queue] for _ in range(3)] == [list(plain) for _ in range(3)]
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor, "a sampler's"])
+@pytest.mark.parametrize("done", [0, 4])
+def test_weights_that_training_has_changed_are_resumed_and_can_still_be_changed_in_place(kind, done):
+    def start():
+        if kind == "a sampler's":
+            sampler = WeightedRandomSampler([1.0] * 4, 4)
+            return make_queue(4, subject_sampler=sampler), sampler.weights
+        return make_queue(4, subject_weights=(weights := kind([1.0] * 4))), weights
+
+    (queue, weights), (resumed, restarted) = start(), start()
+    list(queue)
+    weights[0] = 0
+    list(itertools.islice(patches := iter(queue), done))
+    weights[1] = 0
+    resumed.load_state_dict(saved(queue))
+    assert stream(resumed, 2) == stream(patches) + stream(queue)
+    restarted[2] = 0
+    assert {patch["index"] for patch in resumed} == {3}
+
+
+def test_other_weights_in_the_restarted_script_are_meant():
+    list(queue := make_queue(3, subject_weights=[1, 1, 1]))
+    queue.subject_weights = [1, 0, 0]
+    (resumed := make_queue(3, subject_weights=[0, 0, 1])).load_state_dict(saved(queue))
+    assert {patch["index"] for patch in resumed} == {2}
+
+
+def test_weights_that_training_has_added_are_resumed():
+    list(queue := make_queue(3))
+    queue.subject_weights = [1, 0, 0]
+    (resumed := make_queue(3)).load_state_dict(saved(queue))
+    assert stream(resumed) == stream(queue)
 
 
 def picky(patch):

@@ -1,7 +1,7 @@
 """Any sequence of what users do to a queue, against a plain model.
 
 The model knows which epoch and which settings each patch must come from. A new queue, read straight through,
-says what that patch is.
+says what that patch is. A patch that has been served before gets other draws, so only its subject is compared.
 """
 
 import functools
@@ -54,6 +54,8 @@ class Reading:
     place: Place
     labels: list
     """Each subject's label when the pass began. None of its patches may be older."""
+    is_redrawn: bool
+    """Whether the arguments have changed since a part of its epoch was served, so that all of it gets other draws."""
 
 
 class Machine(RuleBasedStateMachine):
@@ -70,7 +72,7 @@ class Machine(RuleBasedStateMachine):
         self.upcoming = Place(0)
         """Where the next pass starts."""
         self.reached = Place(0)
-        self.after_peek, self.saved = False, None
+        self.after_peek, self.saved, self.furthest, self.has_changed = False, None, None, False
 
     def start_a_queue(self):
         self.queue = make_queue(self.subjects, num_workers=self.workers, **self.arguments)
@@ -82,14 +84,22 @@ class Machine(RuleBasedStateMachine):
 
     def begin(self):
         place = replace(self.upcoming, arguments=self.upcoming.arguments or tuple(self.arguments.items()))
-        return Reading(iter(self.loader), place, list(self.labels))
+        was_begun = self.furthest is not None and self.furthest[0] >= place.epoch
+        return Reading(iter(self.loader), place, list(self.labels), was_begun and self.has_changed)
 
     def take(self, reading, count):
         """Compare up to `count` batches. Returns whether the pass is over."""
         place, expected = reading.place, epoch_of(reading.place.epoch, reading.place.arguments)
         for wanted in expected[place.done :][:count]:
             patches = next(reading.batches)
-            assert list(map(identity, patches)) == wanted
+            got, at = list(map(identity, patches)), (place.epoch, place.done)
+            is_new = self.furthest is None or at > self.furthest
+            assert (
+                got == wanted
+                if is_new and not reading.is_redrawn
+                else [one[0] for one in got] == [one[0] for one in wanted]
+            )
+            self.furthest = max(self.furthest or at, at)
             for patch in patches:
                 assert reading.labels[patch["index"]] <= int(patch.label.data.max()) <= self.labels[patch["index"]]
             place.done += 1
@@ -171,6 +181,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from(list(ARGUMENTS)))
     def change_an_argument(self, name):
+        self.has_changed = True
         (self.arguments[name],) = set(ARGUMENTS[name]) - {self.arguments[name]}
         setattr(self.queue, name, self.arguments[name])
 

@@ -10,7 +10,7 @@ import torchio as tio
 from helpers import frozen, make_queue, make_subjects, served, stream
 from torch.utils.data import DataLoader
 
-from patchq import Queue, SubjectsLoader, World
+from patchq import ArgumentError, Queue, SubjectsLoader, World
 
 
 def make(kind, **options):
@@ -60,7 +60,7 @@ LOADERS = {
 def test_an_override_runs_once_for_each_patch_and_the_stream_is_otherwise_the_same(kind, loader):
     plain = make(Queue, patch_transform=tio.Compose([tio.RandomNoise(), marked]))
     source, state = loader(make(kind)), torch.get_rng_state()
-    next(iter(source))
+    next(iter(source)), next(iter(loader(plain)))
     got = stream(source, 2)
     assert torch.equal(torch.get_rng_state(), state) or not isinstance(source, SubjectsLoader)
     assert got == stream(loader(plain), 2)
@@ -128,7 +128,7 @@ def test_an_override_may_take_its_patches_from_the_queues_iterator():
     assert stream(make(Delegating)) == expected and frozen(make(Delegating)[0]) == expected[0]
 
 
-def test_overrides_that_are_never_called_or_may_be_doubled_are_named():
+def test_overrides_that_are_never_called_are_refused_and_those_that_may_be_doubled_are_named():
     class Counting(Queue):
         def _get_subject_num_samples(self, subject):
             return 1
@@ -140,8 +140,16 @@ def test_overrides_that_are_never_called_or_may_be_doubled_are_named():
         def __iter__(self):
             return map(marked, super().__iter__())
 
-    with pytest.warns(UserWarning, match="Counting defines _get_subject_num_samples"):
+    class Helped(Queue):
+        def __getitem__(self, index):
+            return self._fill(super().__getitem__(index))
+
+        def _fill(self, patch):
+            return marked(patch)
+
+    with pytest.raises(ArgumentError, match="Counting defines _get_subject_num_samples"):
         list(SubjectsLoader(make(Counting)))
+    assert {patch["marks"] for patch in make(Helped)} == {1}
     with pytest.warns(UserWarning, match="keep only __getitem__"):
         assert {patch["marks"] for patch in make(Both)} == {2}
 

@@ -128,12 +128,13 @@ def test_the_cursor_goes_on_into_the_next_pass_from_a_state_past_this_ranks_end(
     assert [frozen(second[0])] == stream(evaluation([3], shard=World(1, 2)))
 
 
-def test_drop_last_is_announced_and_fails_the_assertion():
+def test_drop_last_is_refused_and_fails_the_assertion():
     def make(rank, size):
         return SubjectsLoader(evaluation(3, shard=True), batch_size=2, drop_last=True)
 
-    with pytest.warns(UserWarning, match="drop_last leaves out 1 of"):
-        assert len(list(make(0, 1))) == 4
+    with pytest.raises(ArgumentError, match="drop_last would leave out 1 of"):
+        list(make(0, 1))
+    assert len(list(SubjectsLoader(evaluation(3), batch_size=3, drop_last=True))) == 3
     with pytest.raises(AssertionError, match=r"Missing: Subject 1\."):
         assert_even_epoch(make, 2)
 

@@ -203,8 +203,7 @@ def test_a_state_or_a_copy_keeps_the_weights_that_its_epoch_began_with(shard):
     state, copies = saved(queue), [copy.deepcopy(queue), pickle.loads(pickle.dumps(queue))]
     rest = stream(patches) + stream(queue)
     for resumed in (make([0, 0, 1, 0]), *copies):
-        with pytest.warns(UserWarning, match="saved under other subject_weights"):
-            resumed.load_state_dict(resumed.state_dict() if resumed in copies else state)
+        resumed.load_state_dict(resumed.state_dict() if resumed in copies else state)
         assert saved(resumed) == state and stream(resumed, 2) == rest
 
 

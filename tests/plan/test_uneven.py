@@ -1,10 +1,15 @@
 """`uneven`, and the helpers with which users test their own epochs."""
 
+import os
+
 import pytest
+import torch
+import torch.distributed as dist
+import torchio as tio
 from helpers import make_queue, make_subjects, served
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
 from patchq import ArgumentError, ShardSampler, SubjectsLoader, World
 from patchq.testing import assert_even_epoch, simulate_epoch
@@ -17,6 +22,11 @@ SAMPLERS = [
     lambda *where: ShardSampler(*where, static=True, layout="contiguous"),
     lambda *where: ShardSampler(*where, pad=False),
 ]
+
+
+def nameless(values):
+    """Subjects that have no file and no item but their image."""
+    return [tio.Subject(image=tio.ScalarImage(tensor=torch.full((1, 4, 4, 4), value))) for value in values]
 
 
 @given(
@@ -44,11 +54,13 @@ def test_pad_and_drop_give_one_length_for_every_rank_and_epoch(counts, ranks, sa
     assert len(lengths) == 1
 
 
-def test_keep_warns_before_the_first_patch_with_each_ranks_length():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_without_a_process_group_unequal_lengths_are_served_with_a_warning_unless_they_are_kept():
     queue = make_queue(COUNTS, subject_sampler=DistributedSampler(COUNTS, 2, 0, shuffle=False))
     with pytest.warns(UserWarning, match=r"rank 0: 16, rank 1: 32.*shard=True.*uneven=\"pad\""):
         next(iter(queue))
-    assert len(queue) == 16
+    queue = make_queue(COUNTS, subject_sampler=queue.subject_sampler, uneven="keep")
+    assert len(queue) == len(list(queue)) == 16
 
 
 def test_simulation_reads_no_voxels_and_agrees_with_the_real_stream(tmp_path):
@@ -69,10 +81,41 @@ def test_simulation_reads_no_voxels_and_agrees_with_the_real_stream(tmp_path):
         lambda rank, size: make_queue(COUNTS, subject_sampler=ShardSampler(COUNTS), uneven="pad"),
         lambda rank, size: make_queue(COUNTS, subject_sampler=DistributedSampler(COUNTS, size, rank), uneven="drop"),
         lambda rank, size: make_queue(make_subjects(6)[rank::size], shard=False),
+        lambda rank, size: make_queue(subject_sampler=DistributedSampler(range(6))),
+        lambda rank, size: make_queue(subject_sampler=DistributedSampler(range(6)) if dist.is_initialized() else None),
+        lambda rank, size: make_queue(make_subjects(6)[dist.get_rank() :: int(os.environ["WORLD_SIZE"])], shard=False),
+        lambda rank, size: make_queue(subject_sampler=range(rank, 6, size)),
+        lambda rank, size: make_queue(subject_sampler=WeightedRandomSampler([1] * 6, 4)),
+        lambda rank, size: make_queue(nameless(range(6))[rank::size], shard=False),
+        lambda rank, size: make_queue(nameless([0] * 6)[rank::size], shard=False),
     ],
 )
 def test_an_even_epoch_passes(make):
     assert assert_even_epoch(make, 2, epoch=1) is None
+    assert not dist.is_initialized() and "RANK" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("make", "fault"),
+    [
+        (lambda rank, size: make_queue(nameless(range(4))[rank : rank + 2], shard=False), "Duplicated: Subject 0"),
+        (lambda rank, size: make_queue(shard=True, order_seed=rank), "different subjects or orders"),
+        (lambda rank, size: make_queue(make_subjects(6)[:: 1 - 2 * rank], shard=True), "Missing"),
+        (lambda rank, size: make_queue(make_subjects(6)[:: 1 - 2 * rank], shard=True, patches_per_epoch=8), "orders"),
+        (lambda rank, size: make_queue(COUNTS, subject_sampler=RandomSampler(COUNTS, True, 3)), "numbers of steps"),
+    ],
+)
+def test_ranks_that_disagree_fail(make, fault):
+    with pytest.raises(AssertionError, match=fault):
+        assert_even_epoch(make, 2)
+
+
+def test_ranks_whose_own_folders_have_the_same_file_names_pass(tmp_path):
+    def make(rank, size):
+        (tmp_path / str(rank)).mkdir()
+        return make_queue(make_subjects(2, tmp_path / str(rank)), shard=False)
+
+    assert assert_even_epoch(make, 2) is None
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ is asked for. No transform or sampler runs in it, so a slow subject never holds 
 
 from __future__ import annotations
 
-import functools
 import logging
 import pickle
 import time
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 
 from patchq.chain.allocation import in_bytes
+from patchq.chain.background.changes import WorkersCopies
 from patchq.chain.background.jobs import JobHandler
 from patchq.chain.background.pickling import Packer, Parcel
 from patchq.chain.background.worker_feed import WorkerFeed
@@ -36,29 +36,31 @@ _MOST_THREADS = 4  # More do not copy faster: memory is the limit.
 class BackgroundRunner:
     """The trainer's side of the batch process.
 
-    It replaces a process that dies or stalls, without changing the stream.
+    It replaces a process that dies, stalls or has old copies of the user's objects. The stream goes on where it was.
     """
 
     def __init__(self, setup: Setup) -> None:
-        options = setup.options
-        self._start = functools.partial(
-            Prefetcher, BatchProducer(setup), BATCHES_AHEAD, options.context, options.timeout
-        )
-        self._prefetcher, self._timeout = self._start(), options.timeout
+        self._setup, self._timeout = setup, setup.options.timeout
+        self._prefetcher: Prefetcher | None = None
+        self._copies: WorkersCopies | None = None
         self._under_way: Request | None = None
         """The request that the process has begun by itself, if the previous request was read to its end."""
 
     def batches(self, request: Request, following: Request | None) -> Iterator[Batch]:
         began, losses = time.monotonic(), Counter[type]()
-        self._switch_to(request, following)
+        if self._copies is None or self._copies.begin_pass():
+            self._start(request, following)
+        else:
+            self._switch_to(request, following)
         while request.length:
             try:
-                batch: Batch = self._prefetcher.receive()
+                batch = self._receive()
             except ProducerLost as loss:
                 losses[type(loss)] += 1
                 self._report(loss, losses[type(loss)])
-                self._prefetcher = self._start()
-                self._switch_to(request, following)
+                batch = None
+            if batch is None:
+                self._start(request, following)
                 continue
             if batch.metrics is not None:
                 reads, batch.metrics.reads = batch.metrics.reads, {}
@@ -72,12 +74,37 @@ class BackgroundRunner:
             yield batch
 
     def stop(self) -> None:
-        self._prefetcher.stop()
+        if self._prefetcher is not None:
+            self._prefetcher.stop()
 
     def close(self) -> None:
-        self._prefetcher.close()
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+
+    def _start(self, request: Request, following: Request | None) -> None:
+        """Start a new batch process. Its workers get the user's objects as they are now."""
+        self.close()
+        setup, options = self._setup, self._setup.options
+        if setup.maker.source.entries is not None:
+            setup.maker.source.entries.review(request.start.epoch)
+        self._prefetcher = Prefetcher(BatchProducer(setup), BATCHES_AHEAD, options.context, options.timeout)
+        self._under_way = None
+        self._switch_to(request, following)
+        self._copies = WorkersCopies(setup.maker)  # The workers begin meanwhile.
+
+    def _receive(self) -> Batch | None:
+        """Return the next batch, or None if it was made from a subject that the user has changed since."""
+        assert self._prefetcher is not None and self._copies is not None
+        try:
+            batch: Batch = self._prefetcher.receive()
+        except WorkerError:  # A batch may name a class or a function that a subject no longer has.
+            if self._copies.are_stale_in(None):
+                return None
+            raise
+        return None if self._copies.are_stale_in(batch) else batch
 
     def _switch_to(self, request: Request, following: Request | None) -> None:
+        assert self._prefetcher is not None
         if request != self._under_way:
             self._prefetcher.start(request)
         self._under_way = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ import torch
 from patchq.chain.background.pickling import Packer, Parcel
 from patchq.errors import SubjectError, with_traceback
 from patchq.files import watching
+from patchq.isolation.tracing import tracing
 from patchq.plan.visits import Visit
 from patchq.records import Patch
 from patchq.stats import Metrics
@@ -17,6 +20,9 @@ from patchq.visits.maker import PatchMaker, VisitHandler
 from patchq.visits.modes import CachedCrops, OpenVisit, open_visit
 from patchq.voxels import ORIGIN, Array, ArrayVoxels, Triple, Voxels, copy_box
 from patchq.workers.slots import SLOT_SIZE, WORTH_SHARING, Slot, Slots
+
+_TRACED_JOBS = 4
+"""Tracing finds the files that a user's code reads through a C library. It ends if this many jobs have read none."""
 
 
 class Job(NamedTuple):
@@ -70,6 +76,7 @@ class JobHandler(VisitHandler):
         super().__init__(maker)
         self._packer = packer
         self._open: OpenVisit | None = None
+        self._jobs_to_trace: float = _TRACED_JOBS
 
     def name(self, request: Job) -> str:
         return super().name(request.visit)
@@ -77,7 +84,15 @@ class JobHandler(VisitHandler):
     def run(self, request: Job, slots: Slots, cancelled: Callable[[], bool]) -> Answer:
         metrics = Metrics()
         with watching.watching(metrics.reads):
-            return self._answer(request, slots, cancelled, metrics)
+            if not (self._jobs_to_trace and self.maker.runs_users_code(request.visit)):
+                return self._answer(request, slots, cancelled, metrics)
+            with tracing(self.maker.source.catalogue.files(request.visit.subject)) as trace:
+                answer = self._answer(request, slots, cancelled, metrics)
+            unseen = [name for _, name in trace.paths() if os.path.abspath(name) not in metrics.reads]
+            for name in unseen:
+                watching.note(name)
+            self._jobs_to_trace = math.inf if unseen else self._jobs_to_trace - 1
+            return answer
 
     def _answer(self, request: Job, slots: Slots, cancelled: Callable[[], bool], metrics: Metrics) -> Answer:
         visit, error = request.visit, None

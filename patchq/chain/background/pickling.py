@@ -81,7 +81,9 @@ class Packer:
             if reference[0] == "array":
                 return arrays[reference[1]]
             if (code := self._code(reference[1]).get(reference[2])) is None:
-                raise WorkerError(f"Subject {reference[1]} has been changed in place. Call queue.refresh().")
+                raise WorkerError(
+                    f"Subject {reference[1]} has been changed in the middle of a pass. Change it between passes."
+                )
             return code
 
         unpickler = _Unpickler(io.BytesIO(parcel.pickled), buffers=buffers)
