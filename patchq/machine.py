@@ -27,6 +27,11 @@ def memory_limit(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def memory_for_one_process() -> int:
+    """Return the most bytes that this process can still take: `memory_limit`, or what its own `ulimit` leaves."""
+    return min(memory_limit(), system.room_under_ulimit())
+
+
 def _limit_files(root: Path) -> Iterator[Path]:
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)

@@ -62,6 +62,7 @@ class Queue(IterableDataset[Subject]):
         cache_dir: A folder for volumes after the transform's deterministic steps, from which patches are then read.
         cache_compression: Compress the cached volumes, without loss. It saves disk, and costs time.
         patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
+        allow: The kinds of problem in the data that you intend, as `check` and the errors name them.
         on_error: Whether to "raise" when a subject fails, or to "skip" it and serve other subjects in its place.
         timeout: The time limit, in seconds, for a worker's start, for one subject, and for making one batch.
         multiprocessing_context: "fork", "forkserver", "spawn" or a context. By default Python's.
@@ -104,6 +105,7 @@ class Queue(IterableDataset[Subject]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_compression: bool = False,
         patch_transform: Callable[[Subject], Subject] | None = None,
+        allow: Iterable[str] = (),
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float | None = None,
         multiprocessing_context: str | BaseContext | None = None,
@@ -130,6 +132,7 @@ class Queue(IterableDataset[Subject]):
         self.cache_dir = cache_dir
         self.cache_compression = cache_compression
         self.patch_transform = patch_transform
+        self.allow = tuple(allow) if isinstance(allow, Iterator) else allow
         self.on_error = on_error
         self.timeout = timeout
         self.multiprocessing_context = multiprocessing_context

@@ -16,6 +16,7 @@ if sys.platform == "win32":
     import msvcrt
 else:
     import fcntl
+    import resource
 
 HAS_WORKERS = sys.platform != "win32"
 """Whether this system can have workers. They need process groups, and sockets that carry open files."""
@@ -42,6 +43,17 @@ def physical_memory() -> int:
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
         return int(status[1])
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def room_under_ulimit() -> int:
+    """Return the bytes that `ulimit -v` and `ulimit -d` leave to this process."""
+    room = sys.maxsize
+    if sys.platform == "linux":
+        for kind, column in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                used = int(Path("/proc/self/statm").read_text().split()[column]) * resource.getpagesize()
+                room = min(room, max(0, limit - used))
+    return room
 
 
 def usable_cores() -> int:

@@ -46,6 +46,7 @@ class Arguments:
     cache_dir: str | os.PathLike[str] | None
     cache_compression: bool
     patch_transform: Any
+    allow: Any
     on_error: str
     timeout: float | None
     multiprocessing_context: str | BaseContext | None

@@ -23,6 +23,7 @@ from patchq.plan.schedule import Schedule
 from patchq.plan.shuffle import key_of
 from patchq.plan.subject_order import SubjectOrder
 from patchq.plan.world import World
+from patchq.refusals import allowed_kinds
 from patchq.visits.maker import PatchMaker
 from patchq.visits.source import VolumeSource
 from patchq.workers.pool import WorkerOptions
@@ -49,7 +50,9 @@ class Setup:
         for fault in misplaced_objects(given.sampler, transforms):
             raise ArgumentError(fault)
         self.planner = self._planner(order, world)
-        source = VolumeSource(self.catalogue, given.cache_dir, bool(given.cache_compression))
+        source = VolumeSource(
+            self.catalogue, given.cache_dir, bool(given.cache_compression), allowed_kinds(given.allow)
+        )
         self.maker = PatchMaker(source, given.sampler, given.patch_transform, world.rank)
         self._latest: tuple[Any, Schedule] | None = None
 

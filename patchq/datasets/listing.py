@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from patchq.adapter import Subject
-from patchq.datasets import folders
+from patchq.datasets import described, folders
 from patchq.datasets.cases import Cases, Choices, subjects_of
 from patchq.datasets.catalogue import IGNORE_LABEL, files_in
 from patchq.datasets.datalists import cases_of_list
@@ -116,7 +116,9 @@ def listing_of(path: Path, choices: Choices) -> Listing:
     if description.ignore_label is not None and "label" in cases.images:
         cases.columns[IGNORE_LABEL] = [description.ignore_label] * len(cases.places)
     faults = left_out or description.faults(choices.split, len(cases.places))
-    return Listing(subjects_of(cases, choices), description, faults)
+    subjects = subjects_of(cases, choices)
+    described.remember(description, map(files_in, subjects))
+    return Listing(subjects, description, faults)
 
 
 def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:

@@ -46,10 +46,11 @@ class Dropped:
 
 
 def _queue(old: Attributes) -> Attributes:
-    """Upgrade a queue. The first release had four arguments fewer, and kept its private attributes on the queue."""
+    """Upgrade a queue. Earlier releases had fewer arguments, and the first kept its private attributes on the queue."""
     if "_patchq" not in old:
         old["_patchq"] = {name: old.pop(f"_{name}") for name in ("clock", "order", "prefetch_factor", "worker_init_fn")}
-    return {"patches_per_epoch": None, "subject_weights": None, "evaluation": False, "cache_compression": False} | old
+    added = {"patches_per_epoch": None, "subject_weights": None, "evaluation": False, "cache_compression": False}
+    return added | {"allow": ()} | old
 
 
 def _clock(old: Attributes) -> Attributes:

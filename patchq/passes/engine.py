@@ -114,6 +114,7 @@ class Engine:
         order, shard = self._subject_order(), values["shard"]
         world = shard if isinstance(shard, World) else World.detect() if order is None else order.world()
         parts = [*values.values(), world, torch.get_default_dtype(), *replaceable_parts(self._queue.subjects_dataset)]
+        parts.append(repr(values["allow"]))  # A list may change in place.
         length, weights = self._queue.patches_per_epoch, weights_of(self._queue.subject_weights)
         shares: dict[str, Any] = {"patches_per_epoch": length, "subject_weights": weights}
         before = self._frozen

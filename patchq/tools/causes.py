@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from patchq.files.members import IMAGE_FILE
-from patchq.tools.plausibility import Finding
+from patchq.refusals import Finding
 
 MISSING = "missing"
 

@@ -21,11 +21,12 @@ from patchq.plan.position import Position
 from patchq.plan.schedule import Plan
 from patchq.plan.visits import Visit
 from patchq.plan.world import World
+from patchq.refusals import Finding
 from patchq.tools.causes import grouped
 from patchq.tools.census import Census
 from patchq.tools.examine import Examiner, Findings
 from patchq.tools.figures import ImageFigures, figures_tables
-from patchq.tools.plausibility import UNDECLARED_CHANNELS, Declared, Finding
+from patchq.tools.plausibility import UNDECLARED_CHANNELS, Declared
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
 from patchq.voxels import dimensions
 from patchq.workers.parallel_map import map_in_workers, spare_cores

@@ -29,6 +29,7 @@ from patchq.errors import SubjectError, described
 from patchq.files.array_reader import ArrayReader, StoredVoxels, pieces_of
 from patchq.plan.visits import Visit
 from patchq.records import Volume
+from patchq.refusals import Finding, recording
 from patchq.sampling.centres import ByClass, Labelled, Weighted
 from patchq.sampling.indexes import index_for
 from patchq.sampling.placing import followed_by
@@ -36,7 +37,7 @@ from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
 from patchq.tools.causes import missing_file
 from patchq.tools.census import Sample, samples_of
-from patchq.tools.plausibility import Declared, Finding, implausible_findings
+from patchq.tools.plausibility import Declared, implausible_findings
 from patchq.tools.values import bad_values, hidden_nans
 from patchq.visits.maker import PatchMaker, VisitHandler
 from patchq.visits.modes import mode_for
@@ -78,6 +79,13 @@ class Examiner(VisitHandler):
         self._compression, self._declared = compression, declared
 
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
+        with recording(lets_all_pass=True) as refusals:
+            found = self._examine(request)
+        found.problems = [*dict.fromkeys(refusals), *found.problems]
+        found.problems = [one for one in found.problems if one.kind not in self.maker.source.allow]
+        return found
+
+    def _examine(self, request: Visit) -> Findings:
         found, metrics, failure = Findings(), Metrics(), Findings()
         loaded = None
         with warnings.catch_warnings():

@@ -15,20 +15,12 @@ from patchq.errors import first_few
 from patchq.files.array_reader import pieces_of
 from patchq.files.members import PICTURES, extension, text_header
 from patchq.records import Volume
+from patchq.refusals import Finding
 from patchq.tools.census import class_counts, classes_in
 from patchq.voxels import Array, Voxels, values_of
 
 UNDECLARED_CHANNELS = "undeclared channels"
 _FEW, _MANY = 8, 256  # Values in a mask.
-
-
-class Finding(NamedTuple):
-    """One problem of one subject."""
-
-    kind: str
-    message: str
-    cause: str | None = None
-    """A key for the cause. Findings of one kind with the same cause are reported as one."""
 
 
 class Declared(NamedTuple):

@@ -14,7 +14,7 @@ import torch
 from patchq.files.array_reader import pieces_of
 from patchq.files.headers import nifti_header
 from patchq.files.members import extension
-from patchq.tools.plausibility import Finding
+from patchq.refusals import Finding
 from patchq.voxels import Array, Voxels, values_of
 
 _MOST_VALUES = 1 << 16

@@ -17,6 +17,7 @@ from patchq.cache.folder import Cache
 from patchq.datasets.catalogue import Catalogue
 from patchq.errors import ArgumentError
 from patchq.plan.visits import Visit
+from patchq.refusals import allowing
 from patchq.stats import Metrics
 from patchq.transforms.deferred import PatchDemand
 from patchq.visits.caching import EntryStore, LoadedVolume
@@ -33,8 +34,14 @@ class VolumeSource:
     """
 
     def __init__(
-        self, catalogue: Catalogue, cache_dir: str | os.PathLike[str] | None, compression: bool | None = False
+        self,
+        catalogue: Catalogue,
+        cache_dir: str | os.PathLike[str] | None,
+        compression: bool | None = False,
+        allow: frozenset[str] = frozenset(),
     ) -> None:
+        self.allow = allow
+        """The kinds of problem that the user intends."""
         if cache_dir == "":
             raise ArgumentError(
                 "cache_dir is empty, as from a variable that is not set, so patient images would be written to the "
@@ -64,14 +71,15 @@ class VolumeSource:
 
         With a `demand`, the volume's images may be `Deferred`. If it is read `in_boxes`, they may stay in their stores.
         """
-        for pause in _RETRY_AFTER:
-            try:
-                return self._load(visit, metrics, private, thorough, demand, in_boxes)
-            except Exception as error:
-                if not any(getattr(e, "errno", None) in (errno.EIO, errno.ESTALE) for e in _causes(error)):
-                    raise
-            time.sleep(pause)
-        return self._load(visit, metrics, private, thorough, demand, in_boxes)
+        with allowing(self.allow):
+            for pause in _RETRY_AFTER:
+                try:
+                    return self._load(visit, metrics, private, thorough, demand, in_boxes)
+                except Exception as error:
+                    if not any(getattr(e, "errno", None) in (errno.EIO, errno.ESTALE) for e in _causes(error)):
+                        raise
+                time.sleep(pause)
+            return self._load(visit, metrics, private, thorough, demand, in_boxes)
 
     def in_stores(self, visit: Visit, metrics: Metrics, thorough: bool, in_boxes: bool) -> LoadedVolume | None:
         """Return a volume whose arrays stay in their stores, or None if there are none or they must be read whole."""
