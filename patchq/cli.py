@@ -21,7 +21,7 @@ from patchq.adapter.subjects import images_of, is_label
 from patchq.cache import upkeep
 from patchq.datasets.cases import Choices
 from patchq.datasets.listing import listing_of
-from patchq.errors import PatchqError
+from patchq.errors import PatchqError, printable
 from patchq.machine import pretty_size
 from patchq.plan.world import World
 from patchq.queue import Queue, engine_of
@@ -99,7 +99,7 @@ def check(
         with warnings.catch_warnings(record=True) as guesses:
             listing = listing_of(data, choices)
         for guess in (guess for guess in guesses if str(guess.message) not in listing.faults):
-            typer.echo(f"Warning: {guess.message}", err=True)
+            typer.echo(printable(f"Warning: {guess.message}"), err=True)
         queue = Queue(
             listing.subjects,
             max_length,
@@ -130,7 +130,7 @@ def info(folder: Folder) -> None:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(max(entry.used for entry in entries)))
         print(f"{transform}: {_total(entries)}, last used {used}")
         for entry in entries:
-            print(f"{entry.key[:12]}  {pretty_size(entry.size):>10}  {entry.source}")
+            print(f"{entry.key[:12]}  {pretty_size(entry.size):>10}  {printable(entry.source)}")
         print()
     print(_total([entry for entries in groups.values() for entry in entries]))
 
@@ -191,5 +191,5 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (PatchqError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(printable(f"Error: {error}"), err=True)
         raise typer.Exit(2) from None

@@ -6,11 +6,14 @@ import contextlib
 import functools
 import itertools
 import math
+import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 E = TypeVar("E", bound="PatchqError")
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 # Narrowest first.
 _BUILT_INS = (
@@ -34,7 +37,7 @@ class PatchqError(Exception):
 
     def __str__(self) -> str:
         # KeyError would print the message in quotes, with its line breaks escaped.
-        return str(self.args[0]) if self.args else ""
+        return printable(str(self.args[0])) if self.args else ""
 
 
 class ArgumentError(PatchqError, ValueError):
@@ -89,6 +92,11 @@ class WorkerError(PatchqError, RuntimeError):
     """
 
 
+def printable(text: str) -> str:
+    """Escape the characters that could steer a terminal, or that cannot be encoded. A file's name may have any."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def error_like(error: type[E], built_in: type[BaseException], message: str) -> E:
     """Make an `error` that is also an instance of `built_in`, or of its nearest built-in parent."""
     nearest = next((kind for kind in _BUILT_INS if issubclass(built_in, kind)), Exception)
@@ -127,6 +135,10 @@ def naming_subject(subject: Callable[[], str]) -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error) if isinstance(error, SubjectError) else described(error)
+        earlier: BaseException | None = error
+        while earlier is not None:  # A traceback shows these too.
+            earlier.args = tuple(printable(one) if isinstance(one, str) else one for one in earlier.args)
+            earlier = earlier.__cause__ or earlier.__context__
         raise error_like(SubjectError, type(error), f"{subject()}: {cause}") from error
 
 

@@ -55,9 +55,16 @@ def refuse(kind: str, message: str, *, error: type[PatchqError] = SubjectError, 
     assert kind in KINDS
     rules = _rules.get()
     if not (rules.lets_all_pass or kind in rules.allowed):
-        raise error(f'{message} If this is intended, pass allow=["{kind}"].')
+        raise error_like(error, ValueError, f'{message} If this is intended, pass allow=["{kind}"].')
     for record in rules.records:
         record.append(Finding(kind, message, cause))
+
+
+def report(finding: Finding) -> None:
+    """Tell `check` of a problem that is mended, and so is never refused. The user may not know of it."""
+    if (rules := _rules.get()).lets_all_pass:
+        for record in rules.records:
+            record.append(finding)
 
 
 def is_allowed(kind: str) -> bool:

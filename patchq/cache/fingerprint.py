@@ -28,7 +28,6 @@ from patchq.cache.sources import MOST_HASHED, content_of, stamps_of
 from patchq.errors import SubjectError, error_like
 from patchq.files.array_reader import ArrayReader
 from patchq.files.members import extension
-from patchq.files.pictures import itk_misreads
 from patchq.isolation.modules import LIBRARIES, PLUMBING, kind_of_module, names_in, root_of
 
 _ATOMS = (type(None), bool, int, float, complex, bytes, range, slice, type(...), torch.dtype, torch.device)
@@ -128,8 +127,6 @@ class Fingerprint:
         else:
             try:
                 self._note([self._file(path, is_source) for path in paths_of(image)])
-                if reader is None and any(map(itk_misreads, paths_of(image))):
-                    self._note("not read by ITK")  # So that an entry with ITK's voxels is not found.
             except (FileNotFoundError, NotADirectoryError) as error:
                 if reader is None and self._strict:
                     message = f"{error.filename} does not exist. {fix_for_missing(image)}"

@@ -42,6 +42,8 @@ class Key(NamedTuple):
     name: str
     in_place: str | None
     """If a user's code makes the entry: a key that also holds the subject's paths, for an entry with other inputs."""
+    unjudged: str | None = None
+    """The name that an earlier release has given the entry, without judging the subject."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,10 +116,11 @@ class CachedPrefix:
             fingerprint.add(torch.get_default_dtype())
         if trees := self._trees(subject, fingerprint, notes):
             fingerprint.add(trees)
-        if not self.sees_attributes and all(type(reader) is ArrayReader for reader in readers):
-            return Key(fingerprint.digest(), None)
-        fingerprint.add(b"traced")  # An entry without this word may have had inputs that nobody recorded.
+        unjudged = fingerprint.digest()
+        fingerprint.add(b"judged")
         name = fingerprint.digest()
+        if not self.sees_attributes and all(type(reader) is ArrayReader for reader in readers):
+            return Key(name, None, unjudged)
         fingerprint.add(paths())
         return Key(name, fingerprint.digest())
 

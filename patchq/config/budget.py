@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from patchq import system
 from patchq.adapter.history import shared_arrays
 from patchq.adapter.steps import is_optional
 from patchq.errors import ArgumentError, error_like
@@ -87,10 +88,14 @@ class Budget:
     def require_room(self, schedule: Schedule, batch_size: int, patch: Patch) -> None:
         """Raise an error if a buffer of patches like this one cannot fit. Boxes in the cache always fit."""
         self.is_checked = True
-        footprint, room = Footprint.of(patch), self.limit // self.ranks
+        footprint, room = Footprint.of(patch), min(self.limit // self.ranks, system.room_under_ulimit())
         batch_size = min(batch_size, schedule.length)
         # A buffer never holds more than this epoch and, with workers, the next.
         length = min(self.max_length, schedule.length * (2 if self.workers else 1))
+        if batch_size * patch.metadata.nbytes > room:
+            size = pretty_size(batch_size * patch.metadata.nbytes)
+            message = f"A batch of {batch_size} patches needs {size}, and this rank may take {pretty_size(room)}."
+            raise error_like(ArgumentError, MemoryError, f"{message} Use smaller patches, or a smaller batch_size.")
         if not patch.is_cut or (needed := self.bound(schedule, batch_size, footprint, length)) <= room:
             return
         fitting, too_long = 0, length

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from patchq.adapter import Subject
-from patchq.adapter.reader_hook import warnings_from_headers
-from patchq.adapter.subjects import ImageFacts, images_of, own_reader
+from patchq.adapter.subjects import ImageFacts
 from patchq.cache.fingerprint import Fingerprint
 from patchq.cache.folder import Cache
 from patchq.cache.prefix import CachedPrefix, versions
@@ -37,26 +36,19 @@ class EntriesV1:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._without_entry: set[int] = set()
-        self._warnings: dict[str, list[str | None]] = {}
-        """By key, the warnings that an entry does not store. A None means that the entry may hold a wrong read."""
         self._known: WeakKeyDictionary[CachedPrefix, tuple[FingerprintV1, Callable[[], dict[str, Any]]]]
         self._known = WeakKeyDictionary()
 
-    def keys(self, index: int, subject: Subject, prefix: CachedPrefix, warnings: list[str]) -> Iterator[str]:
-        """Yield the subject's key if its entry exists and can be trusted. Ask for no more if that entry opens."""
+    def name_of(self, index: int, subject: Subject, prefix: CachedPrefix) -> str | None:
+        """Return the name of the subject's entry, if there is one."""
         if self._cache.compression or index in self._without_entry:
-            return
-        has_users_code = prefix.sees_attributes or any(map(own_reader, images_of(subject).values()))
-        if not (has_users_code or prefix.has_other_dtype(subject) or (steps := self._of(prefix)[0]).seen.folders):
+            return None
+        if not (prefix.has_other_dtype(subject) or (steps := self._of(prefix)[0]).seen.folders):
             name = prefix.with_subject(FingerprintV1(steps.digest().encode()), subject).digest()
             if os.path.exists(self._cache.path(name)):
-                if name not in self._warnings:
-                    found = map(warnings_from_headers, images_of(subject).values())
-                    self._warnings[name] = [text for texts in found for text in ([None] if texts is None else texts)]
-                if None not in self._warnings[name]:
-                    warnings += filter(None, self._warnings[name])
-                    yield name
+                return name
         self._without_entry.add(index)
+        return None
 
     def objects(self, prefix: CachedPrefix) -> dict[str, Any]:
         """Return the functions and images that a stored history may refer to, by their digests."""

@@ -16,8 +16,10 @@ from patchq.adapter.steps import faults_on_patches, leaf_steps, steps_of
 from patchq.cache.prefix import CachedPrefix
 from patchq.chain.chain import Request
 from patchq.config.setup import Setup
+from patchq.errors import ArgumentError, printable
 from patchq.passes.epoch_settings import EpochSettings
 from patchq.passes.peers import EVEN_LENGTHS, is_live, unequal_lengths
+from patchq.refusals import allowing, refuse
 from patchq.visits.source import VolumeSource
 
 ON_A_THREAD = (
@@ -40,7 +42,7 @@ class Notices:
         """Warn once for each topic. By default the topic is the message itself."""
         if (topic := topic or message) not in self._said:
             self._said.add(topic)
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(printable(message), stacklevel=2)
 
     def log_cache(self, setup: Setup) -> None:
         for level, message in about_cache(setup.maker.source):
@@ -51,10 +53,11 @@ class Notices:
     def before_pass(self, settings: EpochSettings, request: Request) -> None:
         """Give the warnings that are due before a pass."""
         if self._setup is not (setup := settings.setup):
+            with allowing(setup.maker.source.allow):
+                for fault in faults_on_patches(setup.arguments.patch_transform):
+                    refuse("patch_transform", fault, error=ArgumentError)
             self._setup = setup
             self.log_cache(setup)
-            for fault in faults_on_patches(setup.arguments.patch_transform):
-                self.warn(fault)
             for message in late_step_warnings(setup.arguments.patch_transform):
                 self.warn(message, "late")
             for message in about_torchio(setup.maker.source, setup.arguments.patch_transform):

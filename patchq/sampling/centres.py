@@ -66,6 +66,10 @@ class Weighted(Uniform):
 
     name: str | None
 
+    def for_subject(self, metadata: Metadata) -> Weighted:
+        """Return the rule as it applies to one subject."""
+        return self
+
     def image_name(self, metadata: Metadata) -> str:
         """Return the name of the image that decides where the patches lie."""
         images = metadata.images

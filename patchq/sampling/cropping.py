@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 
 from patchq.adapter.convert import crops_of
-from patchq.errors import SubjectError
+from patchq.errors import SubjectError, error_like
 from patchq.files.array_reader import pieces_of
+from patchq.machine import memory_for_one_process, pretty_size
 from patchq.records import Patch, Volume
 from patchq.sampling.centres import Uniform
-from patchq.voxels import PaddedVoxels, Triple, Voxels
+from patchq.voxels import PaddedVoxels, Triple, Voxels, dimensions
 
 
 def crops(
@@ -33,8 +35,11 @@ def crops(
 
 
 def padded(volume: Volume, rule: Uniform) -> dict[str, PaddedVoxels]:
-    """Return a padded form of each image that is smaller than the rule's patches."""
-    value = rule.pad_value
+    """Return a padded form of each image that is smaller than the rule's patches, if those can fit in memory."""
+    value, voxel = rule.pad_value, sum(one.shape[0] * one.dtype.itemsize for one in volume.metadata.images.values())
+    if (size := voxel * math.prod(rule.size)) > memory_for_one_process():
+        message = f"One patch of {dimensions(rule.size)} would take {pretty_size(size)}, which cannot fit in memory."
+        raise error_like(SubjectError, MemoryError, f"{message} Give the sampler a smaller patch_size.")
     return {
         name: PaddedVoxels(
             volume.voxels[name],

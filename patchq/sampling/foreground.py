@@ -9,7 +9,7 @@ import numbers
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -21,7 +21,9 @@ from patchq.adapter.copying import own_subject
 from patchq.datasets.catalogue import ignored_in
 from patchq.errors import ArgumentError, whole_number
 from patchq.records import Metadata
+from patchq.refusals import refuse
 from patchq.sampling.centres import Index, Uniform, Weighted, exactly
+from patchq.sampling.classes import classes_of
 from patchq.sampling.cropping import crops, padded
 from patchq.sampling.space import common_shape, patch_size_of
 from patchq.voxels import ORIGIN, Array, Box, Triple, Voxels, tensor_of
@@ -39,13 +41,21 @@ class Foreground(Weighted):
     heeds_dataset: bool
     """Whether the rule avoids the class that a subject names as its `ignore_label`."""
 
+    def image_name(self, metadata: Metadata) -> str:
+        return "label" if self.name is None and "label" in metadata.labels else super().image_name(metadata)
+
+    def for_subject(self, metadata: Metadata) -> Weighted:
+        if self.name is not None or len(labels := metadata.labels) < 2:
+            return self
+        if "label" not in labels:
+            message = (
+                f"It has several label maps, {labels}, and none is named 'label'. Give ForegroundSampler a label_name."
+            )
+            refuse("ambiguous", message, cause="label_name")
+        return replace(self, name=self.image_name(metadata))
+
     def warnings_for(self, metadata: Metadata) -> list[str]:
         found, followed = [], self.image_name(metadata)
-        if self.name is None and len(metadata.labels) > 1:
-            found.append(
-                f"A subject has several label maps, and ForegroundSampler follows the first, {followed!r}. "
-                "Pass label_name to choose."
-            )
         if self.weights.get(0) and metadata.images[followed].shape[0] == 1:
             found.append(
                 "class_weights has a weight for 0, which is the background and is never drawn as a class. "
@@ -115,7 +125,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
 
     Args:
         patch_size: One size or three, in voxels.
-        label_name: The label map to follow. By default the subject's first.
+        label_name: The label map to follow. By default the one named `label`, or else the only one.
         foreground: The share of patches centred on the foreground. With 0, a subject needs no label.
         class_weights: Each label value's or channel's weight among the classes present. The default is 1.
         ignore: A label value or channel, or several, that is never picked. By default the subject's
@@ -173,7 +183,7 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
     def _generate_patches(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:
         rule, volume = rule_of(self), volume_of(subject)
         if isinstance(rule, Foreground):
-            label = volume.voxels[rule.image_name(volume.metadata)]
+            label = volume.voxels[rule.for_subject(volume.metadata).image_name(volume.metadata)]
             for remark in set(rule.warnings_for(volume.metadata)) - self._said:
                 self._said |= {remark}
                 warnings.warn(remark, stacklevel=2)
@@ -229,8 +239,3 @@ def _plain(value: Any) -> Any:
 
 def _is_finite(value: Any) -> bool:
     return isinstance(value, numbers.Real) and math.isfinite(value)
-
-
-def classes_of(labels: Array) -> Array:
-    """Round a label to whole classes. An interpolated label has fractional values at its edges."""
-    return np.rint(np.nan_to_num(labels, posinf=0)) if labels.dtype.kind == "f" else labels

@@ -62,6 +62,7 @@ class Placer:
         self._shape = common_shape(volume)
         require_fit(rule, self._shape)
         if isinstance(rule, Weighted):
+            rule = rule.for_subject(volume.metadata)
             self._image = volume.voxels[rule.image_name(volume.metadata)]
             self._index = rule.narrowed(index_for(rule, self._image, entry, cache, metrics), volume.metadata)
             metrics.warnings += rule.warnings_for(volume.metadata)

@@ -13,15 +13,14 @@ import numpy as np
 from patchq.datasets.catalogue import ignored_in
 from patchq.files.array_reader import boxes_of, pieces_of
 from patchq.records import ImageMetadata, Volume
-from patchq.sampling.foreground import classes_of
+from patchq.sampling.classes import classes_in, classes_of
 from patchq.tools.figures import ChannelFigures, ClassFigures, ImageFigures, Spread
-from patchq.voxels import Array, Voxels, values_in, values_of
+from patchq.voxels import Array, values_in
 
 _DROPPED_BITS = 8
 """The low bits of a float32 that a histogram bin drops. 16-bit integers stay exact, and others within 1 in 65,000."""
 _OCTAVE = 1 << (23 - _DROPPED_BITS)
 _CHUNK = 1 << 20
-_MOST_CLASSES = 1 << 16
 _FIXED_WEIGHT = 1 << 36
 
 
@@ -47,6 +46,11 @@ class _Geometry(NamedTuple):
     spacing: list[float]
     shape: list[int]
     orientation: str
+
+    @property
+    def finest_spacing(self) -> float | None:
+        """The least spacing of the axes that have several voxels."""
+        return min((one for one, size in zip(self.spacing, self.shape, strict=True) if size > 1), default=None)
 
 
 class Sample(NamedTuple):
@@ -112,16 +116,6 @@ def _both(*parts: tuple[_Intensities, _Histogram]) -> tuple[_Intensities, _Histo
     every, counts = map(np.concatenate, zip(*histograms, strict=True))
     bins, which = np.unique(every, return_inverse=True)
     return _joined(moments), _Histogram(bins, np.bincount(which, counts).astype(np.int64))
-
-
-def classes_in(label: Voxels) -> dict[int, int]:
-    """Return the number of voxels in each class. Return nothing if there are too many classes."""
-    total: Counter[int] = Counter()
-    for piece in pieces_of(label):
-        total.update(counts := class_counts(values_of(piece)))
-        if len(total) > _MOST_CLASSES or not (counts or len(piece) > 1):
-            return {}
-    return dict(total)
 
 
 class Census:
@@ -214,17 +208,6 @@ def _foreground(label: Array, ignored: int | None, is_one_hot: bool) -> Array:
         return np.asarray((label[[n for n in range(is_one_hot, len(label)) if n != ignored]] >= 0.5).any(axis=0))
     classes = classes_of(label[0])
     return classes > 0 if ignored is None else (classes > 0) & (classes != ignored)
-
-
-def class_counts(label: Array) -> dict[int, int]:
-    if len(label) > 1:
-        return {n: count for n, channel in enumerate(label) if (count := int(np.count_nonzero(channel >= 0.5)))}
-    flat = classes_of(label).ravel("K")
-    # Labels come in long runs, which are far fewer than the voxels.
-    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
-    values, which = np.unique(flat[starts], return_inverse=True)
-    counts = np.bincount(which, np.diff(starts, append=len(flat)))
-    return dict(zip(map(int, values), map(int, counts), strict=True)) if len(values) <= _MOST_CLASSES else {}
 
 
 def _intensities(channel: Array, mask: Array | None) -> tuple[_Intensities, _Histogram] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +14,8 @@ from tqdm.auto import tqdm
 
 from patchq.adapter.steps import faults_on_patches
 from patchq.config.setup import Setup
-from patchq.datasets.catalogue import Catalogue, files_in
 from patchq.datasets.listing import Listing, listings_of_files
-from patchq.errors import first_few
+from patchq.errors import first_few, printable
 from patchq.machine import pretty_size
 from patchq.plan.position import Position
 from patchq.plan.schedule import Plan
@@ -26,12 +26,13 @@ from patchq.tools.causes import grouped
 from patchq.tools.census import Census
 from patchq.tools.examine import Examiner, Findings
 from patchq.tools.figures import ImageFigures, figures_tables
-from patchq.tools.plausibility import UNDECLARED_CHANNELS, Declared
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
+from patchq.visits.implausible import UNDECLARED_CHANNELS
 from patchq.voxels import dimensions
 from patchq.workers.parallel_map import map_in_workers, spare_cores
 
 _SHOWN = 12
+_OTHER_UNITS = 30  # The factor between a spacing and the median, above which a header must be wrong.
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
 
 
@@ -52,7 +53,7 @@ class Problem:
             shown = first_few(self.subjects, _SHOWN, " ")
             who = f"{len(self.subjects)} subjects ({shown}), such as subject {self.subject}"
         files = f" ({', '.join(self.files)})" if self.files else ""
-        return f"{self.kind}: {who}{files}\n    {self.message}"
+        return printable(f"{self.kind}: {who}{files}\n    {self.message}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,7 +109,7 @@ class Report:
             "\n".join(f"{words} {pretty_size(size)}." for words, size in sizes.items() if size),  # 0 is unknown.
             repr(self),
         ]
-        return "\n\n".join(filter(None, parts))
+        return printable("\n\n".join(filter(None, parts)))
 
 
 def _printed(problems: list[Problem]) -> Iterator[str]:
@@ -132,16 +133,18 @@ def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = N
     counts = zip(planner.eligible.tolist(), catalogue.counts[planner.eligible].tolist(), strict=True)
     visits = [Visit(index, (), count, planner.seed, (epoch, index)) for index, count in counts]
     listings = [listing] if listing else listings_of_files(map(catalogue.files, range(len(catalogue.subjects))))
-    examiner = Examiner(setup.maker, bool(setup.arguments.cache_compression), _declared(catalogue, listings))
+    examiner = Examiner(setup.maker, bool(setup.arguments.cache_compression))
     found, census = _examined(setup, examiner, visits)
     _note_odd_channels(found)
+    _note_odd_spacings(found)
     problems = [Problem("description", None, [], fault) for one in listings for fault in one.faults]
     groups = grouped({index: one.problems for index, one in found.items()}, catalogue.files)
     problems += [Problem(one.kind, who[0], catalogue.files(who[0]), one.message, who) for one, who in groups]
     faults = list(faults_on_patches(setup.arguments.patch_transform)) or _varying_patches(found.values())
     problems += [Problem("patch_transform", None, [], fault) for fault in faults]
+    problems = [problem for problem in problems if problem.kind not in setup.maker.source.allow]
     ranks = [rank_epoch(rank, plan, batch_size) for rank, plan in _plans(setup, epoch)]
-    if len({rank.steps for rank in ranks}) > 1 and not planner.evaluation:
+    if len({rank.steps for rank in ranks}) > 1 and not planner.evaluation and setup.arguments.uneven != "keep":
         fix = 'Use shard=True, or pass uneven="pad" or uneven="drop".'
         problems.append(Problem("uneven steps", None, [], f"DistributedDataParallel would hang. {fix}"))
     budget, schedule = setup.budget(), setup.schedule(Position(epoch))
@@ -153,22 +156,13 @@ def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = N
     )
 
 
-def _declared(catalogue: Catalogue, listings: list[Listing]) -> dict[int, Declared]:
-    """Return what the description declares for each subject whose files are exactly those that it lists."""
-    by_files: dict[tuple[str, ...], Declared] = {}
-    for listing in listings:
-        if listing.description is not None:
-            by_files |= dict.fromkeys(map(files_in, listing.subjects), Declared.by(listing.description))
-    found = (by_files.get(tuple(catalogue.files(index))) for index in range(len(catalogue.subjects)))
-    return {index: declared for index, declared in enumerate(found) if declared is not None}
-
-
 def _examined(setup: Setup, examiner: Examiner, visits: list[Visit]) -> tuple[dict[int, Findings], Census]:
     found, census = {}, Census()
     tickets = map_in_workers(examiner, visits, setup.workers or spare_cores(), setup.options)
     for ticket in tqdm(tickets, "Checking", len(visits), unit="subject"):
         one = found[ticket.request.subject] = ticket.answer or Findings([Finding("crash", str(ticket.error))])
         census.add(one.samples)
+        one.spacing = next((sample.grid.finest_spacing for sample in one.samples.values()), None)
         one.samples = {}  # Their histograms would add up.
     return found, census
 
@@ -203,3 +197,14 @@ def _note_odd_channels(found: dict[int, Findings]) -> None:
                 odd = Finding("mixed channels", f"{message} They cannot share a batch: make them alike.")
                 others = [one for one in found[index].problems if one.kind != UNDECLARED_CHANNELS]
                 found[index].problems = [*others, odd]
+
+
+def _note_odd_spacings(found: dict[int, Findings]) -> None:
+    spacings = {index: one.spacing for index, one in found.items() if one.spacing}
+    usual = statistics.median_low(spacings.values()) if spacings else 1
+    for index, spacing in spacings.items():
+        if not 1 / _OTHER_UNITS < spacing / usual < _OTHER_UNITS:
+            message = f"Its finest spacing is {spacing:.4g} mm, and the dataset's median is {usual:.4g} mm."
+            found[index].problems.append(
+                Finding("spacing", f"{message} Correct its header, if that is in other units.")
+            )

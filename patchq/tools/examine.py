@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from patchq.adapter.convert import files_of, volume_of
+from patchq.adapter.convert import volume_of
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.steps import steps_of
 from patchq.adapter.subjects import (
@@ -32,13 +32,13 @@ from patchq.records import Volume
 from patchq.refusals import Finding, recording
 from patchq.sampling.centres import ByClass, Labelled, Weighted
 from patchq.sampling.indexes import index_for
-from patchq.sampling.placing import followed_by
 from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
 from patchq.tools.causes import missing_file
 from patchq.tools.census import Sample, samples_of
-from patchq.tools.plausibility import Declared, implausible_findings
-from patchq.tools.values import bad_values, hidden_nans
+from patchq.visits.bad_values import hidden_nans
+from patchq.visits.implausible import MASK
+from patchq.visits.judging import Doubt
 from patchq.visits.maker import PatchMaker, VisitHandler
 from patchq.visits.modes import mode_for
 from patchq.voxels import contiguous, tensor_of
@@ -57,6 +57,7 @@ class Findings:
     patch_shapes: list[dict[str, tuple[int, ...]]] = field(default_factory=list)
     reshaped: set[str] = field(default_factory=set)
     """The images that the patch transform has reshaped in any patch."""
+    spacing: float | None = None
     volume_bytes: int = 0
     footprint: Footprint | None = None
 
@@ -74,14 +75,16 @@ class Findings:
 class Examiner(VisitHandler):
     """Reads, transforms and samples one subject in a worker, and records everything that is wrong with it."""
 
-    def __init__(self, maker: PatchMaker, compression: bool, declared: Mapping[int, Declared]) -> None:
+    def __init__(self, maker: PatchMaker, compression: bool) -> None:
         super().__init__(maker)
-        self._compression, self._declared = compression, declared
+        self._compression = compression
 
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
         with recording(lets_all_pass=True) as refusals:
             found = self._examine(request)
-        found.problems = [*dict.fromkeys(refusals), *found.problems]
+        found.problems = list(dict.fromkeys([*refusals, *found.problems]))
+        if found.channels is not None and not any(finding.kind == "NaN" for finding in found.problems):
+            found.problems += hidden_nans(self.maker.source.catalogue.files(request.subject))
         found.problems = [one for one in found.problems if one.kind not in self.maker.source.allow]
         return found
 
@@ -113,7 +116,7 @@ class Examiner(VisitHandler):
         zeros = self._zeros(request)
         named = self.maker.rule.name if isinstance(self.maker.rule, Weighted) else None
         found.samples = samples_of(volume, volume.metadata.label_among(named, "label"), zeros)
-        found.problems += self._implausible_findings(request, volume)
+        found.problems += self._masks(request, volume)
         if self._can_be_sampled(volume, found, zeros):
             with found.catching("sampling"):
                 tries = 1 if self.maker.patch_transform is None else min(request.quota, _PATCHES_TRIED)
@@ -122,10 +125,6 @@ class Examiner(VisitHandler):
                     found.footprint = widest_footprint(self.maker, patch)
                     found.patch_shapes.append({name: image.shape for name, image in patch.metadata.images.items()})
                     found.reshaped.update(patch.reshaped)
-        for name, image in images.items():
-            found.problems += bad_values(name, volume.voxels[name], image.is_label, files_of(image))
-        if not any(finding.kind == "NaN" for finding in found.problems):
-            found.problems += hidden_nans(self.maker.source.catalogue.files(request.subject))
         return found
 
     def _zeros(self, visit: Visit) -> dict[str, tuple[bool, ...]]:
@@ -134,19 +133,19 @@ class Examiner(VisitHandler):
         readers = {name: added_to_files(image) for name, image in ({} if source is None else images_of(source)).items()}
         return {name: reader.zeros for name, reader in readers.items() if reader is not None and reader.parts}
 
-    def _implausible_findings(self, visit: Visit, volume: Volume) -> list[Finding]:
-        """Return the implausible values that are in the files, and that the transform does not correct."""
-        catalogue, declared = self.maker.source.catalogue, self._declared.get(visit.subject)
-        probability_map = followed_by(self.maker.sampler)
-        found, (base, _) = implausible_findings(volume, declared, probability_map), catalogue.locate(visit.subject)
-        if not found or (base.stock and not steps_of(base.transform)):
-            return list(found.values())
-        if (source := catalogue.subjects[visit.subject]) is not None:
+    def _masks(self, visit: Visit, volume: Volume) -> list[Finding]:
+        """Return the intensity images that look like masks. Training refuses only one that its transform changes."""
+        judge, (base, _) = self.maker.source.reader.judge, self.maker.source.catalogue.locate(visit.subject)
+        doubts = judge.problems_in(volume, visit.subject, masks=True)
+        masks = [one for one in doubts if one.kind == MASK and one.image != judge.probability_map]
+        source = self.maker.source.catalogue.subjects[visit.subject]
+        if masks and (steps_of(base.transform) or not base.stock):  # The transform may have made the mask.
+            in_files: list[Doubt] = []
             with contextlib.suppress(Exception), checked_reads(Metrics()):  # Its dataset may load it in another way.
                 load(source := shallow_copy(source))
-                in_files = implausible_findings(volume_of(source), declared, probability_map)
-                return [one for key, one in in_files.items() if key in found]
-        return []
+                in_files = judge.problems_in(volume_of(source), visit.subject, masks=True)
+            masks = [one for one in in_files if one[:2] in [mask[:2] for mask in masks]]
+        return [Finding(one.kind, one.message, one.cause) for one in masks]
 
     def _packed_size(self, visit: Visit, volume: Volume) -> int:
         """Return the compressed size after the cached steps only. Later noise would make it several times as large."""

@@ -11,6 +11,7 @@ from patchq.config.setup import Setup
 from patchq.errors import ArgumentError, SubjectError
 from patchq.machine import pretty_size
 from patchq.plan.visits import Visit
+from patchq.refusals import allowing
 from patchq.stats import Metrics
 from patchq.visits.maker import VisitHandler
 from patchq.visits.modes import mode_for
@@ -26,7 +27,7 @@ class _Filler(VisitHandler):
         entries, metrics = self.maker.source.entries, Metrics()
         assert entries is not None
         try:
-            with self.maker.naming_subject(request):
+            with self.maker.naming_subject(request), allowing(self.maker.source.allow):
                 if stored := self.maker.source.in_stores(request, metrics, False, self.maker.rule is not None):
                     mode_for(self.maker, request, stored, metrics)  # Only the sampler's index is stored.
                 loaded = stored or entries.get(request, metrics)

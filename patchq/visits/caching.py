@@ -9,21 +9,24 @@ from typing import Any, NamedTuple
 
 from patchq.adapter import subjects
 from patchq.adapter.convert import volume_of, with_paths_of, with_values_of
-from patchq.adapter.reader_hook import later_checks
-from patchq.adapter.steps import name_of
+from patchq.adapter.steps import name_of, steps_of
 from patchq.cache.codec import Codec
 from patchq.cache.compression import PackedVoxels
 from patchq.cache.container import Container, Identity, identity_of
-from patchq.cache.fingerprint import HasChanged, NotCacheable
+from patchq.cache.fingerprint import Fingerprint, HasChanged, NotCacheable
 from patchq.cache.folder import Cache, CacheEntry
 from patchq.cache.inputs import Inputs, inputs_in
 from patchq.cache.prefix import CachedPrefix, Key, PrefixWatch
 from patchq.errors import SubjectError, naming_subject
 from patchq.legacy.cache_v1 import EntriesV1
+from patchq.legacy.unjudged import UnjudgedEntries, is_read_as_before
 from patchq.plan.visits import Visit
 from patchq.records import Volume
+from patchq.refusals import allowing, is_allowed, refuse
 from patchq.stats import Metrics
 from patchq.visits import stored_warnings
+from patchq.visits.bad_values import count_not_finite
+from patchq.visits.judging import NAN, Doubt
 from patchq.visits.loading import PrefixResult, SubjectReader
 from patchq.voxels import Voxels
 
@@ -35,6 +38,10 @@ class LoadedVolume(NamedTuple):
     entry: CacheEntry | None = None
     steps: int = 0
     """The number of the transform's steps that have been applied, if the volume came through the cache."""
+    doubts: tuple[Doubt, ...] = ()
+    """The problems that the subject had as it was read."""
+    problems: tuple[Doubt, ...] = ()
+    """Those of them that it still has after these steps."""
 
 
 class EntryStore:
@@ -44,7 +51,11 @@ class EntryStore:
         self._reader, self._catalogue, self.cache = reader, reader.catalogue, cache
         watches = watches or [PrefixWatch() for _ in self._catalogue.bases]
         self._watches = dict(zip(self._catalogue.bases, watches, strict=True))
-        self._version_1, self._inputs = EntriesV1(cache), Inputs(cache.folder)
+        self._version_1, self._unjudged, self._inputs = (
+            EntriesV1(cache),
+            UnjudgedEntries(cache.folder),
+            Inputs(cache.folder),
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EntryStore, (self._reader, self.cache, list(self._watches.values()))
@@ -76,13 +87,14 @@ class EntryStore:
             if not self.prefix(visit).steps and all(map(subjects.is_loaded, subjects.images_of(source).values())):
                 return None
             with metrics.timing("read"):
-                loaded = self._first_of(self._all_names(visit, metrics), visit, private)
+                loaded = self._first_of(self._all_names(visit), visit, private)
             if loaded is None:
                 key = self._key(visit, again=True)
                 with self.cache.locked(self.cache.keys(key.name)[0], metrics):
-                    found = {name: identity_of(self.cache.path(name)) for name in self._names(key)}
+                    found = {name: identity_of(self.cache.path(name)) for name in self._names(visit, key)}
                     if (loaded := self._first_of(found, visit, private)) is None:
-                        return self._build(visit, key, found, metrics, private)
+                        built = self._build(visit, key, found, metrics, private)
+                        return built and self._judged(visit, built)
         except NotCacheable as reason:
             metrics.warnings.append(_not_cached(reason))
             return None
@@ -90,10 +102,10 @@ class EntryStore:
             metrics.warnings += [warning for watch in self._watches.values() for warning in watch.warnings]
         assert loaded.entry is not None
         stored_warnings.repeat(loaded.entry.file.value, lambda: self._catalogue.files(visit.subject), metrics)
-        if "checked" not in loaded.entry.file.value:  # An earlier release has built it.
-            metrics.warnings += later_checks(source)
+        for kind, message, cause in loaded.entry.file.value.get("refusals", ()):
+            refuse(kind, message, cause=cause)
         metrics.visits["hit"] += 1
-        return loaded
+        return self._judged(visit, loaded)
 
     def open(self, visit: Visit, key: str, *, private: bool = False) -> LoadedVolume | None:
         """Return the entry with `key` as the volume of `visit`, or None if there is no such entry."""
@@ -113,7 +125,18 @@ class EntryStore:
         if entry.is_compressed:
             volume = volume._replace(voxels=self._repairable(visit, entry))
         volume = volume if prefix.sees_attributes else with_values_of(source, volume)
-        return LoadedVolume(volume, entry, len(prefix.steps))
+        doubts, problems = (
+            tuple(Doubt(*one) for one in entry.file.value.get(kind, ())) for kind in ("doubts", "problems")
+        )
+        return LoadedVolume(volume, entry, len(prefix.steps), doubts, problems)
+
+    def _judged(self, visit: Visit, loaded: LoadedVolume) -> LoadedVolume:
+        """Refuse the problems that were left after the cached steps, unless more steps follow that may mend them."""
+        if loaded.problems and loaded.steps == len(steps_of(self._catalogue.locate(visit.subject)[0].transform)):
+            judge = self._reader.judge
+            problems = [problem for problem in judge.counting(loaded.problems) if not is_allowed(problem.kind)]
+            judge.refuse(judge.still_there(loaded.volume, problems, visit.subject))  # The description may be mended.
+        return loaded
 
     def _first_of(self, names: Iterable[str], visit: Visit, private: bool) -> LoadedVolume | None:
         return next(filter(None, (self.open(visit, name, private=private) for name in names)), None)
@@ -121,28 +144,44 @@ class EntryStore:
     def _key(self, visit: Visit, *, again: bool = False) -> Key:
         return self.prefix(visit, again=again).key(self._catalogue.subjects[visit.subject], self.cache.folder)
 
-    def _all_names(self, visit: Visit, metrics: Metrics) -> Iterator[str]:
+    def _all_names(self, visit: Visit) -> Iterator[str]:
         """Yield each name that the entry may have. A name is worked out only if the one before it has missed."""
-        source, prefix = self._catalogue.subjects[visit.subject], self.prefix(visit)
-        yield from self._version_1.keys(visit.subject, source, prefix, metrics.warnings)
-        yield from self._names(self._key(visit))
+        yield from self._names(visit, key := self._key(visit))
+        source = self._catalogue.subjects[visit.subject]
+        if key.unjudged is None or not is_read_as_before(source):
+            return
+        version_1 = self._version_1.name_of(visit.subject, source, self.prefix(visit))
+        for name in filter(None, (*self.cache.keys(key.unjudged), version_1)):
+            if self.cache.path(name).exists() and self._unjudged.can_use(name, lambda: self._reader.is_sound(visit)):
+                yield name
 
-    def _names(self, key: Key) -> Iterator[str]:
-        yield from self.cache.keys(key.name)
+    def _names(self, visit: Visit, key: Key) -> Iterator[str]:
+        for name in self._plain_names(key):
+            yield from self.cache.keys(name)
+            yield from self.cache.keys(self._with_nans(visit, name))
+
+    def _plain_names(self, key: Key) -> Iterator[str]:
+        yield key.name
         if key.in_place is not None and (inputs := self._inputs.noted(key.in_place)):
-            yield from self.cache.keys(self._inputs.name(key.in_place, inputs))
+            yield self._inputs.name(key.in_place, inputs)
+
+    def _with_nans(self, visit: Visit, name: str) -> str:
+        """Return the name for a subject with NaNs. Its voxels depend on whether and where they are replaced."""
+        replaced_after = min(self._reader.steps_that_see_nans(visit), len(self.prefix(visit).steps) + 1)
+        return Fingerprint(name.encode(), None if is_allowed(NAN) else replaced_after).digest()
 
     def _name_for(self, visit: Visit, key: Key, made: PrefixResult) -> str:
         """Return the name for a new entry. If it has inputs that its key lacks, leave the note that leads to it."""
-        if key.in_place is None or made.trace is None:
-            return self.cache.keys(key.name)[0]
-        keyed = self.prefix(visit).keyed_code(self._catalogue.subjects[visit.subject])
-        if not (inputs := inputs_in(made.trace, keyed)):
-            return self.cache.keys(key.name)[0]
-        name = self._inputs.name(key.in_place, inputs)
-        inputs_in(made.trace, keyed)  # This raises if a file has changed while it was being hashed.
-        self._inputs.note(key.in_place, inputs)
-        return self.cache.keys(name)[0]
+        name = key.name
+        if key.in_place is not None and made.trace is not None:
+            keyed = self.prefix(visit).keyed_code(self._catalogue.subjects[visit.subject])
+            if inputs := inputs_in(made.trace, keyed):
+                name = self._inputs.name(key.in_place, inputs)
+                inputs_in(made.trace, keyed)  # This raises if a file has changed while it was being hashed.
+                self._inputs.note(key.in_place, inputs)
+        images = map(subjects.voxels, subjects.images_of(made.subject).values())
+        has_nans = any(doubt.kind == NAN for doubt in made.doubts) or any(map(count_not_finite, images))
+        return self.cache.keys(self._with_nans(visit, name) if has_nans else name)[0]
 
     def _build(
         self, visit: Visit, key: Key, found: dict[str, Identity | None], metrics: Metrics, private: bool
@@ -168,14 +207,16 @@ class EntryStore:
                     loaded = self.open(visit, name, private=private)
             except NotCacheable as reason:
                 metrics.warnings.append(_not_cached(reason))
-            return loaded or LoadedVolume(volume_of(made.subject), None, len(prefix.steps))
+            return loaded or LoadedVolume(
+                volume_of(made.subject), None, len(prefix.steps), tuple(made.doubts), tuple(made.problems)
+            )
 
     def _store(
         self, visit: Visit, key: str, found: Identity | None, made: PrefixResult, metrics: Metrics, compress: bool
     ) -> None:
         if not self.cache.writable:
             return
-        source, prefix, (subject, stored, _) = self._catalogue.subjects[visit.subject], self.prefix(visit), made
+        source, prefix, (subject, stored, *_) = self._catalogue.subjects[visit.subject], self.prefix(visit), made
         codec = Codec(source, lambda: prefix.objects, [])
         kept = subject if prefix.sees_attributes else subjects.only_images(subject, source)
         steps = ", ".join(map(name_of, prefix.steps)) or "No transform"
@@ -184,7 +225,7 @@ class EntryStore:
             "sources": self._catalogue.files(visit.subject),
             "paths": {name: image["path"] for name, image in subjects.images_of(source).items()},
             "warnings": stored if any(stored.values()) else None,
-            "checked": True,
+            **{name: getattr(made, name) for name in ("doubts", "problems", "refusals") if getattr(made, name)},
             **codec.encode_volume(kept, compress=compress),
         }
         self.cache.store(key, value, codec.blobs, metrics, found, codec.checked_in_use)
@@ -195,10 +236,10 @@ class EntryStore:
         @functools.cache
         def rebuilt() -> Volume:
             logging.getLogger("patchq").warning("%s has a damaged block, and is being built again.", entry.path)
-            with naming_subject(lambda: self._catalogue.name(visit.subject)):
+            with naming_subject(lambda: self._catalogue.name(visit.subject)), allowing(self._reader.allow):
                 metrics = Metrics()
                 made = self._reader.run_prefix(visit, self.prefix(visit), metrics, thorough=True, traced=False)
-                if entry.key not in self._all_names(visit, metrics):
+                if entry.key not in self._all_names(visit):
                     raise SubjectError("Its files changed during a visit, and its cache entry is damaged. Run again.")
                 self._store(visit, entry.key, entry.file.identity, made, metrics, compress=True)
             return volume_of(made.subject)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from patchq.adapter import Image, Subject, subjects
 from patchq.adapter.augment.step_runner import StepRunner
-from patchq.adapter.datasets import BaseDataset
+from patchq.adapter.convert import volume_of
 from patchq.adapter.reader_hook import checked_reads
+from patchq.adapter.resampling import require_sane_spacing, target_spacings
 from patchq.adapter.restoring import restored_afterwards, transforms_in
-from patchq.adapter.steps import MarkedDeterministic, is_deterministic
+from patchq.adapter.steps import MarkedDeterministic, is_deterministic, is_stock, leaf_steps, steps_of
 from patchq.cache.prefix import CachedPrefix
 from patchq.datasets.catalogue import Catalogue
 from patchq.isolation.generators import GeneratorFinder
@@ -21,29 +22,38 @@ from patchq.isolation.scope import isolated, reseed
 from patchq.isolation.tracing import Trace, tracing
 from patchq.plan.seeds import Use, seeds_for
 from patchq.plan.visits import Visit
+from patchq.records import Volume
+from patchq.refusals import Finding, allowing, recording
 from patchq.stats import Metrics
 from patchq.transforms.deferred import PatchDemand
+from patchq.visits.implausible import MASK
+from patchq.visits.judging import Doubt, Judge
 from patchq.visits.stored_warnings import StoredWarnings, noting
 
 
 class PrefixResult(NamedTuple):
-    """A subject after the cached steps, the warnings that it gave, and what users' code has used to make it."""
+    """A subject after the cached steps, and what its cache entry must hold besides."""
 
     subject: Subject
     warnings: StoredWarnings
     trace: Trace | None
+    doubts: list[Doubt]
+    problems: list[Doubt]
+    """The doubts that the cached steps have not mended."""
+    refusals: list[Finding]
+    """The problems that were let through only because they are allowed."""
 
 
 class SubjectReader:
     """Runs a catalogue's datasets and transforms, isolated from the trainer's state."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self.catalogue = catalogue
+    def __init__(self, catalogue: Catalogue, allow: frozenset[str], judge: Judge | None = None) -> None:
+        self.catalogue, self.allow, self.judge = catalogue, allow, judge or Judge(catalogue)
         self._finders: dict[int, GeneratorFinder] = {}
         self._transforms: dict[int, list[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SubjectReader, (self.catalogue,)
+        return SubjectReader, (self.catalogue, self.allow, self.judge)
 
     def reread(self) -> None:
         self._finders, self._transforms = {}, {}
@@ -66,45 +76,119 @@ class SubjectReader:
             isolated(seeds_for(visit, Use.LOAD), generators),
             restored_afterwards(self._transforms[id(base)]),
             checked_reads(metrics, thorough),
+            allowing(self.allow),
         ):
             yield
+
+    def transformed(self, visit: Visit, metrics: Metrics, demand: PatchDemand | None, *, private: bool) -> Volume:
+        """Read a subject of a stock dataset, and run its whole transform. Call this inside `loading`."""
+        steps = steps_of(self.catalogue.locate(visit.subject)[0].transform)
+        subject, doubts = self._read(visit, metrics, private=private or bool(steps))
+        return self.finished(subject, doubts, visit, metrics, demand, first=0)
+
+    def finished(
+        self,
+        subject: Subject,
+        doubts: list[Doubt],
+        visit: Visit,
+        metrics: Metrics,
+        demand: PatchDemand | None,
+        first: int,
+    ) -> Volume:
+        """Run the steps from `first` on, and refuse what they have not mended. Call this inside `loading`."""
+        base, _ = self.catalogue.locate(visit.subject)
+        running = self._run(subject, steps_of(base.transform), doubts, visit, metrics, demand, first)
+        if any(doubt.message for doubt in doubts):
+            self.judge.refuse(self.judge.still_there(volume_of(running.subject()), doubts, visit.subject))
+        return running.volume() if base.preloads else self.judged_late(running.subject(), visit)
+
+    def judged_late(self, subject: Subject, visit: Visit) -> Volume:
+        """Judge a subject that was not seen before its transform. Its files are read again only if it has a problem."""
+        subjects.load(subject)
+        self.judge.settle_nans(subject, None, after_users_code=True)
+        doubts, source = (
+            self.judge.as_read(subject, visit.subject, is_source=False),
+            self.catalogue.subjects[visit.subject],
+        )
+        if (doubts := [doubt for doubt in doubts if doubt.message]) and source is not None:
+            try:
+                subjects.load(source := subjects.shallow_copy(source))
+            except Exception:  # Its dataset may load it in another way.
+                return volume_of(subject)
+            doubts = self.judge.still_there(
+                volume_of(subject), self.judge.as_read(source, visit.subject), visit.subject
+            )
+        self.judge.refuse([doubt for doubt in doubts if source is not None or doubt.kind != MASK])
+        return volume_of(subject)
 
     def run_prefix(
         self, visit: Visit, prefix: CachedPrefix, metrics: Metrics, *, thorough: bool, traced: bool
     ) -> PrefixResult:
         """Load a subject and run the cached steps."""
-        (base, _), source = self.catalogue.locate(visit.subject), self.catalogue.subjects[visit.subject]
+        base, _ = self.catalogue.locate(visit.subject)
         # A stock transform may load an image that it holds, which would change its own fingerprint.
         steps = [
             step if isinstance(step, MarkedDeterministic) or prefix.sees_attributes else copy.deepcopy(step)
             for step in prefix.steps
         ]
         tracer = tracing(self.catalogue.files(visit.subject)) if traced else contextlib.nullcontext()
-        with self.loading(visit, metrics, thorough), noting(metrics) as stored, tracer as trace:
-            subject = read_subject(source, base, metrics, private=True)
-            subject = run_steps(subject, steps, visit, metrics, demand=None).subject()
-            subjects.load(subject)
+        with self.loading(visit, metrics, thorough), noting(metrics) as stored, recording() as refusals:
+            with tracer as trace:
+                subject, doubts = self._read(visit, metrics, private=True)
+                subject = self._run(subject, steps, doubts, visit, metrics, None, 0).subject()
+                subjects.load(subject)
+            if not base.preloads and len(steps) == len(steps_of(base.transform)):
+                self.judged_late(subject, visit)
         subjects.make_contiguous(subject)
-        return PrefixResult(subject, stored, trace)
+        problems = self.judge.still_there(volume_of(subject), doubts, visit.subject)
+        return PrefixResult(subject, stored, trace, doubts, problems, refusals)
 
+    def steps_that_see_nans(self, visit: Visit) -> int:
+        """Return the number of the transform's steps up to the last one of the user's own."""
+        steps = enumerate(steps_of(self.catalogue.locate(visit.subject)[0].transform), 1)
+        return max((count for count, step in steps if not all(map(is_stock, leaf_steps(step)))), default=0)
 
-def read_subject(source: Subject, base: BaseDataset, metrics: Metrics, *, private: bool) -> Subject:
-    with metrics.timing("read"):
-        subject = copy.deepcopy(source) if private else subjects.shallow_copy(source)
-        if base.preloads:
+    def is_sound(self, visit: Visit) -> bool:
+        """Read a subject, and tell whether nothing in it is mended or refused."""
+        with self.loading(visit, metrics := Metrics(), thorough=False), recording(lets_all_pass=True) as refusals:
+            subjects.load(subject := subjects.shallow_copy(self.catalogue.subjects[visit.subject]))
+            return not (self.judge.as_read(subject, visit.subject) or refusals or metrics.warnings)
+
+    def _read(self, visit: Visit, metrics: Metrics, *, private: bool) -> tuple[Subject, list[Doubt]]:
+        (base, _), source = self.catalogue.locate(visit.subject), self.catalogue.subjects[visit.subject]
+        with metrics.timing("read"):
+            subject = copy.deepcopy(source) if private else subjects.shallow_copy(source)
+            if not base.preloads:
+                return subject, []
             subjects.load(subject)
-    return subject
+            return subject, self.judge.as_read(subject, visit.subject)
 
+    def _run(
+        self,
+        subject: Subject,
+        steps: list[Any],
+        doubts: list[Doubt],
+        visit: Visit,
+        metrics: Metrics,
+        demand: PatchDemand | None,
+        first: int,
+    ) -> StepRunner:
+        """Run the steps from `first` on. Each has its own seed and sees the same memory order, cached or not.
 
-def run_steps(
-    subject: Subject, steps: list[Any], visit: Visit, metrics: Metrics, demand: PatchDemand | None, first: int = 0
-) -> StepRunner:
-    """Run the steps from `first` on. Each has its own seed and sees the same memory order, cached or not."""
-    running = StepRunner(subject, functools.partial(metrics.timing, "transform"), demand)
-    with metrics.timing("transform"):
-        for number in range(first, len(steps)):
-            if all(map(is_deterministic, steps[:number])):
-                subjects.make_contiguous(running.subject())
-            reseed(seeds_for(visit, Use.TRANSFORM, number))
-            running.apply(steps[number])
-    return running
+        The user's own steps see any NaNs, since they may be there to replace them. Later steps see none.
+        """
+        (base, _), seeing_nans = self.catalogue.locate(visit.subject), self.steps_that_see_nans(visit)
+        if not (seeing_nans or first):
+            self.judge.settle_nans(subject, doubts, after_users_code=False)
+        running = StepRunner(subject, functools.partial(metrics.timing, "transform"), demand)
+        with metrics.timing("transform"):
+            for number in range(first, len(steps)):
+                if all(map(is_deterministic, steps[:number])):
+                    subjects.make_contiguous(running.subject())
+                for part, spacing in target_spacings(steps[number]):
+                    require_sane_spacing(part, spacing, running.subject())
+                reseed(seeds_for(visit, Use.TRANSFORM, number))
+                running.apply(steps[number])
+                if number + 1 == seeing_nans:
+                    self.judge.settle_nans(running.subject(), doubts if base.preloads else None, after_users_code=True)
+        return running

@@ -17,7 +17,7 @@ from patchq.isolation.generators import GeneratorFinder
 from patchq.plan.visits import Visit
 from patchq.records import Patch, Volume
 from patchq.sampling import cropping
-from patchq.sampling.placing import rule_for
+from patchq.sampling.placing import followed_by, rule_for
 from patchq.transforms.deferred import PatchDemand
 from patchq.visits.source import VolumeSource
 from patchq.voxels import Triple
@@ -38,6 +38,9 @@ class PatchMaker:
         self.sampler_generators = GeneratorFinder("sampler", self.sampler, opaque=(Subject, Image))
         self.transform_generators = GeneratorFinder("patch_transform", self.patch_transform, opaque=(Subject, Image))
         self.source.reread()
+        judge = self.source.reader.judge
+        judge.probability_map = followed_by(self.sampler)
+        judge.ignored = [value for value, weight in getattr(self.rule, "weights", {}).items() if not weight]
 
     def demand(self, visit: Visit) -> PatchDemand | None:
         """Return the patches that a visit needs, or None if the whole volume must be computed.

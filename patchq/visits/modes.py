@@ -25,6 +25,7 @@ from patchq.isolation.scope import isolated, reproducible_arithmetic
 from patchq.plan.seeds import Use, seeds_for
 from patchq.plan.visits import Visit
 from patchq.records import Patch, Volume
+from patchq.refusals import allowing
 from patchq.sampling import cropping
 from patchq.sampling.centres import Weighted
 from patchq.sampling.placing import Placer
@@ -43,7 +44,7 @@ _PATCHES_READ_BY_A_WARP = 3  # A rotation of some 10 degrees reads this many pat
 
 def open_visit(maker: PatchMaker, visit: Visit, metrics: Metrics) -> OpenVisit:
     """Load and transform a visit's volume, and return the object that makes its patches."""
-    with maker.naming_subject(visit):
+    with maker.naming_subject(visit), allowing(maker.source.allow):
         is_known = maker.rule is not None
         loaded = maker.source.load(visit, metrics, private=not is_known, demand=maker.demand(visit), in_boxes=is_known)
         return mode_for(maker, visit, loaded, metrics)

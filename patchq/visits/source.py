@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from patchq.adapter import stores, subjects
-from patchq.adapter.convert import volume_of, whole_subject
+from patchq.adapter.convert import whole_subject
 from patchq.adapter.steps import steps_of
 from patchq.cache.folder import Cache
 from patchq.datasets.catalogue import Catalogue
@@ -21,7 +21,7 @@ from patchq.refusals import allowing
 from patchq.stats import Metrics
 from patchq.transforms.deferred import PatchDemand
 from patchq.visits.caching import EntryStore, LoadedVolume
-from patchq.visits.loading import SubjectReader, read_subject, run_steps
+from patchq.visits.loading import SubjectReader
 from patchq.voxels import copied
 
 _RETRY_AFTER = (0.1, 0.4, 1.5)
@@ -47,7 +47,7 @@ class VolumeSource:
                 "cache_dir is empty, as from a variable that is not set, so patient images would be written to the "
                 "working folder. Pass a folder, or None for no cache."
             )
-        self.catalogue, self.reader = catalogue, SubjectReader(catalogue)
+        self.catalogue, self.reader = catalogue, SubjectReader(catalogue, allow)
         self.cache = None if cache_dir is None else Cache(Path(cache_dir).expanduser().absolute(), compression)
         self.entries = None if self.cache is None else EntryStore(self.reader, self.cache)
 
@@ -91,7 +91,9 @@ class VolumeSource:
             stored = {name: stores.opened(image) for name, image in images.items() if base.stock}
             if reason is None:
                 metrics.visits["uncached"] += 1
-                return LoadedVolume(stores.volume_in_stores(source, stored))
+                volume = stores.volume_in_stores(source, stored)
+                self.reader.judge.refuse(self.reader.judge.of_stores(volume, visit.subject, thorough=thorough))
+                return LoadedVolume(volume)
         for voxels in stored.values():  # Before the cache reads all of it to make its key.
             voxels.require_room(f"It is read whole, because {reason}.")
         return None
@@ -111,18 +113,18 @@ class VolumeSource:
                 subject = whole_subject(loaded.volume)
                 subject = subject if writable else subjects.deep_copy(subject, copied)
                 with self.reader.loading(visit, metrics, thorough=False):
-                    return LoadedVolume(run_steps(subject, steps, visit, metrics, demand, first=loaded.steps).volume())
+                    doubts = list(loaded.doubts)
+                    return LoadedVolume(self.reader.finished(subject, doubts, visit, metrics, demand, loaded.steps))
         metrics.visits["uncached"] += 1
         with self.reader.loading(visit, metrics, thorough):
-            if (source := self.reader.stock_subject(visit)) is not None:
-                subject = read_subject(source, base, metrics, private=private or bool(steps))
-                return LoadedVolume(run_steps(subject, steps, visit, metrics, demand).volume())
+            if base.stock:
+                return LoadedVolume(self.reader.transformed(visit, metrics, demand, private=private))
             with metrics.timing("transform", base.getter_name):
                 subject = subjects.require_subject(base.dataset[index], "The dataset")
                 # The dataset may hand out a subject that it keeps.
                 subject = subjects.deep_copy(subject, torch.clone if private else None)
                 subjects.load(subject)
-            return LoadedVolume(volume_of(subject))
+            return LoadedVolume(self.reader.judged_late(subject, visit))
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -72,14 +72,15 @@ def test_an_error_without_a_message_says_where_it_was_raised():
         list(make_queue(transform=unfinished))
 
 
-def test_one_hot_without_a_count_is_named_by_check_by_a_warning_and_by_the_error(workers):
+def test_one_hot_without_a_count_is_named_by_check_and_by_the_error(workers):
     queue = make_queue(patch_transform=tio.Compose([tio.OneOf([tio.OneHot()])]), num_workers=workers)
     (problem,) = queue.check().problems
     assert (problem.kind, problem.subject) == ("patch_transform", None) and "num_classes" in problem.message
-    with pytest.warns(UserWarning, match="OneHot"), pytest.raises(SubjectError, match=r"^patch_transform.*'label'"):
+    queue.allow = ["patch_transform"]
+    with pytest.raises(SubjectError, match=r"^patch_transform.*'label'"):
         list(SubjectsLoader(queue, 18))
     assert make_queue(patch_transform=tio.OneHot(3)).check().ok
-    with pytest.warns(UserWarning, match="SequentialLabels"):
+    with pytest.raises(ArgumentError, match="SequentialLabels"):
         make_queue(patch_transform=tio.SequentialLabels())[0]
 
 

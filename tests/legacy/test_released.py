@@ -20,7 +20,7 @@ import torchio as tio
 from caches import hits
 from filelock import FileLock
 from helpers import ROOT, make_subjects, python
-from layouts import frames_at, items, scaled
+from layouts import frames_at
 from released import EXACT, FIXTURES, ROUNDED, digest, portable
 
 from patchq import Queue, SubjectError
@@ -190,22 +190,18 @@ list(patchq.Queue(subjects, 1, 1, tio.UniformSampler(1), cache_dir=sys.argv[1]))
 """
 
 
-@pytest.mark.parametrize("release", RELEASES[:2])
-def test_a_releases_entry_gets_the_checks_that_it_lacked(code_of, tmp_path, release):
-    def read_from_cache(path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_releases_entry_is_judged_as_its_files_would_be(code_of, tmp_path, release):
+    def from_cache(path):
         subjects = [tio.Subject(image=tio.ScalarImage(path))]
-        list(queue := Queue(subjects, 1, 1, tio.UniformSampler(1), cache_dir=tmp_path / "cache"))
-        assert hits(queue) == 1
+        (patch,) = queue = Queue(subjects, 1, 1, tio.UniformSampler(2), cache_dir=tmp_path / "cache")
+        return patch.image.data.sum().item(), hits(queue)
 
-    segment = items(SegmentNumber=1)
+    sound, masked = tmp_path / "sound.nrrd", tmp_path / "masked.nrrd"
+    for path, first in [(sound, 1), (masked, np.nan)]:
+        tio.ScalarImage(tensor=np.float32([first, *[1] * 7]).reshape(1, 2, 2, 2)).save(path)
     uneven = frames_at(tmp_path / "uneven", (0, 2, 4, 10))
-    one = frames_at(tmp_path / "one", (0, 2), Modality="SEG", SegmentSequence=segment)
-    two = frames_at(tmp_path / "two", (0, 2, 0, 2), Modality="SEG", SegmentSequence=segment * 2)
-    vectors = scaled(tmp_path / "vectors.nii", np.ones((4, 3, 2, 1, 3), np.float32), slope=2)
-    python("-c", FILL, tmp_path / "cache", uneven, uneven.parent, one, two, vectors, cwd=code_of(release))
-    for path, doubt in [(uneven, "6 mm apart"), (uneven.parent, "6 mm apart"), (one, "is a DICOM SEG")]:
-        with pytest.warns(UserWarning, match=doubt):
-            read_from_cache(path)
-    for path, cause in [(two, "DICOM SEG of 2 segments"), (vectors, "several values in each voxel")]:
-        with pytest.raises(SubjectError, match=cause):
-            read_from_cache(path)
+    python("-c", FILL, tmp_path / "cache", sound, masked, uneven, cwd=code_of(release))
+    assert [from_cache(path) for path in (sound, sound, masked, masked)] == [(8, 1), (8, 1), (7, 0), (7, 1)]
+    with pytest.raises(SubjectError, match="6 mm apart"):
+        from_cache(uneven)

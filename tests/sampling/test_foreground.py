@@ -199,20 +199,11 @@ def said(action):
     return [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 
-def test_it_says_once_which_of_several_labels_it_follows(workers):
-    def two_epochs(*arguments, **options):
-        return said(
-            lambda: stream(
-                make_queue(two_labels(), sampler=ForegroundSampler(*arguments, **options), num_workers=workers), 2
-            )
-        )
-
-    (message,) = two_epochs(4)
-    assert "follows the first, 'label'" in message and two_epochs(4, "label") == []
-    sampler = ForegroundSampler(4)
-    assert said(lambda: [next(sampler(subject)) for subject in two_labels()]) == [message]
-    (message,) = two_epochs(4, "label", class_weights={0: 1, 2: 3})
+def test_it_says_once_that_a_weight_for_the_background_has_no_effect(workers):
+    sampler = ForegroundSampler(4, class_weights={0: 1, 2: 3})
+    (message,) = said(lambda: stream(make_queue(two_labels(), sampler=sampler, num_workers=workers), 2))
     assert "0, which is the background" in message
+    assert said(lambda: [next(sampler(subject)) for subject in two_labels()]) == [message]
 
 
 @pytest.mark.parametrize("kind", [ForegroundSampler, Subclass, tio.LabelSampler])

@@ -10,6 +10,8 @@ import torchio as tio
 from helpers import AFFINE, make_queue
 from layouts import IMAGE, LABEL, nifti, shifted
 
+from patchq import Queue
+
 FAR = shifted(-100, 50, 80)
 
 
@@ -104,8 +106,9 @@ def test_no_transform_is_advised_where_each_would_do_harm(tmp_path, save, cause)
 def test_a_label_that_was_scaled_on_saving_is_rounded(tmp_path, dtype):
     nifti(tmp_path / "image.nii", IMAGE)
     nib.save(nib.Nifti1Image(LABEL.astype(float), AFFINE, dtype=dtype), tmp_path / "label.nii")
-    advice, subject = followed(tmp_path)
-    assert "was scaled on saving" in advice and np.array_equal(subject.label.numpy()[0], LABEL)
+    subject, advice = advice_for(tmp_path)
+    (patch,) = Queue([subject], 1, 1, tio.UniformSampler(LABEL.shape))
+    assert advice == [] and np.array_equal(patch.label.numpy()[0], LABEL)
 
 
 def test_a_label_that_rounding_would_empty_is_sent_to_its_stored_integers(tmp_path):

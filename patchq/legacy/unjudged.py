@@ -1,0 +1,36 @@
+"""Use the cache entries of earlier releases, which did not judge their subjects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from patchq.adapter import Subject
+from patchq.adapter.subjects import images_of, is_loaded, own_reader, paths_of
+from patchq.cache import notes
+from patchq.files.members import extension
+
+_READ_AS_BEFORE = (".nii", ".hdr", ".img", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh")
+_SOUND = b"sound"
+
+
+def is_read_as_before(subject: Subject) -> bool:
+    """Tell whether the earlier releases read the same voxels from a subject's files, if the files are sound."""
+    lazy = [image for image in images_of(subject).values() if not is_loaded(image)]
+    return all(own_reader(one) is None and extension(path) in _READ_AS_BEFORE for one in lazy for path in paths_of(one))
+
+
+class UnjudgedEntries:
+    """Judges the subject of such an entry once, and leaves a note in the cache if it is sound."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._verdicts: dict[str, bool] = {}
+
+    def can_use(self, name: str, is_sound: Callable[[], bool]) -> bool:
+        if name not in self._verdicts:
+            was_noted = notes.read(note := self._folder / f"{name}.patchq.source") == _SOUND
+            self._verdicts[name] = was_noted or is_sound()
+            if self._verdicts[name] and not was_noted:
+                notes.write(note, _SOUND)
+        return self._verdicts[name]
