@@ -135,10 +135,11 @@ def naming_subject(subject: Callable[[], str]) -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error) if isinstance(error, SubjectError) else described(error)
-        earlier: BaseException | None = error
-        while earlier is not None:  # A traceback shows these too.
-            earlier.args = tuple(printable(one) if isinstance(one, str) else one for one in earlier.args)
-            earlier = earlier.__cause__ or earlier.__context__
+        chain: list[BaseException] = [error]
+        for one in chain:  # A traceback shows these too.
+            one.args = tuple(printable(part) if isinstance(part, str) else part for part in one.args)
+            if (earlier := one.__cause__ or one.__context__) is not None and all(earlier is not seen for seen in chain):
+                chain.append(earlier)
         raise error_like(SubjectError, type(error), f"{subject()}: {cause}") from error
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from patchq.adapter import Subject
+from patchq.adapter.constants import constants_of
+from patchq.adapter.steps import leaf_steps
 from patchq.adapter.subjects import images_of, is_loaded, own_reader, paths_of
 from patchq.cache import notes
 from patchq.files.members import extension
@@ -14,8 +17,10 @@ _READ_AS_BEFORE = (".nii", ".hdr", ".img", ".nrrd", ".nhdr", ".mha", ".mhd", ".m
 _SOUND = b"sound"
 
 
-def is_read_as_before(subject: Subject) -> bool:
-    """Tell whether the earlier releases read the same voxels from a subject's files, if the files are sound."""
+def is_made_as_before(subject: Subject, steps: Iterable[Any]) -> bool:
+    """Tell whether the earlier releases made the same voxels from a subject's files, if the files are sound."""
+    if not all(0 <= number < 128 for step in steps for part in leaf_steps(step) for number in constants_of(part)):
+        return False  # Such a number may have overflowed.
     lazy = [image for image in images_of(subject).values() if not is_loaded(image)]
     return all(own_reader(one) is None and extension(path) in _READ_AS_BEFORE for one in lazy for path in paths_of(one))
 

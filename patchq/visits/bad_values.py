@@ -33,6 +33,10 @@ def count_not_finite(data: torch.Tensor) -> int:
     return data.numel() - int(data.isfinite().sum())
 
 
+def is_finite_at_its_centre(data: torch.Tensor) -> bool:
+    return not data.is_floating_point() or math.isfinite(data[tuple(size // 2 for size in data.shape)].item())
+
+
 def not_finite(name: str, count: int, fix: str) -> Finding:
     return Finding("NaN", f"{name!r} has {count:,} NaN or infinite voxels. {fix}")
 

@@ -19,7 +19,7 @@ from patchq.cache.inputs import Inputs, inputs_in
 from patchq.cache.prefix import CachedPrefix, Key, PrefixWatch
 from patchq.errors import SubjectError, naming_subject
 from patchq.legacy.cache_v1 import EntriesV1
-from patchq.legacy.unjudged import UnjudgedEntries, is_read_as_before
+from patchq.legacy.unjudged import UnjudgedEntries, is_made_as_before
 from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.refusals import allowing, is_allowed, refuse
@@ -148,7 +148,7 @@ class EntryStore:
         """Yield each name that the entry may have. A name is worked out only if the one before it has missed."""
         yield from self._names(visit, key := self._key(visit))
         source = self._catalogue.subjects[visit.subject]
-        if key.unjudged is None or not is_read_as_before(source):
+        if key.unjudged is None or not is_made_as_before(source, self.prefix(visit).steps):
             return
         version_1 = self._version_1.name_of(visit.subject, source, self.prefix(visit))
         for name in filter(None, (*self.cache.keys(key.unjudged), version_1)):

@@ -100,9 +100,14 @@ class Judge:
                 report(bad_values.not_finite(name, count, "They are served as 0. Replace them, if that is not right."))
                 continue
             fix = "Replace them first in the dataset's transform, for example with torch.nan_to_num."
-            refuse(
-                NAN, bad_values.not_finite(name, count, fix if is_masked else "The transform has made them.").message
-            )
+            made = "The transform has made them. Look for a division by zero, or a normalisation with an empty mask."
+            refuse(NAN, bad_values.not_finite(name, count, fix if is_masked else made).message)
+
+    def require_finite(self, subject: Subject, *, after_users_code: bool) -> None:
+        """Refuse NaNs that a transform has made. A stock step makes them from a bad mean, and so in every voxel."""
+        images = (voxels(image) for image in images_of(subject).values() if is_loaded(image))
+        if after_users_code or not all(map(bad_values.is_finite_at_its_centre, images)):
+            self.settle_nans(subject, [], after_users_code=True)
 
     def still_there(self, volume: Volume, doubts: list[Doubt], index: int) -> list[Doubt]:
         """Return the doubts that the dataset's transform has not mended."""

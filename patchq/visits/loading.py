@@ -191,4 +191,6 @@ class SubjectReader:
                 running.apply(steps[number])
                 if number + 1 == seeing_nans:
                     self.judge.settle_nans(running.subject(), doubts if base.preloads else None, after_users_code=True)
+                elif number >= seeing_nans and base.preloads:
+                    self.judge.require_finite(running.latest(), after_users_code=False)
         return running

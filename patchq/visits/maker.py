@@ -35,6 +35,7 @@ class PatchMaker:
         self.rule = rule_for(self.sampler)
         """The sampler's rule. It is None for a sampler of unknown class, which is then called as it is."""
         self.patch_steps = transforms_in(self.patch_transform)
+        self.has_users_patch_step = not all(map(is_stock, leaf_steps(self.patch_transform)))
         self.sampler_generators = GeneratorFinder("sampler", self.sampler, opaque=(Subject, Image))
         self.transform_generators = GeneratorFinder("patch_transform", self.patch_transform, opaque=(Subject, Image))
         self.source.reread()

@@ -3,6 +3,7 @@
 import json
 import sys
 import traceback
+import warnings
 
 import nibabel as nib
 import numpy as np
@@ -309,3 +310,43 @@ def test_a_name_cannot_steer_a_terminal(tmp_path):
         list(make_queue(queue.subjects_dataset))
     for text in ("".join(traceback.format_exception(caught.value)), str(queue.check())):
         assert r"a\x1b[2J\r\x9b.nii" in text and not set(text) & set("\x1b\r\x9b")
+
+
+def served(step, place, label=LABEL, shape=None, **options):
+    """Return the one patch of a subject in memory, with `step` in the dataset's transform or in the patch's."""
+    image, label = tio.ScalarImage(tensor=IMAGE[None]), tio.LabelMap(tensor=label.astype(np.uint8)[None])
+    subjects = [tio.Subject(image=image, label=label)]
+    sampler = tio.UniformSampler(SHAPE if place == "patch_transform" else shape or SHAPE)
+    (patch,) = make_queue(subjects, 1, 1, sampler, **{place: step}, **options)
+    return patch
+
+
+@pytest.mark.parametrize("place", ["transform", "patch_transform"])
+def test_nans_from_a_normalisation_with_an_empty_mask_are_refused(place):
+    warnings.filterwarnings("ignore", "std")
+    step = tio.Compose([tio.ZNormalization(masking_method="label"), tio.RandomFlip()])
+    assert served(step, place).image.data.isfinite().all()
+    assert served(step, place, LABEL * 0, allow=["NaN"]).image.data.isnan().all()
+    with pytest.raises(SubjectError, match=r"NaN .* an empty mask"):
+        served(step, place, LABEL * 0)
+
+
+def test_one_nan_from_a_users_patch_transform_is_refused():
+    step = tio.Lambda(lambda data: data / (data != data.max()), include=["image"])
+    with pytest.raises(SubjectError, match="'image' has 1 NaN or infinite"):
+        served(step, "patch_transform")
+
+
+@pytest.mark.parametrize("place", ["transform", "patch_transform"])
+def test_a_number_that_a_label_cannot_hold_never_becomes_another(place):
+    def classes(*steps, shape=None):
+        return set(served(tio.Compose(steps), place, shape=shape).label.data.unique().tolist())
+
+    own, larger = set(np.unique(LABEL).tolist()), tuple(size + 2 for size in SHAPE)
+    apart = tio.Pad(1, padding_mode=-1, include=["label"]), tio.Pad(1, exclude=["label"])
+    assert classes(tio.RemapLabels({1: -1, 2: 300})) == own - {1, 2} | {-1, 300}
+    assert classes(*apart, shape=larger) == own | {-1}
+    assert classes(tio.CropOrPad(larger, padding_mode=-1024), shape=larger) == own
+    assert classes(tio.CropOrPad(SHAPE, padding_mode=-1000)) == own
+    with pytest.raises(SubjectError, match="'label' is uint8, which cannot hold the padding_mode=-1000"):
+        classes(tio.CropOrPad(larger, padding_mode=-1000))

@@ -13,6 +13,7 @@ from patchq.adapter import monai_steps, subjects
 from patchq.adapter.augment import forms
 from patchq.adapter.augment.draw import happens, leaves
 from patchq.adapter.augment.lazy_subject import LazySubject
+from patchq.adapter.constants import constants_of, narrow_images
 from patchq.adapter.convert import volume_of
 from patchq.adapter.steps import leaf_steps, name_of
 from patchq.records import Volume
@@ -47,7 +48,15 @@ class StepRunner:
         subjects.load(subject)
         return volume_of(subject, self._lazy.deferred)
 
+    def latest(self) -> tio.Subject:
+        """Return the subject and compute nothing. An image whose last steps are deferred has older voxels."""
+        return self._lazy.subject
+
     def apply(self, step: Any) -> None:
+        for part in filter(constants_of, leaf_steps(step)):
+            for name, dtype in narrow_images(part, self.subject()).items():
+                self._make_private()
+                self._lazy.subject[name]["data"] = subjects.voxels(self._lazy.subject[name]).to(dtype)
         if monai_steps.takes_dicts(step) or all(
             forms.why_no_fast_form(part, self._on_patch) and not monai_steps.takes_dicts(part)
             for part in leaf_steps(step)
