@@ -9,11 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,22 +27,26 @@ from patchq.adapter.subjects import (
     assemble,
     fix_for_missing,
     images_of,
+    is_label,
     is_loaded,
     own_reader,
     paths_of,
     torchio_release,
 )
 from patchq.errors import PatchqError, SubjectError, error_like
-from patchq.files import dicom, watching
+from patchq.files import watching
 from patchq.files.arrays import is_array_file
-from patchq.files.geometry import channels_apart
+from patchq.files.dicom import read_dicom
+from patchq.files.dicom_headers import may_be_dicom
+from patchq.files.geometry import as_channel_of
 from patchq.files.integrity import verify
-from patchq.files.members import extension, is_shadowed, members
+from patchq.files.members import is_shadowed, members, with_plain_names
 from patchq.files.nifti import read_nifti, require_readable_scaling
+from patchq.files.pictures import picture_in
 from patchq.files.streams import verify_checksums
 from patchq.files.zarr_stores import is_zarr
+from patchq.refusals import refuse
 from patchq.stats import Metrics
-from patchq.voxels import dimensions
 
 ReadMethod = Callable[[tio.Image, Path], Any]
 
@@ -54,19 +57,34 @@ class _Reads:
 
     metrics: Metrics
     thorough: bool
-    first_channel: tuple[Path, Any, torch.Size] | None = None
-    """The first file of the latest image that has several, with its affine and its shape."""
+    first_channel: tuple[Path, torch.Size, Any] | None = None
+    """The first file of the latest image that has several, with its shape and its affine."""
+    scaled_pictures: dict[torch.Size, Any] = field(default_factory=dict)
+    """The affine of each picture that states a spacing, by its shape."""
+    bare_masks: list[tuple[tio.Image, torch.Size]] = field(default_factory=list)
+    """The label maps that are pictures and state no spacing."""
 
-    def compare(self, files: list[Path], path: Path, data: torch.Tensor, affine: Any) -> None:
+    def as_channel(self, files: list[Path], path: Path, data: torch.Tensor, affine: Any) -> tuple[torch.Tensor, Any]:
+        """Put one of an image's files on the grid of the first."""
         if path == files[0]:
-            self.first_channel = path, affine, data.shape[1:]
+            self.first_channel = path, data.shape[1:], affine
         elif self.first_channel is not None and self.first_channel[0] == files[0]:
-            if data.shape[1:] != (shape := self.first_channel[2]):
-                raise SubjectError(
-                    f"{path} is {dimensions(data.shape[1:])} and {files[0]} is {dimensions(shape)}, so they cannot be "
-                    "channels of one image. Resample one onto the other's grid, and save it."
-                )
-            self.metrics.warnings += channels_apart(shape, self.first_channel[:2], (path, affine))
+            voxels = as_channel_of(self.first_channel, path, data.numpy(), affine)
+            return torch.from_numpy(voxels), self.first_channel[2]
+        return data, affine
+
+    def share_spacing(self, image: tio.Image, path: Path, shape: torch.Size, affine: Any) -> Any:
+        """Return a file's affine. A mask that states no spacing gets that of its picture, whichever is read first."""
+        if (picture := picture_in(path)) is None or getattr(added_to_files(image), "spacing", None):
+            return affine
+        if picture.spacing is None and is_label(image):
+            self.bare_masks.append((image, shape))
+            return self.scaled_pictures.get(shape, affine).copy()
+        if picture.spacing is not None and not is_label(image) and shape not in self.scaled_pictures:
+            self.scaled_pictures[shape] = affine
+            for mask in (mask for mask, mask_shape in self.bare_masks if mask_shape == shape):
+                mask.affine = affine.copy()
+        return affine
 
 
 _visit: ContextVar[_Reads | None] = ContextVar("checked_reads", default=None)
@@ -90,15 +108,17 @@ class _CheckedReader:
             return self.original(image, path)
         try:
             with visit.metrics.timing("read"):
-                data, affine = _read(self.original, image, Path(path), visit.metrics, visit.thorough)
+                data, affine = _read(self.original, image, Path(path), visit.thorough)
         except PatchqError:
             raise
         except Exception as error:
             fix = "Restore or convert the file." if os.path.exists(path) else fix_for_missing(image)
             message = f"{path} cannot be read ({type(error).__name__}: {error}). {fix}"
             raise error_like(SubjectError, type(error), message) from error
+        if own_reader(image) is None:
+            affine = visit.share_spacing(image, Path(path), data.shape[1:], affine)
         if isinstance(image.path, list):
-            visit.compare(image.path, Path(path), data, affine)
+            return visit.as_channel(image.path, Path(path), data, affine)
         return data, affine
 
 
@@ -123,17 +143,18 @@ def checked_reads(metrics: Metrics, thorough: bool = False) -> Iterator[None]:
                 tio.Image.read_and_check = wrapper.original
 
 
-def _read(original: ReadMethod, image: tio.Image, path: Path, metrics: Metrics, thorough: bool) -> Any:
+def _read(original: ReadMethod, image: tio.Image, path: Path, thorough: bool) -> Any:
     watching.note(path)
     if own_reader(image) is not None:
         if path.is_file():  # To a user's reader, a folder need not be DICOM, nor a path a file.
-            metrics.warnings += verify(path)
+            verify(path)
             if thorough:
                 verify_checksums(path)
         return original(image, path)
     added = added_to_files(image)
     if not (is_array_file(path) and (is_zarr(path) or path.is_file())):
-        metrics.warnings += [*dicom.require_a_scan(path), *verify(path)]
+        if not path.is_dir():
+            verify(path)
         require_readable_scaling(path)
     elif added is None:
         raise SubjectError(
@@ -145,47 +166,34 @@ def _read(original: ReadMethod, image: tio.Image, path: Path, metrics: Metrics, 
 
 def _read_stock(path: Path) -> Any:
     """Read a file as TorchIO does, but without its known mistakes. After TorchIO 1.2, TorchIO itself reads NIfTI."""
-    if path.is_dir():
-        if not (series := dicom.series_in(path)).itk_may_misread:
-            return io.read_image(path)
-        data, affine = io.sitk_to_nib(dicom.read_series(series), keepdim=True)
+    if (series := read_dicom(path)) is not None:
+        data, affine = io.sitk_to_nib(series, keepdim=True)
         return torch.as_tensor(io.check_uint_to_int(data)), affine
     if is_shadowed(path):
         verify_checksums(path)  # Here, so that an error names the file and not its link.
-        with tempfile.TemporaryDirectory(prefix="patchq-") as alone:
-            for file in members(path):
-                system.link_or_copy(file, Path(alone, file.name))
-            return _read_stock(Path(alone, path.name))
+        with with_plain_names(files := members(path), always=True) as links:
+            return _read_stock(links[files.index(path)])
     if torchio_release() <= (1, 2) and (found := read_nifti(path)) is not None:
         data, facts = found
         return torch.from_numpy(io.check_uint_to_int(data)), io.get_ras_affine_from_sitk(facts)
     verify_checksums(path)
+    if (picture := picture_in(path)) is not None and len(picture.layout.shape) == 4:
+        for doubt in picture.doubts:
+            refuse("ambiguous", f"{path} {doubt}")
     return read_scan(path)
 
 
 def warnings_from_headers(image: tio.Image) -> list[str] | None:
-    """Return the warnings that reading an image would give, or None if TorchIO's own reader may misread it."""
-    if is_loaded(image) or own_reader(image) is not None:
-        return []
-    files = paths_of(image)
-    if any(file.is_dir() and dicom.series_in(file).itk_may_misread for file in files):
-        return None
-    doubts = [doubt for file in files if file.is_dir() or extension(file) == ".dcm" for doubt in verify(file)]
-    if len(files) > 1 and not any(file.is_dir() for file in files):
-        first, *others = ((file, io.read_affine(file)) for file in files)
-        doubts += [doubt for other in others for doubt in channels_apart(io.read_shape(files[0])[1:], first, other)]
-    return doubts
+    """Return no warnings, or None if TorchIO's own reader may misread the image."""
+    return None if own_reader(image) is None and any(map(may_be_dicom, paths_of(image))) else []
 
 
 def later_checks(subject: tio.Subject) -> list[str]:
-    """Run the checks of a subject's files that earlier releases lacked, and return their warnings."""
+    """Run the checks of a subject's files that earlier releases lacked."""
     images = [image for image in images_of(subject).values() if not is_loaded(image) and own_reader(image) is None]
-    doubts: list[str] = []
     for file in (file for image in images for file in paths_of(image)):
         require_readable_scaling(file)
-        if dicom.has_frames(file):
-            doubts += [*dicom.require_a_scan(file), *verify(file)]
-    return doubts
+    return []
 
 
 # Another thread may hold the lock at the moment of a fork.

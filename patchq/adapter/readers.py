@@ -10,23 +10,32 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchio.data.io import ensure_4d, get_ras_affine_from_sitk, read_image
+from torchio.data.io import ensure_4d, read_image
 
 from patchq.files.array_reader import ArrayReader
 from patchq.files.arrays import is_array_file
-from patchq.files.headers import itk_header
+from patchq.files.members import name_for_itk
 from patchq.files.pictures import picture_in, read_picture
+from patchq.files.tiffs import STACK
 
 Spacing = tuple[float, float, float]
 
 
 def read_scan(path: Path) -> tuple[torch.Tensor, Any]:
     """Read a file as TorchIO does, but a picture's voxels as nnU-Net does. Checkpoints may hold its pickle."""
-    if picture_in(path := Path(path)) is None:
-        return read_image(path)  # type: ignore[no-any-return]
-    header = itk_header(path)
-    affine = np.diag([-1.0, -1, 1, 1]) if header is None else get_ras_affine_from_sitk(header)
-    return torch.from_numpy(read_picture(path)), affine
+    if (picture := picture_in(path := Path(path))) is None:
+        with name_for_itk(path) as name:
+            return read_image(name)  # type: ignore[no-any-return]
+    x, y, z = picture.spacing or (1.0, 1.0, 1.0)
+    return torch.from_numpy(read_picture(path, picture)), np.diag([-x, -y, z, 1])
+
+
+def _as_a_stack(path: Path, data: torch.Tensor) -> torch.Tensor:
+    """Undo what a TIFF of three axes says about them. nnU-Net takes them for slices, rows and columns."""
+    picture = picture_in(Path(path))
+    if picture is None or picture.layout.shape[0] > 1 or picture.layout.order[0] == 3:  # The last is for colours.
+        return data
+    return data.permute(np.argsort(picture.layout.order).tolist()).permute(STACK)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Reader:
         data, affine = ArrayReader()(path) if is_array_file(path) else read(path)
         data = ensure_4d(data)
         if self.spacing is not None:
+            data = _as_a_stack(path, data)
             affine = affine @ np.diag([*(self.spacing / np.linalg.norm(affine[:3, :3], axis=0)), 1])
         if not self.parts:
             return data, affine

@@ -1,251 +1,231 @@
-"""Read a folder of DICOM slices: find the volume's files, warn about doubtful ones, and get the true voxel values."""
+"""Read a DICOM folder or file: choose the scan among its objects, refuse a doubtful one, and get the true values."""
 
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import SimpleITK as sitk
 
-from patchq.errors import SubjectError
+from patchq.errors import SubjectError, error_like, first_few
+from patchq.files.dicom_headers import Header, Plane, header_of, may_be_dicom
+from patchq.files.dicom_stacks import CONVERT_SEG, Stack, are_parallel, stack_of
+from patchq.files.geometry import agree
 from patchq.files.gzipped import COPY_AGAIN
-from patchq.files.members import IMAGE_FILE, Stamp, extension, has_known_members, members, stamps
+from patchq.files.integrity import require_room
+from patchq.files.members import IMAGE_FILE, Stamp, extension, members, name_for_itk, stamps, with_plain_names
+from patchq.refusals import refuse
+from patchq.voxels import Array, dimensions
+
+T = TypeVar("T")
 
 _NOT_SCANS = ("RTDOSE", "RTIMAGE", "SEG", "DOC", "PR")  # Modalities that may have pixels.
-_UNEVEN = 0.2  # In slice steps. A lost slice moves another by at least a third, and rounding by much less.
 
 
-class Series(NamedTuple):
-    """The facts in the headers of a DICOM folder."""
+class _Series(NamedTuple):
+    """What is needed to read the scan of a folder or a file."""
 
-    files: tuple[str, ...]
-    """The slices of the volume, in order."""
-    warnings: tuple[str, ...] = ()
-    is_first: bool = True
-    """Whether this is the series that ITK would choose by itself."""
-    scalings: int = 1
-    """The number of different slopes and intercepts among the slices."""
-
-    @property
-    def itk_may_misread(self) -> bool:
-        return not self.is_first or self.scalings > 1
+    first: Header
+    stack: Stack
+    voxel_bytes: int
+    itk_can_scale: bool
+    """Whether all slices have one slope, intercept and pixel type, and ITK knows where to find them."""
+    has_frames: bool
 
 
-class _Header(NamedTuple):
-    """The few facts that are needed about one file. A fact that the file lacks is None."""
-
-    kind: str | None = None
-    """The SOP class, if enough of the file is intact to be sure of it."""
-    modality: str | None = None
-    has_preamble: bool = False
-    position: tuple[float, ...] | None = None
-    orientation: tuple[float, ...] | None = None
-    scalings: frozenset[tuple[Any, ...]] = frozenset()
-    """The slope and intercept of the file, or of each of its frames."""
-    frames: tuple[_Header, ...] = ()
-    """The position and the orientation of each frame, if the file has several."""
-    segments: int = 0
-
-
-def series_in(folder: Path) -> Series:
-    """Return a folder's series, or raise if a slice is damaged. The headers are read again only if a file changes."""
-    return _series_in(folder, stamps(folder))
-
-
-def read_series(series: Series) -> sitk.Image:
-    """Read a series. ITK rounds all slices to the first one's type, so they stay floats if that would lose values."""
-    reader = sitk.ImageSeriesReader()
-    reader.SetFileNames(series.files)
-    if series.scalings == 1:
-        return reader.Execute()
-    reader.SetOutputPixelType(sitk.sitkFloat64)
-    exact = reader.Execute()
-    narrow = sitk.Cast(exact, sitk.ReadImage(series.files[0]).GetPixelID())
-    return narrow if np.array_equal(sitk.GetArrayViewFromImage(narrow), sitk.GetArrayViewFromImage(exact)) else exact
+def read_dicom(path: Path) -> sitk.Image | None:
+    """Read the scan in a DICOM folder or file. Return None for a file of another format."""
+    if not may_be_dicom(path) or (series := _series_in(path, stamps(path))) is None:
+        return None
+    for doubt in series.stack.doubts:
+        refuse("ambiguous", doubt)
+    require_room(path, series.voxel_bytes)
+    stack = series.stack
+    if series.has_frames and stack.planes[0].frame is not None:
+        return _placed(_read_frames(series), stack.affine)
+    image = _read_slices(series) if path.is_dir() and not series.has_frames else _read_file(series.first.file)
+    if stack.affine is None or series.has_frames:
+        return image
+    # ITK's grid stays where it is right. ITK ignores the position or the spacing in some classes of file.
+    theirs, ours = np.eye(4), stack.affine.copy()
+    theirs[:3] = np.c_[np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing(), image.GetOrigin()]
+    if len(stack.planes) == 1:
+        ours[:, 2] *= image.GetSpacing()[2] / np.linalg.norm(ours[:, 2])
+    return image if agree(image.GetSize(), ours, theirs) else _placed(image, ours)
 
 
 @functools.lru_cache(maxsize=1024)
-def frame_warnings(file: Path, _version: tuple[Stamp, ...]) -> tuple[str, ...]:
-    """Return the warnings about a DICOM volume that is stored in one file."""
-    return tuple(_about_frames(file, _header(file)))
+def _series_in(path: Path, _version: tuple[Stamp, ...]) -> _Series | None:
+    headers = [header_of(file) for file in members(path) if file == path or not file.name.startswith(".")]
+    _require_voxels(path, headers)
+    if not (candidates := _scans_among(headers)):
+        return None
+    slices = sorted(candidates[0], key=lambda header: header.number)
+    first, planes = slices[0], [plane for header in slices for plane in header.planes]
+    for header in slices:
+        _require_a_slice(header, first)
+    doubts = [doubt for header in headers if header.size is None for doubt in _left_out(header, slices)]
+    if len(candidates) > 1:
+        names = first_few(f"{one[0].series} ({len(one)} files)" for one in candidates)
+        doubts.append(f"{path} holds {len(candidates)} DICOM series: {names}. Give each series its own folder.")
+    if what := first.instead_of_slices:
+        doubts.append(f"{first.file} holds {what}, and no stack of slices. Convert it, for example with dcm2niix.")
+    if len(slices) > 1 and any(header.has_frames and header.planes[0].frame is None for header in slices):
+        raise SubjectError(f"{path} holds several DICOM files with frames that have no positions. Name one file.")
+    stack = stack_of(path, planes, is_segmentation=first.modality == "SEG")
+    voxel_bytes = sum(header.voxel_bytes for header in slices)
+    kept = tuple(Plane(plane.file, plane.frame, plane.scaling) for plane in stack.planes)  # The cache stays small.
+    scalings = {(header.pixel_type, plane.scaling) for header in slices for plane in header.planes}
+    is_hidden = planes[0].frame is not None and planes[0].scaling != (1, 0) and not first.is_enhanced
+    return _Series(
+        first._replace(planes=()),
+        stack._replace(planes=kept, doubts=(*doubts, *stack.doubts)),
+        voxel_bytes * (stack.places[-1] + 1) // len(planes) if stack.places else voxel_bytes,
+        len(scalings) == 1 and not is_hidden,
+        any(header.has_frames for header in slices),
+    )
 
 
-def require_a_scan(path: Path) -> list[str]:
-    """Raise an error for contours, several segments or a folder of other files. Return a warning for one segment."""
-    file, header = _first_object(path, stamps(path)) if _may_be_dicom(path) else (path, _Header())
-    if header.modality == "RTSTRUCT":
-        raise SubjectError(
-            f"{file} is a DICOM RTSTRUCT, which holds contours and no voxels. "
-            "Convert it to a label map, for example with dcmrtstruct2nii or plastimatch."
-        )
-    if header.modality == "SEG":
-        fix = "Convert it to a label map, for example with dcmqi's segimage2itkimage."
-        if header.segments > 1:
-            raise SubjectError(f"{file} is a DICOM SEG of {header.segments} segments, whose frames are no stack. {fix}")
-        return [f"{file} is a DICOM SEG. Its frames are stacked as slices, though it may leave out empty ones. {fix}"]
-    if path.is_dir() and not series_in(path).files:
-        names = [one.name for one in members(path) if IMAGE_FILE.search(one.name) and extension(one) != ".dcm"]
-        if names := [name for name in names if not name.startswith(".")]:
+def _require_voxels(path: Path, headers: list[Header]) -> None:
+    """Raise an error for contours, or for a folder or a DICOM file without a scan."""
+    if any(header.size and header.modality not in ("RTSTRUCT", "RTDOSE") for header in headers):
+        return
+    for header in headers:
+        if header.modality == "RTSTRUCT":
             raise SubjectError(
-                f"{path} is a folder of images or masks, such as {names[0]}, and only a DICOM series is read from a "
+                f"{header.file} is a DICOM RTSTRUCT, which holds contours and no voxels. "
+                "Convert it to a label map, for example with dcmrtstruct2nii or plastimatch."
+            )
+    if any(header.size for header in headers):
+        return
+    for file in (header.file for header in headers if path.is_dir()):
+        if IMAGE_FILE.search(file.name) and extension(file) != ".dcm":
+            raise SubjectError(
+                f"{path} is a folder of images or masks, such as {file.name}, and only a DICOM series is read from a "
                 "folder. Give each file its own column or pattern, or merge them into one file."
             )
-    return []
+    if path.is_dir() or headers[0].kind:
+        message = f"{path} holds no DICOM pixels, or is truncated. Name a scan's file or its own folder."
+        raise error_like(SubjectError, FileNotFoundError if path.is_dir() else RuntimeError, message)
 
 
-def has_frames(path: Path) -> bool:
-    """Tell whether a file or a folder holds a DICOM object of several frames, such as a SEG or an enhanced scan."""
-    return _may_be_dicom(path) and bool(_first_object(path, stamps(path))[1].frames)
+def _scans_among(headers: list[Header]) -> list[list[Header]]:
+    """Return the files of each series that the user may mean, with the longest series first."""
+    images = [header for header in headers if header.size]
+    images = _without(images, lambda header: header.modality in _NOT_SCANS)
+    images = _without(images, lambda header: header.is_localizer)
+    images = _without(images, lambda header: header.may_be_an_extra and header.planes[0].position is None)
+    images.sort(key=lambda header: header.series)
+    found = [list(files) for _, files in itertools.groupby(images, lambda header: header.series)]
+    found.sort(key=lambda files: (-len(_planes_of(files)), not files[0].may_be_an_extra))
+    longest = _planes_of(found[0]) if found else []
+
+    def is_extra(files: list[Header]) -> bool:
+        """Tell whether a series is a report or a scout. A scout without a name shows single planes of other views."""
+        planes = _planes_of(files)
+        pairs = itertools.combinations([longest[0], *planes], 2)
+        is_scout = longest[0].position is not None and len(planes) <= 3 and not any(are_parallel(*p) for p in pairs)
+        return len(planes) < len(longest) and (files[0].may_be_an_extra or (is_scout and not files[0].has_frames))
+
+    return _without(found, is_extra)
 
 
-def _may_be_dicom(path: Path) -> bool:
-    return extension(path) == ".dcm" or not has_known_members(path)
+def _planes_of(files: list[Header]) -> list[Plane]:
+    return [plane for header in files for plane in header.planes]
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _first_object(path: Path, _version: tuple[Stamp, ...]) -> tuple[Path, _Header]:
-    """Return a file with its header. For a folder it is the first file that is a scan, or else the first object."""
-    found = path, _Header()
-    for file in members(path) if path.is_dir() else [path]:
-        if (header := _header(file)).kind is not None:
-            if header.modality not in (*_NOT_SCANS, "RTSTRUCT", "RTPLAN", "SR"):
-                return file, header
-            found = (file, header) if found[1].modality not in ("SEG", "RTSTRUCT") else found
-    return found
+def _without(items: list[T], is_unwanted: Callable[[T], bool]) -> list[T]:
+    """Leave out the unwanted items, unless there are no others."""
+    return [item for item in items if not is_unwanted(item)] or items
 
 
-@functools.lru_cache(maxsize=1024)
-def _series_in(folder: Path, _version: tuple[Stamp, ...]) -> Series:
-    reader = sitk.ImageSeriesReader
-    found = {uid: reader.GetGDCMSeriesFileNames(str(folder), uid) for uid in reader.GetGDCMSeriesIDs(str(folder))}
-    if not (found := {uid: files for uid, files in found.items() if files}):
-        return Series(())
-    headers = {file.name: _header(file) for file in members(folder) if not file.name.startswith(".")}
-    firsts = {uid: headers.get(Path(files[0]).name, _Header()) for uid, files in found.items()}
-    scans = [uid for uid in found if firsts[uid].modality not in _NOT_SCANS] or list(found)
-    files = found[scans[0]]
-    slices = {name: headers.get(name, _Header()) for name in (Path(file).name for file in files)}
-    listed = {Path(file).name for series in found.values() for file in series}
-    kinds = {firsts[uid].kind for uid in scans}
-    doubts = [doubt for name in headers.keys() - listed for doubt in _left_out(folder / name, headers[name], kinds)]
-    if len(scans) > 1:
-        names = ", ".join(f"{uid} ({len(found[uid])} files)" for uid in scans)
-        doubts.append(
-            f"{folder} holds {len(scans)} DICOM series, and only the first is read: {names}. "
-            "Give each series its own folder."
+def _require_a_slice(header: Header, first: Header) -> None:
+    if not header.is_whole:
+        raise SubjectError(
+            f"{header.file} is damaged: it is truncated, or holds fewer pixels than its header says. {COPY_AGAIN}"
         )
-    doubts += [*_misplaced(folder, slices), *_about_frames(Path(files[0]), firsts[scans[0]])]
-    scalings = len({header.scalings for header in slices.values()})
-    return Series(files, tuple(sorted(doubts)), scans[0] == next(iter(found)), scalings)
+    if header.segments > 1:
+        raise SubjectError(
+            f"{header.file} is a DICOM SEG of {header.segments} segments, whose frames are no stack. {CONVERT_SEG}"
+        )
+    if header.size != first.size:
+        raise SubjectError(
+            f"{header.file} has {dimensions(header.size or ())} pixels and {first.file.name} has "
+            f"{dimensions(first.size or ())}, so they are no slices of one volume. Give each size its own folder."
+        )
 
 
-def _left_out(file: Path, header: _Header, kinds: set[str | None]) -> Iterator[str]:
-    """Check a file that ITK left out.
-
-    It may be a damaged slice, or a report or structure set, which has another class.
-    """
-    if header.kind is not None and header.kind not in kinds:
+def _left_out(header: Header, slices: Sequence[Header]) -> Iterator[str]:
+    """Check a file without pixels. It may be a damaged slice, a report, or no DICOM at all, such as a README."""
+    file, model = header.file, slices[0].file
+    if header.kind is not None and header.kind != slices[0].kind:
         return
-    if file.suffix.lower() == ".dcm" or (header.kind is not None and header.has_preamble):
+    if file.suffix.lower() == ".dcm" or header.kind is not None:
         raise SubjectError(
             f"{file} is damaged: it is truncated or unreadable, and the volume would lack this slice. {COPY_AGAIN}"
         )
     with open(file, "rb") as stream:
         is_blank = not stream.read(1024).strip(b"\0")
-    if is_blank or header.kind is not None or header.has_preamble:
+    endings = [one.suffix if one.suffix[1:2].isalpha() else "" for one in (file, model)]
+    may_be_a_slice = endings[0] == endings[1] and (bool(endings[0]) or re.search(r"\d", file.name) is not None)
+    is_named_alike = re.sub(r"\d+", "0", file.name) == re.sub(r"\d+", "0", model.name)
+    if header.has_preamble or is_named_alike or (is_blank and may_be_a_slice):
         yield f"{file} is empty or unreadable. If it is a slice, the volume lacks it: copy it again. If not, remove it."
 
 
-def _misplaced(folder: Path, slices: dict[str, _Header]) -> Iterator[str]:
-    """Yield a warning if the slices are not evenly and squarely stacked, which ITK assumes."""
-    names, first = list(slices), next(iter(slices.values()))
-    if len(names) < 2 or first.orientation is None or any(one.position is None for one in slices.values()):
-        return
-    positions = np.array([one.position for one in slices.values()])
-    normal = np.cross(first.orientation[:3], first.orientation[3:])
-    heights = positions @ normal
-    order = np.argsort(heights, kind="stable")
-    steps, even = np.diff(heights[order]), np.linspace(heights.min(), heights.max(), len(names))
-    if steps.min() < 1e-4:
-        one, other = (names[place] for place in order[steps.argmin() :][:2])
-        yield (
-            f"{folder} has several slices at one position, such as {one} and {other}, and they are stacked as if they "
-            "were apart. Remove the copies, or give each echo or time point its own folder."
-        )
-    elif not folder.is_dir() and len(set(np.diff(order))) > 1:
-        yield f"{folder} has its frames out of order, and they are stacked as they are stored. Convert it to NIfTI."
-    elif np.abs(heights[order] - even).max() > _UNEVEN * (even[1] - even[0]):
-        one, other = (names[place] for place in order[steps.argmax() :][:2])
-        yield (
-            f"{folder} lacks a slice, or its slices are unevenly spaced: {one} and {other} are {steps.max():.3g} mm "
-            f"apart, and the closest {steps.min():.3g} mm. They are read as evenly spaced. Copy the series again, or "
-            "convert it with a tool that resamples."
-        )
-    elif (aside := np.linalg.norm(np.cross(positions[-1] - positions[0], normal))) > max(1, 0.01 * steps.sum()):
-        yield (
-            f"{folder} has slices that shift sideways by {aside:.3g} mm in all, as with a tilted gantry. They are "
-            "stacked squarely, which shears the volume. Convert it with a tool that corrects the tilt."
-        )
+def _read_file(file: Path) -> sitk.Image:
+    with name_for_itk(file) as name:
+        return sitk.ReadImage(str(name), imageIO="GDCMImageIO")
 
 
-def _about_frames(file: Path, header: _Header) -> Iterator[str]:
-    if header.frames and header.modality != "SEG":
-        yield from _misplaced(file, {f"frame {number}": one for number, one in enumerate(header.frames, 1)})
-    if len(header.scalings) > 1:
-        yield f"{file} scales each frame differently, and ITK scales all alike. Convert it to NIfTI."
+def _read_slices(series: _Series) -> sitk.Image:
+    """Read a series. ITK rounds all slices to the first one's type, so they stay floats if that would lose values."""
+    files, reader = [plane.file for plane in series.stack.planes], sitk.ImageSeriesReader()
+    reader.SetImageIO("GDCMImageIO")
+    with with_plain_names(files) as names:
+        reader.SetFileNames(list(map(str, names)))
+        if series.itk_can_scale:
+            return reader.Execute()
+        reader.SetOutputPixelType(sitk.sitkFloat64)
+        exact = reader.Execute()
+    narrow = sitk.Cast(exact, _read_file(files[0]).GetPixelID())
+    return narrow if np.array_equal(sitk.GetArrayViewFromImage(narrow), sitk.GetArrayViewFromImage(exact)) else exact
 
 
-def _header(file: Path) -> _Header:
-    import pydicom  # Imported here, since it takes a fifth of a second and most datasets do not need it.
+def _read_frames(series: _Series) -> sitk.Image:
+    """Read frames into their places. ITK would keep the stored order, and scale all frames as the first."""
+    import pydicom
 
-    with open(file, "rb") as stream:
-        start = stream.read(132)
-    has_preamble = start[128:] == b"DICM"
-    if not has_preamble and start[:2] not in (b"\x02\0", b"\x08\0"):  # The groups that an object can begin with.
-        return _Header()
-    header = _Header(has_preamble=has_preamble)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pydicom warns of non-standard values that ITK accepts.
-        try:
-            data = pydicom.dcmread(file, stop_before_pixels=True, force=True, defer_size=1 << 20)
-            kind = data.file_meta.get("MediaStorageSOPClassUID") or data.get("SOPClassUID")
-            if kind and (kind.type == "SOP Class" or "SOPClassUID" in data):
-                header = header._replace(kind=str(kind), modality=data.get("Modality"))
-            frames = data.get("PerFrameFunctionalGroupsSequence") or []
-            scaled = [one for frame in frames for one in frame.get("PixelValueTransformationSequence") or []] or [data]
-            scalings = {(_numbers(one, "RescaleSlope", 1), _numbers(one, "RescaleIntercept", 1)) for one in scaled}
-            return header._replace(
-                position=_numbers(data, "ImagePositionPatient", 3),
-                orientation=_numbers(data, "ImageOrientationPatient", 6),
-                scalings=frozenset(scalings),
-                frames=tuple(_frame(frame, *data.get("SharedFunctionalGroupsSequence") or []) for frame in frames),
-                segments=len(data.get("SegmentSequence") or []) * (data.get("SegmentationType") != "LABELMAP"),
-            )
-        except OSError as error:
-            if error.errno:
-                raise
-        except Exception:  # A damaged header fails in many ways. Whether that matters depends on what ITK made of it.
-            pass
-    return header
+    planes, places = series.stack.planes, series.stack.places or range(len(series.stack.planes))
+    columns, rows = series.first.size or (0, 0)
+
+    @functools.cache
+    def frames_in(file: Path) -> Array:
+        if series.first.pixel_type[0] == 1 or not series.itk_can_scale:  # ITK reads a set bit as 255.
+            frames = pydicom.dcmread(file, force=True).pixel_array
+        else:
+            frames = sitk.GetArrayFromImage(_read_file(file))
+        count = sum(plane.file == file for plane in planes)
+        return np.reshape(frames, (count, rows, columns, -1))
+
+    first = frames_in(planes[0].file)
+    volume = np.zeros((places[-1] + 1, *first.shape[1:]), first.dtype if series.itk_can_scale else np.float32)
+    for place, plane in zip(places, planes, strict=True):
+        frame, (slope, intercept) = frames_in(plane.file)[plane.frame or 0], plane.scaling
+        volume[place] = frame if series.itk_can_scale else frame * float(slope) + intercept
+    is_colour = volume.shape[3] > 1
+    return sitk.GetImageFromArray(volume if is_colour else volume[..., 0], isVector=is_colour)
 
 
-def _frame(*groups: Any) -> _Header:
-    """Return where a frame lies, from its own functional groups and then the shared ones."""
-
-    def find(sequence: str, keyword: str, count: int) -> tuple[float, ...] | None:
-        return next((_numbers(item, keyword, count) for group in groups for item in group.get(sequence) or []), None)
-
-    position = find("PlanePositionSequence", "ImagePositionPatient", 3)
-    return _Header(position=position, orientation=find("PlaneOrientationSequence", "ImageOrientationPatient", 6))
-
-
-def _numbers(data: Any, keyword: str, count: int) -> tuple[float, ...] | None:
-    try:
-        values = np.array(data.get(keyword), float).ravel()
-    except ValueError:
-        return None
-    return tuple(values.tolist()) if len(values) == count and np.isfinite(values).all() else None
+def _placed(image: sitk.Image, affine: Array | None) -> sitk.Image:
+    if affine is not None:
+        spacing = np.linalg.norm(affine[:3, :3], axis=0)
+        image.SetSpacing(spacing.tolist())
+        image.SetDirection((affine[:3, :3] / spacing).ravel().tolist())
+        image.SetOrigin(affine[:3, 3].tolist())
+    return image

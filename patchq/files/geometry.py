@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from nibabel import orientations
 
+from patchq.errors import SubjectError
 from patchq.files.headers import nifti_header
 from patchq.files.members import extension
-from patchq.voxels import Array
+from patchq.refusals import refuse
+from patchq.voxels import Array, dimensions
 
 _ROUNDING = 0.1  # Voxels. A qform's quaternion, in float32, can move the far corner by hundredths.
 
@@ -42,15 +45,32 @@ def agree(shape: Sequence[int], one: Array, other: Array) -> bool:
     return bool(drift(shape, one, other) <= _ROUNDING * np.linalg.norm(one[:3, :3], axis=0).min())
 
 
-def channels_apart(shape: Sequence[int], first: tuple[Path, Array], other: tuple[Path, Array]) -> list[str]:
-    """Return a warning if two files of one image lie in different spaces. Each is given with its affine."""
-    if agree(shape, first[1], other[1]):
-        return []
-    return [
-        f"{other[0]} and {first[0]} are channels of one image, and lie up to {drift(shape, first[1], other[1]):.3g} mm "
-        "apart. They are stacked voxel by voxel anyway. Compare them in a viewer: if they match there, resample "
-        "one onto the other's grid, and if they match only as arrays, save both with one affine."
-    ]
+def as_channel_of(first: tuple[Path, Sequence[int], Array], path: Path, data: Array, affine: Array) -> Array:
+    """Return a file's (C, W, H, D) voxels on the grid of its image's first file, which is given with shape and affine.
+
+    The file may store the same grid with its axes flipped or in another order. Any other grid is refused.
+    """
+    first_path, shape, first_affine = first
+    if data.shape[1:] == tuple(shape) and agree(shape, first_affine, affine):
+        return data
+    with contextlib.suppress(ValueError, orientations.OrientationError):  # An affine may be singular.
+        turn = orientations.io_orientation(np.linalg.solve(first_affine, affine))
+        turned = np.moveaxis(orientations.apply_orientation(np.moveaxis(data, 0, 3), turn), 3, 0)
+        turned_affine = affine @ orientations.inv_ornt_aff(turn, data.shape[1:])
+        if turned.shape[1:] == tuple(shape) and agree(shape, first_affine, turned_affine):
+            return np.array(turned, order="F")
+    if data.shape[1:] != tuple(shape):
+        raise SubjectError(
+            f"{path} is {dimensions(data.shape[1:])} and {first_path} is {dimensions(shape)}, so they cannot be "
+            "channels of one image. Resample one onto the other's grid, and save it."
+        )
+    refuse(
+        "ambiguous",
+        f"{path} and {first_path} are channels of one image, and lie up to {drift(shape, first_affine, affine):.3g} mm "
+        "apart. Compare them in a viewer: if they match there, resample one onto the other's grid, and if they match "
+        "only as arrays, save both with one affine.",
+    )
+    return data
 
 
 def conflicting_forms(path: Path, shape: Sequence[int]) -> list[Array]:

@@ -16,9 +16,11 @@ from nibabel.wrapstruct import WrapStructError
 
 from patchq.errors import SubjectError
 from patchq.files.gzipped import DEFLATE_AT_BEST, first_bytes
-from patchq.files.members import extension, text_header
+from patchq.files.members import extension, members, name_for_itk, text_header
 from patchq.files.pictures import picture_in
 from patchq.voxels import Array
+
+_SIZED_BY_ITK = (".nrrd", ".nhdr", ".mha", ".mhd", ".gipl", ".mrc", ".rec", ".vtk", ".mnc", ".pic")
 
 
 class ExpectedSizes(NamedTuple):
@@ -27,6 +29,10 @@ class ExpectedSizes(NamedTuple):
     voxel_bytes: int
     file_bytes: int
     """The smallest size that the data files can have, after unpacking a file that is gzipped as a whole."""
+    numbers_as_text: int = 0
+    """How many numbers the file must have, if it stores them as text."""
+    start: int = 0
+    """Where those numbers begin."""
 
 
 def expected_sizes(path: Path) -> ExpectedSizes | None:
@@ -38,24 +44,34 @@ def expected_sizes(path: Path) -> ExpectedSizes | None:
         return _mgh(path)
     if (picture := picture_in(path)) is not None:
         return ExpectedSizes(picture.voxel_bytes, 0)
-    if kind not in (".nrrd", ".nhdr", ".mha", ".mhd", ".gipl", ".mrc", ".vtk"):
+    if kind not in _SIZED_BY_ITK or (reader := itk_header(path)) is None:
         return None
-    if (size := _voxel_bytes(path)) is None:
-        return None
+    is_complex = "complex" in sitk.GetPixelIDValueAsString(reader.GetPixelID())
+    values = math.prod(reader.GetSize()) * (1 if is_complex else reader.GetNumberOfComponents())
+    size = values * itk_dtype(reader).itemsize
+    if kind in (".mnc", ".pic"):  # Their readers notice a cut.
+        return ExpectedSizes(size, 0)
     if kind == ".gipl":
         return ExpectedSizes(size, 256 + size)
-    if kind == ".mrc":
+    if kind in (".mrc", ".rec"):
         extra = first_bytes(path, 96)[92:]  # The extended header's length, in either byte order.
         return ExpectedSizes(size, 1024 + min(int.from_bytes(extra, "little"), int.from_bytes(extra, "big")) + size)
     if kind == ".vtk":
-        last = rb"\nBINARY\b.*?\n(?:LOOKUP_TABLE|COLOR_SCALARS|VECTORS)[^\n]*\n"
-        end = re.search(last, first_bytes(path, 2048), re.DOTALL)
-        return ExpectedSizes(size, end.end() + size if end else 0)
-    header = text_header(path).lower()
-    if re.search(rb"encoding: *(te?xt|ascii|bz)|binarydata *= *false", header):
-        return ExpectedSizes(size, 0)
-    packed = re.search(rb"encoding: *gz|compresseddata *= *true", header)
-    return ExpectedSizes(size, size // DEFLATE_AT_BEST if packed or b".gz" in header else size)
+        last = rb"(?is)\n(BINARY|ASCII)\b.*?\n(?:(?:COLOR_)?SCALARS|VECTORS|TENSORS)[^\n]*\n(?:LOOKUP_TABLE[^\n]*\n)?"
+        if (end := re.search(last, first_bytes(path, 2048))) is None:
+            return ExpectedSizes(size, 0)
+        start, is_text = end.end(), end[1].upper() == b"ASCII"
+    else:
+        header = text_header(path).lower()
+        start = 0 if members(path)[1:] else len(header)
+        if re.search(rb"encoding: *bz", header):
+            return ExpectedSizes(size, 0)
+        if re.search(rb"encoding: *hex", header):
+            return ExpectedSizes(size, start + 2 * size)
+        is_text = bool(re.search(rb"encoding: *(te?xt|ascii)|binarydata *= *false", header))
+        if re.search(rb"encoding: *gz|compresseddata *= *true", header) or (not start and b".gz" in header):
+            return ExpectedSizes(size, size // DEFLATE_AT_BEST)
+    return ExpectedSizes(size, start + 2 * values - 1, values, start) if is_text else ExpectedSizes(size, start + size)
 
 
 def nifti_header(path: Path) -> nibabel.Nifti1Header | None:
@@ -115,17 +131,10 @@ def itk_header(path: Path, image_io: str = "") -> sitk.ImageFileReader | None:
     """Return ITK's reading of a file's header, or None if ITK cannot read it."""
     reader = sitk.ImageFileReader()
     reader.SetImageIO(image_io)
-    reader.SetFileName(str(path))
     try:
-        reader.ReadImageInformation()
-    except (RuntimeError, TypeError):  # The second is for a name that is not UTF-8.
+        with name_for_itk(path) as name:
+            reader.SetFileName(str(name))
+            reader.ReadImageInformation()
+    except (RuntimeError, FileNotFoundError):
         return None
     return reader
-
-
-def _voxel_bytes(path: Path) -> int | None:
-    if (reader := itk_header(path)) is None:
-        return None
-    width = itk_dtype(reader).itemsize
-    complex_pair = "complex" in sitk.GetPixelIDValueAsString(reader.GetPixelID())
-    return int(math.prod(reader.GetSize()) * width * (1 if complex_pair else reader.GetNumberOfComponents()))

@@ -6,26 +6,21 @@ import os
 from pathlib import Path
 
 from patchq.errors import SubjectError, error_like
-from patchq.files import dicom
 from patchq.files.gzipped import COPY_AGAIN, DEFLATE_AT_BEST, is_gzip
 from patchq.files.headers import expected_sizes
 from patchq.files.members import extension, members, stamps
 from patchq.files.pictures import picture_in
 from patchq.files.streams import unpacked_size
-from patchq.machine import memory_limit, pretty_size
+from patchq.machine import memory_for_one_process, pretty_size
 
 
-def verify(path: Path) -> list[str]:
-    """Raise an error if a file is shorter than its header says, or too large for memory. Return any warnings."""
-    if path.is_dir():
-        return list(dicom.series_in(path).warnings)
-    if extension(path) == ".dcm":
-        return list(dicom.frame_warnings(path, stamps(path)))
+def verify(path: Path) -> None:
+    """Raise an error if a file is shorter than its header says, or too large for memory."""
     if (picture := picture_in(path)) is not None and not picture.is_whole:
         raise SubjectError(f"{path} is truncated: it lacks a part that its header promises. {COPY_AGAIN}")
-    files = members(path)
+    files = [path] if extension(path) == ".rec" else members(path)  # It may be an MRC file.
     if (expected := expected_sizes(files[0])) is None:
-        return []
+        return
     data = files[1:] or files
     held = sum(_size(file, expected.file_bytes) for file in data)
     if held < expected.file_bytes:
@@ -33,14 +28,18 @@ def verify(path: Path) -> list[str]:
             f"{data[0]} is truncated, or its header is wrong: the header promises {expected.file_bytes:,} bytes "
             f"and the file holds {held:,}. {COPY_AGAIN}"
         )
-    if expected.voxel_bytes > memory_limit():
+    require_room(path, expected.voxel_bytes)
+
+
+def require_room(path: Path, voxel_bytes: int) -> None:
+    """Raise an error if the voxels that a header promises would not fit in memory."""
+    if voxel_bytes > (room := memory_for_one_process()):
         raise error_like(
             SubjectError,
             MemoryError,
-            f"{path} holds {pretty_size(expected.voxel_bytes)} of voxels, more than the "
-            f"{pretty_size(memory_limit())} of memory here. Split or downsample the file.",
+            f"{path} holds {pretty_size(voxel_bytes)} of voxels by its header, more than the {pretty_size(room)} of "
+            "memory that this process may use. Split or downsample the file. If the header is wrong, export it again.",
         )
-    return []
 
 
 def _size(file: Path, expected: int) -> int:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import glob
 import os
 import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from patchq import system
 
 _NIFTI = re.compile(r"(.*)\.(nii|hdr|img)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _DATA_FILE = re.compile(rb"^(?:data ?file *:|ElementDataFile *=) *(.*?)\r?$", re.IGNORECASE | re.MULTILINE)
+_NOT_UTF8 = re.compile("[\ud800-\udfff]")  # Python keeps such bytes of a name as surrogates.
 
 _KNOWN = frozenset(
     """.nii .hdr .img .nrrd .nhdr .mha .mhd .mgh .mgz .par .rec .head .brik .mnc .gipl .mrc .vtk .dcm .tif .tiff .png
@@ -64,6 +70,35 @@ def is_shadowed(path: Path) -> bool:
     endings = [kind + zipped for kind in (".nii", ".hdr", ".img") for zipped in ("", ".gz")]
     others = [ending for ending in endings if (match[1] + ending).lower() not in own]
     return any(os.path.exists(match[1] + cased) for other in others for cased in (other, other.upper()))
+
+
+def has_plain_name(path: Path) -> bool:
+    """Tell whether a path is valid UTF-8. SimpleITK aborts the process on any other."""
+    return not _NOT_UTF8.search(str(path))
+
+
+@contextlib.contextmanager
+def with_plain_names(files: list[Path], *, always: bool = False) -> Iterator[list[Path]]:
+    """Yield the files, or links to them in a new folder if a name is not plain."""
+    if not always and all(map(has_plain_name, files)):
+        yield files
+        return
+    with tempfile.TemporaryDirectory(prefix="patchq-") as folder:
+        names = [_NOT_UTF8.sub(lambda match: f"_{ord(match[0]):x}", file.name) for file in files]
+        for file, name in zip(files, names, strict=True):
+            for one in {name, file.name}:  # A detached header gives the old name of its data.
+                system.link_or_copy(file, Path(folder, one))
+        yield [Path(folder, name) for name in names]
+
+
+@contextlib.contextmanager
+def name_for_itk(path: Path) -> Iterator[Path]:
+    """Yield a name under which SimpleITK can be given the image file at `path`."""
+    if has_plain_name(path):
+        yield path
+        return
+    with with_plain_names(files := members(path)) as names:
+        yield names[files.index(path)]
 
 
 def text_header(path: Path) -> bytes:

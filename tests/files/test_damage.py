@@ -12,7 +12,6 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-import torch
 import torchio as tio
 from helpers import AFFINE, SHARED, frozen, make_queue, make_subjects, needs_scans, served, stream, write_dicom
 
@@ -100,11 +99,11 @@ def header(shape):
 
 
 def test_a_file_over_4_gib_unpacked_is_judged_by_its_true_size(tmp_path, monkeypatch):
-    monkeypatch.setattr(integrity, "memory_limit", lambda: 1 << 40)
+    monkeypatch.setattr(integrity, "memory_for_one_process", lambda: 1 << 40)
     plane = gzip.compress(bytes(4096 * 4096))
     (path := tmp_path / "big.nii.gz").write_bytes(gzip.compress(header((4096, 4096, 257))) + plane * 257)
-    assert integrity.verify(path) == []
-    monkeypatch.setattr(integrity, "memory_limit", lambda: 1 << 32)
+    integrity.verify(path)
+    monkeypatch.setattr(integrity, "memory_for_one_process", lambda: 1 << 32)
     with pytest.raises(MemoryError, match=r"big.nii.gz holds 4.0 GiB"):
         integrity.verify(path)
     # The trailer holds the size modulo 4 GiB, which this file's one plane matches.
@@ -145,11 +144,7 @@ def test_a_file_beside_its_namesake_gives_its_own_voxels(tmp_path, read, wanted,
     assert np.array_equal(image.numpy()[0], VOXELS) and image.path == tmp_path / wanted
 
 
-def test_two_dicom_series_are_both_named_and_a_cut_slice_is_refused(tmp_path, read):
-    write_dicom(tmp_path / "d", "1.2.3", range(4))
-    write_dicom(tmp_path / "d", "1.2.4", range(5))
-    with pytest.warns(UserWarning, match=r"1\.2\.3 \(4 files\), 1\.2\.4 \(5 files\)"):
-        assert torch.equal(read(tmp_path / "d", (8, 8, 4)).data, tio.ScalarImage(tmp_path / "d").data)
+def test_a_cut_dicom_slice_is_refused(tmp_path, read):
     write_dicom(tmp_path / "e", "1.2.3", range(5))
     (tmp_path / "e/notes.txt").write_text("harmless")
     assert read(tmp_path / "e", (8, 8, 5)).shape == (1, 8, 8, 5)
