@@ -26,18 +26,14 @@ from patchq.adapter.subjects import (
     added_to_files,
     assemble,
     fix_for_missing,
-    images_of,
     is_label,
-    is_loaded,
     own_reader,
-    paths_of,
     torchio_release,
 )
 from patchq.errors import PatchqError, SubjectError, error_like
 from patchq.files import watching
 from patchq.files.arrays import is_array_file
 from patchq.files.dicom import read_dicom
-from patchq.files.dicom_headers import may_be_dicom
 from patchq.files.geometry import as_channel_of
 from patchq.files.integrity import verify
 from patchq.files.members import is_shadowed, members, with_plain_names
@@ -181,19 +177,6 @@ def _read_stock(path: Path) -> Any:
         for doubt in picture.doubts:
             refuse("ambiguous", f"{path} {doubt}")
     return read_scan(path)
-
-
-def warnings_from_headers(image: tio.Image) -> list[str] | None:
-    """Return no warnings, or None if TorchIO's own reader may misread the image."""
-    return None if own_reader(image) is None and any(map(may_be_dicom, paths_of(image))) else []
-
-
-def later_checks(subject: tio.Subject) -> list[str]:
-    """Run the checks of a subject's files that earlier releases lacked."""
-    images = [image for image in images_of(subject).values() if not is_loaded(image) and own_reader(image) is None]
-    for file in (file for image in images for file in paths_of(image)):
-        require_readable_scaling(file)
-    return []
 
 
 # Another thread may hold the lock at the moment of a fork.

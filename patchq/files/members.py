@@ -10,11 +10,13 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from xml.etree import ElementTree
 
 from patchq import system
 
 _NIFTI = re.compile(r"(.*)\.(nii|hdr|img)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _DATA_FILE = re.compile(rb"^(?:data ?file *:|ElementDataFile *=) *(.*?)\r?$", re.IGNORECASE | re.MULTILINE)
+_OME_TIFF = re.compile(r"\.ome\.tiff?$", re.IGNORECASE)
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")  # Python keeps such bytes of a name as surrogates.
 
 _KNOWN = frozenset(
@@ -46,6 +48,8 @@ def members(path: Path) -> list[Path]:
         return [path, *_data_files(path)]
     if kind in (".par", ".rec", ".head", ".brik"):
         return sorted(path.parent.glob(glob.escape(path.name.rsplit(".", 1 + _zipped(path))[0]) + ".*"))
+    if _OME_TIFF.search(path.name):
+        return _ome_files(path)
     if os.path.isdir(path):
         return sorted(file for file in path.iterdir() if file.is_file())
     return [path]
@@ -139,3 +143,14 @@ def _data_files(path: Path) -> list[Path]:
         pattern = f"{glob.escape(str(path.parent / (numbered[1] + '_')))[:-1]}*{glob.escape(numbered[2])}"
         return sorted(map(Path, glob.glob(pattern)))
     return [path.parent / value]
+
+
+def _ome_files(path: Path) -> list[Path]:
+    """Return an OME-TIFF, and the other files that hold its planes."""
+    import tifffile
+
+    with contextlib.suppress(Exception):  # Reading the file will name its damage.
+        named = ElementTree.fromstring(tifffile.tiffcomment(path) or "").iterfind(".//{*}UUID[@FileName]")
+        others = {path.parent / one.attrib["FileName"] for one in named} - {path}
+        return [path, *sorted(filter(os.path.isfile, others))]
+    return [path]

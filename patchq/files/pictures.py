@@ -56,7 +56,7 @@ def picture_in(path: Path) -> Picture | None:
 
 
 def itk_misreads(path: Path) -> bool:
-    """Tell whether ITK may give wrong voxels or a wrong grid for a file. A cache may hold such voxels."""
+    """Tell whether ITK may give wrong voxels or a wrong grid for a file."""
     if not has_plain_name(path):
         return True
     return has_frames(path) if (picture := picture_in(path)) is None else picture.itk_misreads

@@ -11,6 +11,7 @@ from patchq.adapter.constants import constants_of
 from patchq.adapter.steps import leaf_steps
 from patchq.adapter.subjects import images_of, is_loaded, own_reader, paths_of
 from patchq.cache import notes
+from patchq.files.headers import itk_header
 from patchq.files.members import extension
 
 _READ_AS_BEFORE = (".nii", ".hdr", ".img", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh")
@@ -25,6 +26,16 @@ def is_made_as_before(subject: Subject, steps: Iterable[Any]) -> bool:
     return all(own_reader(one) is None and extension(path) in _READ_AS_BEFORE for one in lazy for path in paths_of(one))
 
 
+def _has_channels_on_one_grid(subject: Subject) -> bool:
+    """Tell whether the files of each image have one grid. The earlier releases never turned a file to match."""
+    for image in images_of(subject).values():
+        if not is_loaded(image) and len(paths := paths_of(image)) > 1:
+            headers = list(map(itk_header, paths))
+            if None in headers or len({tuple(map(round, one.GetDirection())) for one in headers if one}) > 1:
+                return False
+    return True
+
+
 class UnjudgedEntries:
     """Judges the subject of such an entry once, and leaves a note in the cache if it is sound."""
 
@@ -32,10 +43,10 @@ class UnjudgedEntries:
         self._folder = folder
         self._verdicts: dict[str, bool] = {}
 
-    def can_use(self, name: str, is_sound: Callable[[], bool]) -> bool:
+    def can_use(self, name: str, subject: Subject, is_sound: Callable[[], bool]) -> bool:
         if name not in self._verdicts:
             was_noted = notes.read(note := self._folder / f"{name}.patchq.source") == _SOUND
-            self._verdicts[name] = was_noted or is_sound()
+            self._verdicts[name] = was_noted or (is_sound() and _has_channels_on_one_grid(subject))
             if self._verdicts[name] and not was_noted:
                 notes.write(note, _SOUND)
         return self._verdicts[name]

@@ -150,9 +150,10 @@ class EntryStore:
         source = self._catalogue.subjects[visit.subject]
         if key.unjudged is None or not is_made_as_before(source, self.prefix(visit).steps):
             return
+        is_sound = functools.partial(self._reader.is_sound, visit)
         version_1 = self._version_1.name_of(visit.subject, source, self.prefix(visit))
         for name in filter(None, (*self.cache.keys(key.unjudged), version_1)):
-            if self.cache.path(name).exists() and self._unjudged.can_use(name, lambda: self._reader.is_sound(visit)):
+            if self.cache.path(name).exists() and self._unjudged.can_use(name, source, is_sound):
                 yield name
 
     def _names(self, visit: Visit, key: Key) -> Iterator[str]:

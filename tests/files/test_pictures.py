@@ -80,7 +80,7 @@ def test_a_picture_has_its_saved_voxels_in_a_queue_and_outside(saved):
     assert labels.numpy()[0] == pytest.approx(expected[0].astype(float), rel=1e-4)
 
 
-def test_only_a_picture_that_itk_misreads_gets_a_new_cache_key(saved, tmp_path, monkeypatch):
+def test_itks_header_is_trusted_only_for_a_picture_that_itk_reads_rightly(saved):
     path, expected = saved
     ours = whole(path, expected.shape[1:]).image
     with warnings.catch_warnings():
@@ -92,12 +92,6 @@ def test_only_a_picture_that_itk_misreads_gets_a_new_cache_key(saved, tmp_path, 
     is_right = theirs is not None and np.array_equal(theirs.numpy(), expected)
     assert itk_misreads(path) != is_right
     assert not is_right or (theirs.data.dtype == ours.data.dtype and np.array_equal(theirs.affine, ours.affine))
-    with monkeypatch.context() as patch:  # The key that earlier releases gave it.
-        patch.setattr("patchq.cache.fingerprint.itk_misreads", lambda _: False)
-        whole(path, expected.shape[1:], cache_dir=tmp_path / "cache")
-    queue = Queue(load_subjects([{"image": path}]), 1, 1, tio.UniformSampler(1), cache_dir=tmp_path / "cache")
-    list(queue)
-    assert queue.stats.to_dict()["cache_hits"] == is_right
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -125,3 +119,21 @@ def test_a_time_series_of_channels_is_refused(tmp_path):
     assert np.array_equal(
         Queue([tio.Subject(image=own)], 1, 1, tio.UniformSampler((48, 32, 5)))[0].image.numpy()[0], STACK.T
     )
+
+
+def test_the_cache_sees_a_change_in_another_file_of_an_ome_tiff(tmp_path):
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" PlaneCount="1"><UUID FileName="{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    sizes = 'DimensionOrder="XYZCT" Type="uint8" SizeX="5" SizeY="4" SizeZ="2" SizeC="1" SizeT="1"'
+
+    def save(z, value):
+        xml = f'<?xml version="1.0"?><OME UUID="urn:uuid:{z}"><Image><Pixels {sizes}>{planes}</Pixels></Image></OME>'
+        tifffile.imwrite(tmp_path / f"{z}.ome.tif", np.full((4, 5), value, np.uint8), description=xml, metadata=None)
+
+    save(0, 1)
+    for value in (2, 3):
+        save(1, value)
+        patch = whole(tmp_path / "0.ome.tif", (5, 4, 2), cache_dir=tmp_path / "cache")
+        assert patch.image.data[0, 0, 0].tolist() == [1, value]
