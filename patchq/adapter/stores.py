@@ -13,6 +13,7 @@ from patchq.adapter.datasets import BaseDataset
 from patchq.adapter.steps import name_of, steps_of
 from patchq.files import watching
 from patchq.files.array_reader import ArrayReader, StoredVoxels
+from patchq.files.axes import channels_seem_last, refuse_channels_last
 from patchq.files.members import extension
 from patchq.records import Volume
 
@@ -30,29 +31,46 @@ def opened(image: tio.Image) -> StoredVoxels:
     return StoredVoxels(image.reader, paths)
 
 
-def why_read_whole(subject: tio.Subject, base: BaseDataset, *, knows_sampler: bool) -> str | None:
-    """Return why a subject's `stored_images` cannot be read box by box, with the fix. Return None if they can."""
+def why_read_whole(
+    subject: tio.Subject, base: BaseDataset, *, knows_sampler: bool, for_patches: bool = True
+) -> str | None:
+    """Return why a subject's `stored_images` cannot be read box by box, with the fix. Return None if they can.
+
+    Only a queue reads `for_patches`. Any other caller has no sampler and no patch_transform, so the fixes differ.
+    """
     images = stored_images(subject).values()
+    if not (for_patches or knows_sampler):
+        return "all its voxels are needed at once. Save a smaller part or a coarser level of it"
     if not base.stock:
-        return f"{base.getter_name} loads it. Use a tio.SubjectsDataset, and move that work to patch_transform"
-    if steps := steps_of(base.transform):
-        return f"the dataset has a transform. Move {', '.join(map(name_of, steps))} to patch_transform"
+        fix = "move that work to patch_transform" if for_patches else "do that work in the model"
+        return f"{base.getter_name} loads it. Use a tio.SubjectsDataset, and {fix}"
+    if names := ", ".join(map(name_of, steps_of(base.transform))):
+        fix = f"Move {names} to patch_transform" if for_patches else f"Save the store with {names} applied, or split it"
+        return f"the dataset has a transform. {fix}"
     if not knows_sampler:
         return "the sampler is a class of your own. Use one of TorchIO's samplers, or patchq.ForegroundSampler"
     if not subjects.loads_as_usual(subject):
         return "its class loads images in its own way. Use TorchIO's classes, and override ArrayReader.open"
     if any(image.check_nans for image in images):
-        return "check_nans is set. Run queue.check() once in its place"
+        return "check_nans is set. Leave it unset"
     if any(extension(path) == ".npz" for image in images for path in subjects.paths_of(image)):
         return "a .npz file cannot be read in pieces. Save it as .npy"
     return None
 
 
 def volume_in_stores(subject: tio.Subject, stored: Mapping[str, StoredVoxels]) -> Volume:
-    """Return a subject as a volume with these voxels. Its other images are loaded."""
+    """Return a subject as a volume with these voxels. Its other images are loaded.
+
+    An array that states no spacing lies on the grid of an array of its shape that does, as a mask on its scan's.
+    """
     subject = subjects.shallow_copy(subject)
+    grids = {voxels.shape[1:]: voxels.affine for voxels in reversed([*stored.values()]) if voxels.has_geometry}
+    shapes = {voxels.shape[1:] for voxels in stored.values()}
     for name, voxels in stored.items():
+        if voxels.shape[:3] in shapes - {voxels.shape[1:]} and not channels_seem_last(voxels.shape):
+            refuse_channels_last(voxels.paths[0], voxels.shape)  # Only the other images' shape shows it.
         subject[name].set_data(torch.zeros(1, 1, 1, 1, device="cpu"))
-        subject[name].affine, subject[name]._loaded = voxels.affine, True
+        affine = voxels.affine if voxels.has_geometry else grids.get(voxels.shape[1:], voxels.affine).copy()
+        subject[name].affine, subject[name]._loaded = affine, True
     subjects.load(subject)
     return volume_of(subject, stored)

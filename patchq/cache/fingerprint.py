@@ -26,7 +26,7 @@ from patchq.cache import code
 from patchq.cache.code import full_name
 from patchq.cache.sources import MOST_HASHED, content_of, stamps_of
 from patchq.errors import SubjectError, error_like
-from patchq.files.array_reader import ArrayReader
+from patchq.files.array_reader import ArrayReader, further_files
 from patchq.files.members import extension
 from patchq.files.pictures import itk_misreads
 from patchq.isolation.modules import LIBRARIES, PLUMBING, kind_of_module, names_in, root_of
@@ -128,6 +128,8 @@ class Fingerprint:
         else:
             try:
                 self._note([self._file(path, is_source) for path in paths_of(image)])
+                if further := [file for path in paths_of(image) for file in further_files(reader, path)]:
+                    self._note([self._file(file, is_source) for file in further])
                 if reader is None and any(map(itk_misreads, paths_of(image))):
                     self._note("not read by ITK")  # So that an entry with ITK's voxels is not found.
             except (FileNotFoundError, NotADirectoryError) as error:

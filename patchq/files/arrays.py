@@ -1,9 +1,11 @@
-"""Open an array in a NumPy, HDF5 or Blosc2 file without reading it, and choose among a file's arrays."""
+"""Open an array in a NumPy or Blosc2 file without reading it, and choose among a file's arrays."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import math
+import os
 import re
 import zipfile
 from collections.abc import Sequence
@@ -13,10 +15,12 @@ from typing import Any
 import numpy as np
 
 from patchq.errors import SubjectError, error_like, first_few
+from patchq.files.changes import changed_while_read
 from patchq.files.members import extension
 from patchq.voxels import Array
 
 ARRAY_FILE = re.compile(r"\.(npy|npz|h5|hdf5?|he5|b2nd)$|\.zarr($|[/\\])", re.IGNORECASE)
+PLAIN_ARRAYS = (".npy", ".npz", ".b2nd")
 KEPT_UNPACKED = 128 << 20
 """The most bytes of unpacked chunks that a process keeps of Zarr stores, and of each open HDF5 array."""
 
@@ -52,20 +56,23 @@ def only_key(path: Path, key: str | None, keys: Sequence[str]) -> str:
 
 
 def open_array(path: Path, key: str | None) -> Any:
+    """Open a file that has one of the `PLAIN_ARRAYS` endings."""
     kind = extension(path)
     if kind == ".npz":
         return ZippedArray(path, key)
-    if kind not in (".npy", ".b2nd"):
-        return _open_hdf5(path, key)
     if key is not None:
         raise error_like(SubjectError, KeyError, f"{path} holds one array, which has no name. Leave out key={key!r}.")
     return _MappedArray(path) if kind == ".npy" else _open_blosc2(path)
 
 
-def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """Return the shape, whether the order is Fortran's, and the dtype."""
+def _npy_header(file: Any, size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Return the shape, whether the order is Fortran's, and the dtype. The file has `size` bytes."""
     is_first = np.lib.format.read_magic(file) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(file)
+    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    shape, is_fortran, dtype = read(file)
+    if (needed := file.tell() + math.prod(shape) * dtype.itemsize) > size and not dtype.hasobject:
+        raise ValueError(f"it is truncated: its shape {shape} needs {needed:,} bytes, and it has {size:,}")
+    return shape, is_fortran, dtype
 
 
 class _MappedArray:
@@ -73,12 +80,15 @@ class _MappedArray:
 
     def __init__(self, path: Path) -> None:
         with open(path, "rb") as file:
-            self.shape, is_fortran, self.dtype = _npy_header(file)
+            self.shape, is_fortran, self.dtype = _npy_header(file, os.fstat(file.fileno()).st_size)
         self._path = path
         self.chunks = [n if axis < 2 else 1 for axis, n in enumerate(self.shape)] if is_fortran else None
 
     def __getitem__(self, box: Any) -> Array:
-        return np.asarray(np.load(self._path, mmap_mode="r", allow_pickle=False)[box])
+        array = np.load(self._path, mmap_mode="r", allow_pickle=False)
+        if (array.shape, array.dtype) != (self.shape, self.dtype):  # Some file systems keep times in whole seconds.
+            raise changed_while_read(self._path)
+        return np.asarray(array[box])
 
 
 class ZippedArray:
@@ -89,7 +99,7 @@ class ZippedArray:
             keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
             self._path, self._key = path, key if key in keys else only_key(path, key, keys)
             with archive.open(f"{self._key}.npy") as file:
-                self.shape, _, self.dtype = _npy_header(file)
+                self.shape, _, self.dtype = _npy_header(file, archive.getinfo(f"{self._key}.npy").file_size)
 
     def __getitem__(self, box: Any) -> Array:
         with np.load(self._path, allow_pickle=False) as archive:
@@ -106,26 +116,3 @@ def _open_blosc2(path: Path) -> Any:
     ):
         raise SubjectError(f"{path} holds no stored array. Save its values with blosc2.asarray.")
     return array
-
-
-def _open_hdf5(path: Path, key: str | None) -> Any:
-    h5py = library("h5py", "hdf5", path)
-    with contextlib.suppress(ImportError):
-        importlib.import_module("hdf5plugin")  # It adds filters such as Blosc to h5py.
-    options = {"rdcc_nbytes": KEPT_UNPACKED, "rdcc_nslots": 10007, "rdcc_w0": 0}
-    try:
-        file = h5py.File(path, "r", locking=False, **options)  # A lock would keep others from rewriting the file.
-    except OSError:  # This process may have it open with a lock already.
-        file = h5py.File(path, "r", **options)
-
-    if key is None or not isinstance(file.get(key), h5py.Dataset):
-        names: list[str] = []
-        file.visit(names.append)
-        found = [name for name in names if isinstance(file[name], h5py.Dataset)]
-        key = only_key(path, key, [name for name in found if file[name].ndim >= 3] or found)
-    if (array := file[key]).id.get_create_plist().get_nfilters():
-        return array
-    # With a cache, HDF5 reads whole chunks even if they are not packed. That is slower than reading only the box.
-    del array
-    (access := h5py.h5p.create(h5py.h5p.DATASET_ACCESS)).set_chunk_cache(521, 1 << 20, 0.75)
-    return h5py.Dataset(h5py.h5d.open(file.id, key.encode(), access), readonly=True)

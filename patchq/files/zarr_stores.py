@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
+import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +18,8 @@ import numpy as np
 from patchq import system
 from patchq.errors import SubjectError
 from patchq.files.arrays import KEPT_UNPACKED, library, only_key
-from patchq.voxels import Array
+from patchq.files.axes import Arranged, chunks_of, kind_of_axis
+from patchq.files.changes import Watch, changed_while_read
 
 _MILLIMETRES = {"picometer": 1e-9, "angstrom": 1e-7, "nanometer": 1e-6, "micrometer": 1e-3, "millimeter": 1}
 _MILLIMETRES |= {"centimeter": 10, "decimeter": 100, "inch": 25.4, "meter": 1000}
@@ -29,6 +33,7 @@ class _Node(NamedTuple):
 
     is_array: bool
     metadata: dict[str, Any]
+    attributes: dict[str, Any]
     multiscale: dict[str, Any] | None
     """OME's description of the image whose levels the group holds."""
 
@@ -48,12 +53,12 @@ def open_zarr(path: Path, key: str | None) -> Any:
         node = _node(folder := folder / node.multiscale["datasets"][0]["path"])
     if node is None or not node.is_array:
         raise SubjectError(f"{folder} is listed as the finest level, and is no array. Copy the store again.")
-    array = _opened(folder, node.metadata)
-    for parent in folder.absolute().parents[:2]:
-        multiscale = (_node(parent) or _Node(False, {}, None)).multiscale
+    array = _ZarrArray(folder := folder.absolute(), node)
+    for parent in folder.parents:
+        multiscale = above.multiscale if (above := _node(parent)) else None
         for level in multiscale["datasets"] if multiscale else ():
-            if multiscale and parent / level["path"] == folder.absolute():
-                return OmeArray(array, multiscale, level, folder)
+            if multiscale and parent / level["path"] == folder:
+                return _ome_level(array, multiscale, level, folder)
     return array
 
 
@@ -65,7 +70,8 @@ def _node(folder: Path) -> _Node | None:
         return None
     metadata = content("zarr.json") or content(".zarray")
     attributes = metadata.get("attributes") or content(".zattrs")
-    return _Node("shape" in metadata, metadata, (attributes.get("ome", attributes).get("multiscales") or [None])[0])
+    multiscale = (attributes.get("ome", attributes).get("multiscales") or [None])[0]
+    return _Node("shape" in metadata, metadata, attributes, multiscale)
 
 
 def _images_in(folder: Path) -> Iterator[Path]:
@@ -86,7 +92,7 @@ def _opened(folder: Path, metadata: dict[str, Any]) -> Any:
         tensorstore = library("tensorstore", "zarr", folder)
         spec = {
             "driver": "zarr3" if metadata["zarr_format"] == 3 else "zarr",
-            "kvstore": {"driver": "file", "path": str(folder.absolute())},
+            "kvstore": {"driver": "file", "path": str(folder)},
             "recheck_cached_data": "open",  # A chunk from an earlier visit is used only if its file is unchanged.
         }
         with contextlib.suppress(ValueError):  # zarr knows more codecs and dtypes.
@@ -100,48 +106,73 @@ def _shared_context(tensorstore: Any) -> Any:
     return tensorstore.Context({"cache_pool": {"total_bytes_limit": KEPT_UNPACKED}})
 
 
-def chunks_of(array: Any) -> Any:
-    """Return the shape of the pieces that an array of any library is packed in, or None."""
-    if hasattr(array, "chunk_layout"):
-        return array.chunk_layout.read_chunk.shape
-    return getattr(array, "chunks", None)
+class _ZarrArray:
+    """An open Zarr array. A chunk that has no file reads as the fill value, unless it went while the array was open."""
+
+    def __init__(self, folder: Path, node: _Node) -> None:
+        self._folder, self._opened_at, metadata = str(folder), time.time_ns(), node.metadata
+        is_third = metadata["zarr_format"] == 3
+        self._watch = Watch([folder / ("zarr.json" if is_third else ".zarray")])
+        self._array = array = _opened(folder, metadata)
+        self.shape, self.chunks = tuple(array.shape), chunks_of(array)
+        self.dtype = getattr(array.dtype, "numpy_dtype", array.dtype)
+        self.attrs, self.dimension_names = node.attributes, metadata.get("dimension_names")
+        self._file_shape = metadata["chunk_grid"]["configuration"]["chunk_shape"] if is_third else metadata["chunks"]
+        encoding = metadata["chunk_key_encoding"] if is_third else {"name": "v2"}
+        self._prefix = ["c"] if encoding["name"] == "default" else []
+        given = encoding.get("configuration", {}).get("separator") or metadata.get("dimension_separator")
+        self._separator = given or ("/" if self._prefix else ".")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_array"), name)
+
+    def __getitem__(self, box: Any) -> Any:
+        if not (isinstance(box, tuple) and len(box) == len(self.shape) and all(type(one) is slice for one in box)):
+            return self._array[box]  # A subclass of the reader picks a volume, which TensorStore leaves unread.
+        values = np.asarray(self._array[box])
+        self._watch.require_unchanged()
+        spans = [span.indices(size) for span, size in zip(box, self.shape, strict=True)]
+        numbers = [range(a // n, -(-b // n)) for (a, b, _), n in zip(spans, self._file_shape, strict=True)]
+        # Removing or writing a chunk changes its folder's time. There are far fewer folders than chunks.
+        folders = numbers[:-1] if self._separator == "/" else None
+        may_differ = self._is_newer(self._folder) if folders is None else self._any_is_newer(folders)
+        if may_differ and self._any_is_newer(numbers):
+            raise changed_while_read(self._folder)
+        return values
+
+    def _any_is_newer(self, numbers: list[range]) -> bool:
+        keys = (self._separator.join([*self._prefix, *map(str, key)]) for key in itertools.product(*numbers))
+        return any(self._is_newer(f"{self._folder}/{key}") for key in keys)
+
+    def _is_newer(self, name: str) -> bool:
+        """Tell whether a file has changed since the array was opened. If it is missing, its folder tells."""
+        try:
+            return self._opened_at < os.stat(name).st_mtime_ns <= time.time_ns()
+        except FileNotFoundError:
+            return name == self._folder or self._is_newer(os.path.dirname(name))
 
 
-class OmeArray:
-    """One level of an OME image, with the axes (channels, and three of space), and its affine in millimetres."""
-
-    def __init__(self, array: Any, multiscale: dict[str, Any], level: dict[str, Any], folder: Path) -> None:
-        axes = [{"name": axis} if isinstance(axis, str) else axis for axis in multiscale.get("axes", "tczyx")]
-        kinds = [axis.get("type") or {"t": "time", "c": "channel"}.get(axis["name"], "space") for axis in axes]
-        self._space = [number for number, kind in enumerate(kinds) if kind == "space"]
-        self._channel = next((number for number, kind in enumerate(kinds) if kind not in ("space", "time")), None)
-        names, shape = ", ".join(axis["name"] for axis in axes), tuple(array.shape)
-        if len(self._space) != 3 or len(shape) != len(axes):
-            raise SubjectError(f"{folder} has the axes {names} and the shape {shape}. It needs three axes of space.")
-        if "time" in kinds and (count := shape[kinds.index("time")]) > 1:
-            raise SubjectError(
-                f"{folder} is a time series of {count} volumes. Save one of them, or pick it in a subclass's open()."
-            )
-        self._array, self.dtype = array, array.dtype
-        self.shape, self.chunks = self._arranged(shape), self._arranged(chunks_of(array))
-        scale, shift = np.ones(len(axes)), np.zeros(len(axes))
-        for step in (*level.get("coordinateTransformations", ()), *multiscale.get("coordinateTransformations", ())):
-            scale, shift = scale * step.get("scale", 1), shift * step.get("scale", 1) + step.get("translation", 0)
-        if odd := {axes[number].get("unit") for number in self._space} - {*_MILLIMETRES, None}:
-            raise SubjectError(f"{folder} has the unit {odd.pop()!r}. Change it to one of {list(_MILLIMETRES)}.")
-        units = [_MILLIMETRES.get(axes[number].get("unit") or "", 1) for number in self._space]
-        self.affine: Array = np.diag([*scale[self._space] * units, 1])
-        self.affine[:3, 3] = shift[self._space] * units
-
-    def _arranged(self, sizes: Any) -> tuple[int, ...]:
-        return 1 if self._channel is None else sizes[self._channel], *(sizes[number] for number in self._space)
-
-    def __getitem__(self, box: tuple[slice, ...]) -> Array:
-        spans = dict(zip([self._channel, *self._space], box, strict=False))
-        own = tuple(spans.get(number, slice(None)) for number in range(len(self._array.shape)))
-        values = np.asarray(self._array[own])
-        order = sorted(range(values.ndim), key=lambda number: (number in self._space, number == self._channel))
-        return values.transpose(order).reshape(-1, *(values.shape[number] for number in self._space))
+def _ome_level(array: Any, multiscale: dict[str, Any], level: dict[str, Any], folder: Path) -> Arranged:
+    """Return one level of an OME image, with its affine in millimetres."""
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in multiscale.get("axes", "tczyx")]
+    kinds = [axis.get("type") or kind_of_axis(axis["name"]) for axis in axes]
+    space = [number for number, kind in enumerate(kinds) if kind == "space"]
+    names, shape = ", ".join(axis["name"] for axis in axes), tuple(array.shape)
+    if len(space) != 3 or len(shape) != len(axes):
+        raise SubjectError(f"{folder} has the axes {names} and the shape {shape}. It needs three axes of space.")
+    if "time" in kinds and (count := shape[kinds.index("time")]) > 1:
+        raise SubjectError(
+            f"{folder} is a time series of {count} volumes. Save one of them, or pick it in a subclass's open()."
+        )
+    scale, shift = np.ones(len(axes)), np.zeros(len(axes))
+    for step in (*level.get("coordinateTransformations", ()), *multiscale.get("coordinateTransformations", ())):
+        scale, shift = scale * step.get("scale", 1), shift * step.get("scale", 1) + step.get("translation", 0)
+    if odd := {axes[number].get("unit") for number in space} - {*_MILLIMETRES, None}:
+        raise SubjectError(f"{folder} has the unit {odd.pop()!r}. Change it to one of {list(_MILLIMETRES)}.")
+    units = [_MILLIMETRES.get(axes[number].get("unit") or "", 1) for number in space]
+    affine = np.diag([*scale[space] * units, 1])
+    affine[:3, 3] = shift[space] * units
+    return Arranged(array, kinds, folder, affine)
 
 
 def _after_fork() -> None:

@@ -39,7 +39,7 @@ def index_for(rule: Weighted, image: Voxels, entry: CacheEntry | None, cache: Ca
 def _of_store(rule: Weighted, purpose: str, image: StoredVoxels, cache: Cache | None, metrics: Metrics) -> Index:
     paths = list(map(os.path.realpath, image.paths))
     name = _digest(paths, purpose, repr(image.reader), Fingerprint(image.reader, strict=False).digest())
-    key = _digest(name, image.shape, stamps := list(map(store_stamps, image.paths)))
+    key = _digest(name, image.shape, stamps := list(map(store_stamps, (*image.paths, *image.further_files))))
     if name not in _of_stores or _of_stores[name][0] != key:
         if cache is None or not all(stamps):  # Nothing would tell another job that such a store has changed.
             _of_stores[name] = key, rule.index_in_pieces(image)
