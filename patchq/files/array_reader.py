@@ -217,11 +217,11 @@ class _Store:
     """One open array, seen with its channels first and in a dtype that torch has. Its affine is None if unstated."""
 
     def __init__(self, reader: ArrayReader, path: Path) -> None:
-        self.path, self.watch = path, Watch([path])
+        self.path, self.watch = path, Watch([])
         with self._naming("opened"):
             array = reader.open(path)
             self.further_files = _others(hdf5.files_of(array), path)
-            self.watch.add(self.further_files)
+            self.watch = Watch([path, *self.further_files])  # Only now, since a subclass may fetch the file.
             array, self.affine = arranged(array, path, needs_spacing=reader.spacing is None)
             shape, stored = tuple(map(int, array.shape)), np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
             self._array, chunks = array, chunks_of(array)

@@ -23,9 +23,6 @@ class Watch:
     def __init__(self, paths: Iterable[Path]) -> None:
         self._stamps = {name: _stamp(name) for name in map(os.path.abspath, paths)}
 
-    def add(self, paths: Iterable[Path]) -> None:
-        self._stamps = Watch(paths)._stamps | self._stamps
-
     def require_unchanged(self) -> None:
         for name, stamp in self._stamps.items():
             if _stamp(name) != stamp:

@@ -41,7 +41,8 @@ def _file(h5py: Any, path: Path) -> Any:
     for other in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
         with contextlib.suppress(OSError, ValueError):
             if other.get_intent() & h5py.h5f.ACC_RDWR and os.path.samefile(other.name, path):
-                return h5py.File(other.reopen())  # What this process has written may not be on the disk yet.
+                h5py.h5f.flush(other)  # What this process has written may not be on the disk yet.
+                return h5py.File(other.reopen())
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     # A process's handles of one file must agree in their mode and their locking, unless their drivers differ.
     # With nothing to log, this driver reads as the default one does.
@@ -106,7 +107,7 @@ def _source_file(array: Any, own: Path, name: str) -> Path:
     if (path := Path(name)).is_absolute() and not path.exists():
         path = Path(path.name)
     given = [*os.environ.get("HDF5_VDS_PREFIX", "").split(os.pathsep), array.id.get_access_plist().get_virtual_prefix()]
-    folders = [*map(os.fsdecode, filter(None, given)), own.parent, "", own.resolve().parent]
+    folders: list[Any] = [*map(os.fsdecode, filter(None, given)), own.parent, "", own.resolve().parent]
     return next((file for folder in folders if (file := Path(folder, path)).exists()), path)
 
 

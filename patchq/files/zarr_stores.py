@@ -116,9 +116,10 @@ class _ZarrArray:
         self._array = array = _opened(folder, metadata)
         self.shape, self.chunks = tuple(array.shape), chunks_of(array)
         self.dtype = getattr(array.dtype, "numpy_dtype", array.dtype)
+        self._hides_empty_shards = bool(getattr(array, "shards", None))  # zarr fills them, and TensorStore raises.
         self.attrs, self.dimension_names = node.attributes, metadata.get("dimension_names")
         self._file_shape = metadata["chunk_grid"]["configuration"]["chunk_shape"] if is_third else metadata["chunks"]
-        encoding = metadata["chunk_key_encoding"] if is_third else {"name": "v2"}
+        encoding: Any = metadata["chunk_key_encoding"] if is_third else {"name": "v2"}
         self._prefix = ["c"] if encoding["name"] == "default" else []
         given = encoding.get("configuration", {}).get("separator") or metadata.get("dimension_separator")
         self._separator = given or ("/" if self._prefix else ".")
@@ -134,15 +135,17 @@ class _ZarrArray:
         spans = [span.indices(size) for span, size in zip(box, self.shape, strict=True)]
         numbers = [range(a // n, -(-b // n)) for (a, b, _), n in zip(spans, self._file_shape, strict=True)]
         # Removing or writing a chunk changes its folder's time. There are far fewer folders than chunks.
-        folders = numbers[:-1] if self._separator == "/" else None
-        may_differ = self._is_newer(self._folder) if folders is None else self._any_is_newer(folders)
-        if may_differ and self._any_is_newer(numbers):
+        folders = self._files(numbers[:-1]) if self._separator == "/" else [self._folder]
+        if any(map(self._is_newer, folders)) and any(map(self._is_newer, self._files(numbers))):
             raise changed_while_read(self._folder)
+        for shard in self._files(numbers) if self._hides_empty_shards else ():
+            if os.path.isfile(shard) and not os.path.getsize(shard):
+                raise ValueError(f"{shard} is empty")
         return values
 
-    def _any_is_newer(self, numbers: list[range]) -> bool:
+    def _files(self, numbers: list[range]) -> Iterator[str]:
         keys = (self._separator.join([*self._prefix, *map(str, key)]) for key in itertools.product(*numbers))
-        return any(self._is_newer(f"{self._folder}/{key}") for key in keys)
+        return (f"{self._folder}/{key}" for key in keys)
 
     def _is_newer(self, name: str) -> bool:
         """Tell whether a file has changed since the array was opened. If it is missing, its folder tells."""
