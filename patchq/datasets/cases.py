@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,8 +16,17 @@ from patchq.adapter.subjects import lazy_image, new_subject
 from patchq.errors import ArgumentError, first_few
 from patchq.files.array_reader import ArrayReader
 from patchq.files.arrays import is_array_file
+from patchq.refusals import refuse
 
-_LABEL_NAME = re.compile(r"(^|_)(labels?|masks?|segs?|segmentations?)\d*($|_)")
+_LABEL_NAME = re.compile(
+    r"((label|mask|seg|segmentation|truth|annotation|contour|delineation)s?(map)?|(^|[\W_])(gts?|lbls?|annot?|[gcp]tv))"
+    r"\d*($|[\W_])"
+)
+
+
+def refuse_listing(source: Path | str, message: str) -> None:
+    """Refuse a fault in a table, a list or a description."""
+    refuse("description" if Path(source).name == "dataset.json" else "table", message, error=ArgumentError)
 
 
 class Choices(NamedTuple):
@@ -50,6 +60,8 @@ class Cases:
     """The columns whose cells are lists of files. An empty list is an empty cell."""
     spacings: dict[Path, Spacing] = field(default_factory=dict)
     """The spacings of the files that do not store their own."""
+    encoding: str = "utf-8"
+    """The encoding that `source` was read in."""
 
     def add_images(self, name: str, cells: list[list[Path]]) -> None:
         self.columns[name] = cells
@@ -58,13 +70,26 @@ class Cases:
     def fault(self, place: int, cause: str) -> ArgumentError:
         return ArgumentError(f"{self.source}, {self.places[place]}: {cause}")
 
-    def warn(self, place: int, guess: str) -> None:
-        warnings.warn(f"{self.source}, {self.places[place]}: {guess}", stacklevel=2)
+    def refuse(self, place: int, cause: str) -> None:
+        refuse_listing(self.source, str(self.fault(place, cause)))
+
+    def warn(self, place: int, oddity: str) -> None:
+        warnings.warn(str(self.fault(place, oddity)), stacklevel=2)
 
 
 def subjects_of(cases: Cases, choices: Choices) -> list[Subject]:
     _require_columns(cases, choices)
+    if choices.encoding is None and not cases.encoding.startswith("utf"):
+        _refuse_misread_path(cases, choices.root or Path(cases.source).parent)
     return [_subject(cases, place, choices) for place in range(len(cases.places))]
+
+
+def _refuse_misread_path(cases: Cases, root: Path) -> None:
+    cells = (pair for name in sorted(cases.images) for pair in enumerate(cases.columns[name]))
+    for place, path in ((place, path) for place, cell in cells for path in cell):
+        if not (str(path).removeprefix(str(root)).isascii() or os.path.exists(path)):
+            cause = f"{path} does not exist. The cause may be the text's encoding, which was read as {cases.encoding}."
+            return cases.refuse(place, f"{cause} Save it as UTF-8, pass encoding=, or restore the file.")
 
 
 def _require_columns(cases: Cases, choices: Choices) -> None:

@@ -24,6 +24,7 @@ from patchq.files.headers import on_one_grid
 from patchq.files.members import IMAGE_FILE
 
 _VARIABLE = re.compile(r"\$\{?(\w+)")
+_PROVENANCE = re.compile(r"name|orig|source|src|(^|_)u?id$", re.IGNORECASE)
 
 
 def cases_of_list(description: Description | None, listed: list[Any], choices: Choices, first: str = "image") -> Cases:
@@ -52,6 +53,7 @@ def cases_of_list(description: Description | None, listed: list[Any], choices: C
     order = order if description is None else sorted(order)
     numbers = [number for (images, _), number in order if not (images and images[0].name.startswith("._"))]
     cases = Cases(source, [f"case {number + 1}" for number in numbers])
+    cases.encoding = cases.encoding if description is None else description.encoding
     for key in keys if numbers else ():
         values = [entries[number].get(key) for number in numbers]
         _add_column(cases, key, values, list(map(files, values)), choices)
@@ -85,9 +87,12 @@ def _add_column(cases: Cases, key: str, values: list[Any], files: list[list[Path
             place = files.index(None)
             raise cases.fault(place, f"{key} is {reprlib.repr(values[place])}, which is not an image's path.")
         cases.add_images(key, cells)
-    elif is_reserved(key):
-        cases.warn(0, f"{key!r} is left out, since TorchIO's subjects use that name. Rename it.")
-    elif None not in files and any(IMAGE_FILE.search(path.name) for cell in cells for path in cell):
+        return
+    names_files = None not in files and any(IMAGE_FILE.search(path.name) for cell in cells for path in cell)
+    if is_reserved(key):
+        tell = cases.refuse if names_files else cases.warn
+        tell(0, f"{key!r} cannot be an item, since TorchIO's subjects use that name. Rename it.")
+    elif names_files:
         _add_further_images(cases, key, cells, choices)
     else:
         cases.columns[key] = values if key == NUM_SAMPLES else _of_one_kind(cases, key, values)
@@ -96,14 +101,16 @@ def _add_column(cases: Cases, key: str, values: list[Any], files: list[list[Path
 def _add_further_images(cases: Cases, key: str, cells: list[list[Path]], choices: Choices) -> None:
     """Add images that the user did not ask for. If they could stop a run, each subject gets only the path."""
     firsts = cases.columns.get("image", [[]] * len(cells))
+    is_a_record = _PROVENANCE.search(key) and not any(os.path.exists(path) for cell in cells for path in cell)
     for place, (cell, first) in enumerate(zip(cells, firsts, strict=True)):
         if not all(map(os.path.exists, cell)) or not (cell or choices.zeros):
             fault = 'has no file. Give one, or leave it empty and pass missing="zeros"'
         elif cell and first and not on_one_grid(first[0], cell[0]):
-            fault = "is on another grid than image. Make an image of it yourself, and add tio.Resample('image')"
+            fault = "is on another grid than image. Resample it, or make the subjects yourself and add tio.Resample"
         else:
             continue
-        cases.warn(place, f"{key} {fault}. Until then it is a path, as text, in every subject.")
+        if not is_a_record:  # Such as the name that a file had on another machine.
+            cases.refuse(place, f"{key} {fault}. Otherwise it would be a path, as text, in every subject.")
         cases.columns[key] = [os.pathsep.join(map(str, cell)) for cell in cells]
         return
     cases.add_images(key, cells)

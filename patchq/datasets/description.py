@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import warnings
-from collections import Counter
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,9 @@ from patchq.datasets.text import text_of
 from patchq.errors import ArgumentError
 
 MAX_DEPTH = 100
+_REMARK = re.compile(
+    r"[\W_]*(comments?|notes?|name|description|reference|licen[cs]e|release|author)?[\W_]*", re.IGNORECASE
+)
 
 
 class Split(NamedTuple):
@@ -37,10 +39,16 @@ class Description:
 
     file: Path
     content: dict[str, Any]
+    repeated: tuple[str, ...] = ()
+    """The keys that an object has twice with different values. Only the last value is in `content`."""
+    encoding: str = "utf-8"
 
     @classmethod
     def read(cls, file: Path, encoding: str | None) -> Description:
-        return cls(file, json_object(file, encoding) if file.exists() else {})
+        if not file.exists():
+            return cls(file, {})
+        text, encoding = text_of(file, encoding)
+        return cls(file, *_parsed(file, text), encoding)
 
     @property
     def ending(self) -> str | None:
@@ -73,29 +81,47 @@ class Description:
         lists = map(self.content.get, SPLITS[split].lists)
         return max((cases for cases in lists if isinstance(cases, list)), key=len, default=None)
 
-    def faults(self, split: str, found: int) -> list[str]:
-        """Return a message for each way in which the description disagrees with itself or with the cases `found`."""
-        faults, key = [], SPLITS[split].count_key
-        held_out = self.content.get("validation") if split == "train" else None
-        with_held_out = found + len(held_out) if isinstance(held_out, list) else None
-        if _whole(self.content.get(key)) not in (None, found, with_held_out):
-            faults.append(
-                f"{key} is {self.content[key]} in {self.file}, and {found} cases were found. "
-                "Copy the dataset again if it is incomplete, or else correct the number."
-            )
-        if self.content.get("labels") and self.label_values is None:
+    def faults(self) -> list[str]:
+        """Return a message for each way in which the description disagrees with itself."""
+        faults = [f"{self.file} has the key {key!r} twice. Join the two, or rename one." for key in self.repeated[:1]]
+        if isinstance(labels := self.content.get("labels"), dict) and labels and self.label_values is None:
             faults.append(f'The labels in {self.file} are not whole numbers. Write them as {{"background": 0, ...}}.')
         return faults
 
+    def miscount(self, split: str, found: int) -> list[str]:
+        """Return a message if the description's count disagrees with the number of cases `found`."""
+        key, held_out = SPLITS[split].count_key, len(self.listed("validation") or ())
+        if held_out and self.file.name != "dataset.json":  # A fold's list keeps the counts of the whole dataset.
+            return []
+        counts = [found, found + held_out * (split == "train")]
+        counts += [len(self.listed(split) or ())] if self.ending is None else []  # With macOS's ._ files.
+        if (stated := _whole(self.content.get(key))) in (None, 0, *counts):
+            return []
+        return [
+            f"{key} is {stated} in {self.file}, and {found} cases were found. "
+            "Copy the dataset again if it is incomplete, or else correct the number."
+        ]
+
 
 def json_object(file: Path, encoding: str | None) -> dict[str, Any]:
+    """Return the content of a JSON file that is no list of cases."""
+    content, repeated = _parsed(file, text_of(file, encoding).text)
+    if repeated:
+        raise ArgumentError(f"{file} has the key {repeated[0]!r} twice. Remove one.")
+    return content
+
+
+def _parsed(file: Path, text: str) -> tuple[dict[str, Any], tuple[str, ...]]:
+    """Return a JSON object, and the keys whose values are hidden by a repeat. A remark may be repeated."""
+    repeated: list[str] = []
+
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(whole := dict(pairs)) < len(pairs):
-            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-            warnings.warn(f"{file} has the key {key!r} twice, and only the last is read. Rename one.", stacklevel=2)
+            hidden = ((key, value) for key, value in pairs if value is not whole[key] and value != whole[key])
+            repeated.extend(key for key, value in hidden if not (isinstance(value, str) and _REMARK.fullmatch(key)))
         return whole
 
-    text, too_deep = text_of(file, encoding), f"{file} is nested more than {MAX_DEPTH} deep. Flatten it."
+    too_deep = f"{file} is nested more than {MAX_DEPTH} deep. Flatten it."
     try:
         content = json.loads(text, object_pairs_hook=without_repeats)
     except RecursionError:
@@ -110,7 +136,7 @@ def json_object(file: Path, encoding: str | None) -> dict[str, Any]:
         level = [part for part in inner if isinstance(part, dict | list)]
     if level:
         raise ArgumentError(too_deep)
-    return content
+    return content, tuple(repeated)
 
 
 def _whole(value: Any) -> int | None:

@@ -59,19 +59,23 @@ def _require_pairs(pairs: list[Pair], folder: Path, is_numbered: bool) -> None:
         )
 
 
-def other_endings(description: Description, choices: Choices) -> list[str]:
-    """Return warnings about the image files that `file_ending` leaves out."""
-    faults, ending = [], description.ending
-    for folder in folders_of(description, choices) if ending is not None else ():
-        names = _image_names(folder)
-        read = {IMAGE_FILE.sub("", name) for name in _names(folder) if name.endswith(str(ending))}
-        left = sorted(name for name in names if not name.endswith(str(ending)) and IMAGE_FILE.sub("", name) not in read)
-        if left:
-            faults.append(
-                f"file_ending is {ending!r} in {description.file}, which leaves out {len(left)} of the files in "
-                f"{folder}, such as {left[0]!r}. Correct file_ending, or convert them."
-            )
-    return faults
+def other_endings(description: Description, choices: Choices, cases: Cases) -> list[str]:
+    """Return a message if `cases` lack files for their ending. A file with no channel number or label is no case."""
+    images, labels = folders_of(description, choices)
+    read = {_stem(file.name) for files in cases.columns["image"] for file in files}
+    labelled = set(map(_stem, _names(labels)))
+    stems = {name: stem for name in sorted(_names(images)) if (stem := _stem(name)) != name and stem not in read}
+    if not (left := [name for name, stem in stems.items() if stem in labelled or re.search(r"_\d{4}$", stem)]):
+        return []
+    files = f"{len(left)} of the files in {images}, such as {left[0]!r}"
+    if description.ending is None:
+        return [f"{files}, have another ending than the rest, and would be left out. Convert them."]
+    cause = f"file_ending is {description.ending!r} in {description.file}, which leaves out {files}."
+    return [f"{cause} Correct file_ending, or convert them."]
+
+
+def _stem(name: str) -> str:
+    return ARRAY_FILE.sub("", IMAGE_FILE.sub("", name))
 
 
 def tiff_spacings(cases: Cases, encoding: str | None) -> dict[Path, Spacing]:

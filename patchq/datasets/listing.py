@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from patchq.adapter import Subject
 from patchq.datasets import described, folders
-from patchq.datasets.cases import Cases, Choices, subjects_of
+from patchq.datasets.cases import Cases, Choices, refuse_listing, subjects_of
 from patchq.datasets.catalogue import IGNORE_LABEL, files_in
 from patchq.datasets.datalists import cases_of_list
 from patchq.datasets.description import SPLITS, Description
@@ -21,6 +21,7 @@ from patchq.datasets.patterns import cases_of_patterns, suggestion_for
 from patchq.datasets.rows import column_name
 from patchq.datasets.tables import cases_of_table
 from patchq.errors import ArgumentError, error_like, one_of
+from patchq.refusals import allowed_kinds, allowing, recording
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Listing:
     subjects: list[Subject]
     description: Description | None
     faults: list[str]
-    """A message for each way in which the folders disagree with the description."""
+    """A message for each refusal that was let through."""
 
 
 def load_subjects(
@@ -43,6 +44,7 @@ def load_subjects(
     labels: Iterable[str] | None = None,
     missing: Literal["raise", "zeros"] = "raise",
     encoding: str | None = None,
+    allow: Iterable[str] = (),
 ) -> list[Subject]:
     """List a dataset's subjects without reading a voxel, in an order that is the same on every rank.
 
@@ -60,7 +62,9 @@ def load_subjects(
         labels: The columns or keys that are label maps whatever their names.
         missing: With "zeros", an empty image cell gives zeros on the subject's grid, and every subject gets a
             `has_<column>` for each column of images.
-        encoding: The text encoding of the table or description. By default it is detected.
+        encoding: The text encoding of the table or description. By default Unicode, or else Windows-1252.
+        allow: The kinds of problem that are intended: "description" for a dataset.json that disagrees with its
+            folders, and "table" for a doubtful row or key of a table or a datalist.
 
     Raises:
         ArgumentError: If `path` does not exist, lists no images, lacks a column that is named, is too large, or
@@ -75,11 +79,16 @@ def load_subjects(
     one_of("missing", missing, "raise", "zeros")
     choices = Choices(split, _names("channels", channels), _names("labels", labels), missing == "zeros", encoding)
     choices = choices._replace(root=None if root is None else _path("root", root), patterns=patterns)
-    if not isinstance(path, list | tuple):
+    with allowing(allowed_kinds(allow)):
+        if isinstance(path, list | tuple):
+            return _subjects_of_list(list(path), choices)
         return listing_of(_path("path", path), choices).subjects
-    if split != "train" or patterns is not None:
+
+
+def _subjects_of_list(listed: list[Any], choices: Choices) -> list[Subject]:
+    if choices.split != "train" or choices.patterns is not None:
         raise ArgumentError("A list of cases has no splits, and takes no patterns. Pass only the cases that you want.")
-    if not (cases := cases_of_list(None, list(path), choices)).images:
+    if not (cases := cases_of_list(None, listed, choices)).images:
         raise ArgumentError('The list has no case with an image. Give each case as {"image": path, "label": path}.')
     return subjects_of(cases, choices)
 
@@ -91,6 +100,12 @@ def _path(argument: str, path: Any) -> Path:
 
 
 def listing_of(path: Path, choices: Choices) -> Listing:
+    with recording() as passed:
+        subjects, description = _read(path, choices)
+    return Listing(subjects, description, [finding.message for finding in passed])
+
+
+def _read(path: Path, choices: Choices) -> tuple[list[Subject], Description | None]:
     if not (path := _path("path", path)).exists():
         raise error_like(
             ArgumentError, FileNotFoundError, f"{path} does not exist. Pass a dataset's folder or a table."
@@ -104,21 +119,22 @@ def listing_of(path: Path, choices: Choices) -> Listing:
         channels, labels = (tuple(map(column_name, names)) for names in (choices.channels, choices.labels))
         choices = choices._replace(channels=channels, labels=labels)
         read = cases_of_table if choices.patterns is None else cases_of_patterns
-        return Listing(subjects_of(read(path, choices), choices), None, [])
+        return subjects_of(read(path, choices), choices), None
     description = Description.read(path if path.is_file() else path / "dataset.json", choices.encoding)
+    for fault in description.faults():
+        refuse_listing(description.file, fault)
     cases, left_out = _described_cases(description, choices)
     if not cases.places or not cases.images:
         raise ArgumentError(left_out[0] if left_out else _nothing_found(description, choices))
-    for fault in left_out:
-        warnings.warn(fault, stacklevel=3)
+    for fault in left_out or description.miscount(choices.split, len(cases.places)):
+        refuse_listing(description.file, fault)
     if description.ending is not None:
         cases.spacings = folders.tiff_spacings(cases, choices.encoding)
     if description.ignore_label is not None and "label" in cases.images:
         cases.columns[IGNORE_LABEL] = [description.ignore_label] * len(cases.places)
-    faults = left_out or description.faults(choices.split, len(cases.places))
     subjects = subjects_of(cases, choices)
     described.remember(description, map(files_in, subjects))
-    return Listing(subjects, description, faults)
+    return subjects, description
 
 
 def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:
@@ -128,7 +144,7 @@ def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:
     for folder in sorted({Path(own[0]).parent for own in files}):
         if (split := splits.get(folder.name)) is None:
             continue
-        with warnings.catch_warnings(), contextlib.suppress(ArgumentError, OSError):
+        with warnings.catch_warnings(), recording(lets_all_pass=True), contextlib.suppress(ArgumentError, OSError):
             warnings.simplefilter("ignore")  # They were given when it was loaded, if it was.
             listing = listing_of(folder.parent, Choices(split))
             if not files.isdisjoint(map(files_in, listing.subjects)):
@@ -137,7 +153,7 @@ def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:
 
 
 def _described_cases(description: Description, choices: Choices) -> tuple[Cases, list[str]]:
-    """Return the cases, and warnings about files that were left out."""
+    """Return the cases, and a message if there are files that were left out."""
     content, listed = description.content, description.listed(choices.split)
     if description.ending is None:
         if listed or (listed is not None and choices.split == "train"):
@@ -146,7 +162,8 @@ def _described_cases(description: Description, choices: Choices) -> tuple[Cases,
         return cases_of_list(description, list(content["dataset"].values()), choices, first="images"), []
     elif content.get("channel_names") and not isinstance(content["channel_names"], dict | list | str):
         raise ArgumentError(f'channel_names in {description.file} must name each channel, as {{"0": "CT"}} does.')
-    return folders.cases_of_folders(description, choices), folders.other_endings(description, choices)
+    cases = folders.cases_of_folders(description, choices)
+    return cases, folders.other_endings(description, choices, cases)
 
 
 def _nothing_found(description: Description, choices: Choices) -> str:

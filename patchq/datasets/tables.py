@@ -16,7 +16,8 @@ from patchq.files.members import IMAGE_FILE
 
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,14})")
 _DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?([eE][-+]\d+)?")
-_MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_MAY_BE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[.,'\u2019\s])\d{3}(?P<more>((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?)")
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)} | {0x2212: ord("-")}
 """The full-width digits and signs that East Asian keyboards type, and the typeset minus."""
 _NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
@@ -24,10 +25,11 @@ _NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
 
 def cases_of_table(file: Path, choices: Choices) -> Cases:
     """Read a table's cases. The names in `choices` must be in the form that `column_name` returns."""
-    names, rows, delimiter = table_of(file, text_of(file, choices.encoding), (*choices.channels, *choices.labels))
-    cases = Cases(file, [f"row {row.line}" for row in rows])
+    (text, encoding), root = text_of(file, choices.encoding), choices.root or file.parent
+    names, rows, delimiter = table_of(file, text, (*choices.channels, *choices.labels), root)
+    cases = Cases(file, [f"row {row.line}" for row in rows], encoding=encoding)
     columns = {name: [row.cells[place] for row in rows] for place, name in enumerate(names) if name}
-    images = _image_columns(root := choices.root or file.parent, columns, choices)
+    images = _image_columns(root, columns, choices)
     if not images:
         raise cases.fault(0, "no cell is an image's path. Name a column image, or give its name in channels.")
     for name, cells in columns.items():
@@ -79,11 +81,19 @@ def _count(cases: Cases, place: int, cell: str) -> int | None:
     return int(match[1])
 
 
+def _without_thousands_marks(cells: dict[int, str]) -> dict[int, str]:
+    """Remove the marks between thousands, if a number such as 1,250.5 or 1.250.000 shows which mark it is."""
+    grouped = {place: match for place, cell in cells.items() if (match := _GROUPED.fullmatch(cell))}
+    marks = {match["mark"] for match in grouped.values() if match["more"]}
+    return cells | {place: one[0].replace(one["mark"], "") for place, one in grouped.items() if one["mark"] in marks}
+
+
 def _values(cases: Cases, name: str, cells: list[str], *, decimal_comma: bool) -> list[Any]:
     """Return a column as numbers if every cell is a number or is empty, and otherwise as text."""
     filled = {place: cell.translate(_TO_ASCII) for place, cell in enumerate(cells) if cell.lower() not in _NOTHING}
     if not filled or re.search(r"(^|_)id$", name):
         return cells
+    filled = _without_thousands_marks(filled)
     if len(filled) == len(cells) and all(map(_INTEGER.fullmatch, filled.values())):
         return list(map(int, filled.values()))
     points = {place: cell.replace(",", ".") if decimal_comma else cell for place, cell in filled.items()}
@@ -94,9 +104,11 @@ def _values(cases: Cases, name: str, cells: list[str], *, decimal_comma: bool) -
             cases.warn(odd[0], f"{cause} If they are numbers, fix the cell or leave it empty.")
         return cells
     commas = [place for place, cell in filled.items() if "," in cell]
-    if unsure := [place for place in commas if _MAY_BE_THOUSANDS.fullmatch(filled[place])]:
-        doubt = f"the comma in {name} {cells[unsure[0]]!r} may mark decimals or thousands."
-        if len(unsure) == len(commas):
-            raise cases.fault(unsure[0], f"{doubt} Use a point.")
-        cases.warn(unsure[0], f"{doubt} It is taken for decimals, as in other rows. Use a point.")
+    unsure = [place for place, cell in filled.items() if commas and _MAY_BE_THOUSANDS.fullmatch(cell)]
+    if commas and set(commas) <= set(unsure):
+        doubt = f"the comma in {name} {cells[commas[0]]!r} may mark decimals or thousands."
+        raise cases.fault(commas[0], f"{doubt} Use a point.")
+    for place in sorted(set(unsure) - set(commas))[:1]:
+        doubt = f"the point in {name} {cells[place]!r} may mark thousands, since other rows have a decimal comma."
+        cases.refuse(place, f"{doubt} Write all its numbers alike.")
     return [float(points.get(place, "nan")) for place in range(len(cells))]

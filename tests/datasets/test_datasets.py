@@ -84,9 +84,11 @@ def test_a_datalist_keeps_its_other_images_and_values_in_forms_that_share_a_batc
         {**files, "fold": 3, "kg": 70, "site": "Bern", "box": [1, 2], "tags": ["a"], "prior": "absent.nii", "keys": 1},
         {**files, "fold": 4, "box": [3, 4], "tags": ["a", "b"], "prior": "pet.nii", "keys": 2},
     ]
+    with pytest.warns(UserWarning), pytest.raises(ArgumentError, match="case 1: prior has no file"):
+        load_subjects(describe(tmp_path, training=cases))
     with pytest.warns(UserWarning) as said:
-        subjects = load_subjects(describe(tmp_path, training=cases))
-    assert [str(one.message).split(": ")[1].split()[0] for one in said] == ["tags", "prior", "'keys'"]
+        subjects = load_subjects(tmp_path, allow=["description"])
+    assert [str(one.message).split(": ")[1].split()[0] for one in said] == ["tags", "'keys'"]
     (batch,) = SubjectsLoader(
         make_queue(subjects, 2, 1, tio.UniformSampler(SHAPE), shuffle_subjects=False, shuffle_patches=False), 2
     )
@@ -96,15 +98,19 @@ def test_a_datalist_keeps_its_other_images_and_values_in_forms_that_share_a_batc
     assert np.array_equal(batch["pet"]["data"][0, 0], IMAGE + 1) and batch["Tumour_Mask"]["type"] == ["label"] * 2
     assert subjects[1]["prior"] == str(tmp_path / "pet.nii")
     with pytest.warns(UserWarning):
-        stacked = load_subjects(tmp_path, channels=["pet", "image"])[0]
+        stacked = load_subjects(tmp_path, channels=["pet", "image"], allow=["description"])[0]
     assert "pet" not in stacked and np.array_equal(stacked.image.numpy(), [IMAGE + 1, IMAGE])
 
 
 @pytest.mark.parametrize(("data", "affine"), [(IMAGE[1:], AFFINE), (IMAGE, shifted(0.01, 0, 0))])
-def test_a_further_image_on_another_grid_does_not_stop_a_run(tmp_path, data, affine):
+def test_a_further_image_on_another_grid_is_refused_or_stays_a_path(tmp_path, data, affine):
     case = {"image": nifti(tmp_path / "ct.nii", IMAGE).name, "pet": nifti(tmp_path / "pet.nii", data, affine).name}
-    with pytest.warns(UserWarning, match="case 1: pet is on another grid"):
-        (subject,) = load_subjects(describe(tmp_path, training=[case]))
+    (path := tmp_path / "list.json").write_text(json.dumps({"training": [case | {"original_name": "7.nii"}]}))
+    with pytest.raises(ArgumentError, match=r'case 1: pet is on another grid.*allow=\["table"\]'):
+        load_subjects(path)
+    (subject,) = load_subjects(path, allow=["table"])
+    nifti(tmp_path / "pet.nii", IMAGE)
+    assert [type(value) for value in load_subjects(path)[0].values()] == [tio.ScalarImage, tio.ScalarImage, str]
     assert whole(subject)["pet"] == str(tmp_path / "pet.nii")
 
 
@@ -179,10 +185,50 @@ def test_the_ignore_label_is_avoided_unless_the_sampler_is_told_otherwise(tmp_pa
         assert {(int(patch.label.data), patch["ignore_label"]) for patch in patches} == {(n, 2) for n in centres}
 
 
-def test_files_of_another_ending_are_not_dropped_in_silence(tmp_path):
-    nifti(nnunet(tmp_path) / "imagesTr/c_0000.nii", IMAGE)
-    with pytest.warns(UserWarning, match=r"file_ending is '\.nii\.gz'.* leaves out 1 of .*c_0000\.nii'"):
-        assert len(load_subjects(tmp_path)) == 2
+@pytest.mark.parametrize(
+    ("name", "count", "held_out", "is_refused"),
+    [
+        ("dataset.json", 40, None, True),
+        ("dataset.json", 1, None, True),
+        ("dataset.json", 40, "validation", True),
+        ("list.json", 40, None, True),
+        ("dataset.json", "2", None, False),
+        ("dataset.json", 2, "validation", False),
+        ("dataset.json", 3, "val", False),
+        ("fold.json", 80, "validation", False),
+        ("list.json", None, None, False),
+    ],
+)
+def test_the_cases_are_held_against_their_count(tmp_path, name, count, held_out, is_refused):
+    cases = [{"image": f"{case}.nii"} for case in "abc"]
+    content = {"numTraining": count, "training": cases[:2], held_out: cases[2:]}
+    (path := tmp_path / name).write_text(json.dumps({key: value for key, value in content.items() if key and value}))
+    allow = ["description" if name == "dataset.json" else "table"] * is_refused
+    assert [subject.image["stem"] for subject in load_subjects(path, allow=allow)] == ["a", "b"]
+    if is_refused:
+        with pytest.raises(ArgumentError, match=f"numTraining is {count} .* and 2 cases were found"):
+            load_subjects(path)
+
+
+def test_a_folder_that_lacks_cases_is_refused_and_can_still_be_checked(tmp_path):
+    with pytest.raises(ArgumentError, match="numTraining is 40"):
+        load_subjects(nnunet(tmp_path, numTraining=40))
+    (problem,) = make_queue(load_subjects(tmp_path, allow=["description"])).check().problems
+    assert "numTraining is 40" in problem.message
+
+
+def test_files_of_another_ending_are_refused_if_they_are_cases(tmp_path):
+    for name in ("overview.png", "a_0000.nii", "a_0000.json"):
+        (nnunet(tmp_path) / "imagesTr" / name).touch()
+    assert len(load_subjects(tmp_path)) == 2
+    nifti(tmp_path / "imagesTr/c_0000.nii", IMAGE)
+    with pytest.raises(ArgumentError, match=r"file_ending is '\.nii\.gz'.* leaves out 1 of .*c_0000\.nii'"):
+        load_subjects(tmp_path)
+    assert len(load_subjects(tmp_path, allow=["description"])) == 2
+    for name in ("dataset.json", "imagesTr/overview.png", "imagesTr/a_0000.nii"):
+        (tmp_path / name).unlink()
+    with pytest.raises(ArgumentError, match=r"c_0000\.nii', have another ending"):
+        load_subjects(tmp_path)
     with pytest.raises(ArgumentError, match=r"file_ending is '\.nrrd'.* leaves out 3 of"):
         load_subjects(describe(tmp_path, file_ending=".nrrd"))
 
@@ -206,8 +252,14 @@ def test_a_senseless_description_is_named(tmp_path, text, message):
     assert "dataset.json" in str(caught.value)
 
 
-def test_a_case_that_a_repeated_key_hides_is_announced(tmp_path):
-    case = '"a": {"images": ["a_0000.nii"], "label": "a.nii"}'
-    (tmp_path / "dataset.json").write_text(f'{{"file_ending": ".nii", "dataset": {{{case}, {case}}}}}')
-    with pytest.warns(UserWarning, match="the key 'a' twice"):
-        load_subjects(tmp_path)
+def test_a_repeated_key_is_refused_if_it_hides_a_case(tmp_path):
+    def describe_with(second):
+        cases = ", ".join(f'"a": {{"images": ["{n}_0000.nii"], "label": "{n}.nii"}}' for n in ("a", second))
+        remarks = '"_comment": "one", "_comment": "two"'
+        (tmp_path / "dataset.json").write_text(f'{{{remarks}, "file_ending": ".nii", "dataset": {{{cases}}}}}')
+        return tmp_path
+
+    assert load_subjects(describe_with("a"))[0].label["stem"] == "a"
+    with pytest.raises(ArgumentError, match="the key 'a' twice"):
+        load_subjects(describe_with("b"))
+    assert load_subjects(tmp_path, allow=["description"])[0].label["stem"] == "b"

@@ -37,16 +37,18 @@ def table(subjects, folder):
 
 
 def test_files_are_joined_on_their_fields_and_sorted_by_them(tmp_path, monkeypatch):
-    touch(tmp_path, *(f"{case}/{case}-{kind}.nii" for case in ("10", "007", "b (2)") for kind in ("t1", "t2", "truth")))
+    touch(
+        tmp_path, *(f"{case}/{case}-{kind}.nii" for case in ("10", "007", "b (2)") for kind in ("t1", "t2", "organs"))
+    )
     touch(tmp_path, "10/007-t1.nii", "._10/._10-t1.nii", "notes/readme.txt")
-    patterns = {name: f"{{case}}/{{case}}-{name.lower()}.nii" for name in ("T1", "T2", "truth")}
+    patterns = {name: f"{{case}}/{{case}}-{name.lower()}.nii" for name in ("T1", "T2", "organs")}
     expected = [
-        {"image": f"{c}/{c}-t2.nii {c}/{c}-t1.nii", "truth": f"label: {c}/{c}-truth.nii", "case": c}
+        {"image": f"{c}/{c}-t2.nii {c}/{c}-t1.nii", "organs": f"label: {c}/{c}-organs.nii", "case": c}
         for c in ("007", "10", "b (2)")
     ]
     for order in (sorted, lambda names: sorted(names, reverse=True)):
         monkeypatch.setattr(os, "listdir", lambda folder, order=order: order(one.name for one in os.scandir(folder)))
-        found = load_subjects(tmp_path, patterns=patterns, channels=["T2", "T1"], labels=["truth"])
+        found = load_subjects(tmp_path, patterns=patterns, channels=["T2", "T1"], labels=["organs"])
         assert table(found, tmp_path) == expected
 
 

@@ -24,7 +24,6 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t").encode(),
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 without BOM": CLEAN.encode("utf-16-be"),
     "Windows code page": CLEAN.encode("cp1252"),
     "CRLF": CLEAN.replace("\n", "\r\n").encode(),
     "CR": CLEAN.replace("\n", "\r").encode(),
@@ -40,7 +39,7 @@ SAVED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*(is guessed|are not images)")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("data", SAVED.values(), ids=SAVED)
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, data):
     (tmp_path / "table.csv").write_bytes(data)
@@ -64,6 +63,14 @@ def test_full_width_digits_and_a_typeset_minus_give_numbers(tmp_path):
     (table := tmp_path / "table.csv").write_text(f"image,age,shift,code,site\n{row}", "utf-8")
     (subject,) = load_subjects(table)
     assert list(subject.values())[1:] == [65, -1.5, "\uff10\uff17", "x\uff11"]
+
+
+@pytest.mark.parametrize(
+    "cells", [("1,250.5", "2,000", "3.5"), ("1.250,5", "2.000", "3,5"), ("1 250,5", "2 000", "3,5")]
+)
+def test_a_mark_between_thousands_is_read_where_it_is_plain(tmp_path, cells):
+    (tmp_path / "table.csv").write_text("image;ml\n" + "".join(f"a.nii;{cell}\n" for cell in cells))
+    assert [subject["ml"] for subject in load_subjects(tmp_path / "table.csv")] == [1250.5, 2000, 3.5]
 
 
 def test_a_number_that_is_missing_is_nan(tmp_path):
@@ -96,7 +103,7 @@ def test_an_ambiguous_table_gets_its_row_and_cause(tmp_path, text, message):
         load_subjects(tmp_path / "table.csv")
 
 
-@pytest.mark.filterwarnings("ignore:.*(is guessed|are not images)")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("way", SAVED)
 def test_a_table_with_no_column_named_image_or_label_reads_the_same_too(tmp_path, way):
     data = SAVED[way]
@@ -111,7 +118,7 @@ def test_a_table_with_no_column_named_image_or_label_reads_the_same_too(tmp_path
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_unicode_is_read_in_silence(tmp_path, encoding):
     for word, rows in itertools.product(["Zürich", "Москва", "北京", "Łódź", "°±²³", "😀", "a"], (1, 300)):
         (tmp_path / "t.csv").write_text("image,site\n" + "1.nii,Bern\n" * (rows - 1) + f"2.nii,{word}\n", encoding)
@@ -120,39 +127,91 @@ def test_unicode_is_read_in_silence(tmp_path, encoding):
             assert load_subjects(tmp_path / "t.csv")[-1]["site"] == word
 
 
-def test_a_code_page_is_a_guess_until_it_is_given(tmp_path, recwarn):
-    (path := tmp_path / "t.csv").write_text("image,site\n1.nii,Bern\n2.nii,Казань\n", "cp1251")
-    assert load_subjects(path, encoding="cp1251")[1]["site"] == "Казань" and not recwarn.list
-    with pytest.warns(UserWarning, match="row 3: its code page is guessed.*encoding="):
-        load_subjects(path)
+def test_a_code_page_is_read_as_windows_1252_and_is_named_if_a_path_is_then_not_found(tmp_path):
+    for name, encoding in (("Genève.nii", "cp1252"), ("Казань.nii", "cp1251")):
+        (tmp_path / name).touch()
+        (path := tmp_path / "t.csv").write_text(f"image\nabsent.nii\n{name}\n", encoding)
+        (listed := tmp_path / "t.json").write_text(f'{{"training": [{{"image": "{name}"}}]}}', encoding)
+        for source in (path, listed):
+            given = None if encoding == "cp1252" else encoding
+            assert load_subjects(source, encoding=given)[-1].image.path == tmp_path / name
+    for source in (path, listed):
+        with pytest.raises(ArgumentError, match=r"does not exist.*encoding, which was read as windows-1252"):
+            load_subjects(source)
     for encoding, message in (("utf-8", "is not in utf-8"), ("klingon", "encoding is 'klingon'")):
         with pytest.raises(ArgumentError, match=message):
             load_subjects(path, encoding=encoding)
 
 
+def test_utf16_without_its_mark_must_be_named(tmp_path):
+    (path := tmp_path / "t.csv").write_text(CLEAN, "utf-16-be")
+    with pytest.raises(ArgumentError, match=r"UTF-16 without a byte order mark.*encoding="):
+        load_subjects(path)
+    assert load_subjects(path, encoding="utf-16-be")[0]["site"] == "Zürich"
+
+
+def stems(folder, text, **options):
+    (folder / "t.csv").write_text(text)
+    return "".join(subject.image["stem"] for subject in load_subjects(folder / "t.csv", **options))
+
+
 @pytest.mark.parametrize(
-    ("text", "guess", "images"),
+    ("text", "cause", "images"),
     [
         ("id,image\n1,a.nii\n#2,b.nii", "row 3: it starts with #", "ab"),
-        ("image\na.nii\n# b.nii\n# c.nii", r"row 3 \(and 1 more\): it names a file, and is left out", "a"),
-        ("0,z.nii\nid,image\n1,a.nii", "row 1: it names a file, and is left out", "a"),
-        ("image,kg\na.nii,70\nb.nii,#DIV/0!\nc.nii,8", "row 3: kg is '#DIV/0!', so the numbers", "abc"),
-        ("image;ml\na.nii;1,5\nb.nii;1,250", "row 3: the comma in ml '1,250'", "ab"),
-        ("image,age,site\na.nii,3,x\nb.nii,y", "row 3: it has fewer cells", "ab"),
-        ("image,,site\na.nii,l.nii,x", "row 2: a cell is left out", "a"),
-        ("image\na.nii\n._a.nii", "row 3: it is left out", "a"),
-        ("id,image\n#1,a.nii\n#2,b.nii", None, "ab"),
-        (",image,code,sex\n0,a.nii,007,f\n1,b.nii,12,m\n# The end", None, "ab"),
+        ("id,image\n# 1,a.nii\n# 2,b.nii", r"row 2 \(and 1 more\): it starts with #", "ab"),
+        ("0,z.nii\nid,image\n1,a.nii", "row 1: it names a file above the header", "a"),
+        ("image;ml\na.nii;1,5\nb.nii;1.250", "row 3: the point in ml '1.250' may mark thousands", "ab"),
+        ("image,sex,site\na.nii,f,x\nb.nii,y", "row 3: it has fewer cells", "ab"),
+        ("image,age,kg\na.nii,3,14\nb.nii,70", "row 3: it has fewer cells", "ab"),
+        ("image,,site\na.nii,l.nii,x", "row 2: a column of files has no name", "a"),
     ],
 )
-def test_each_guess_is_announced_with_its_row_and_nothing_else_is(tmp_path, recwarn, text, guess, images):
-    (tmp_path / "t.csv").write_text(text)
-    assert "".join(subject.image["stem"] for subject in load_subjects(tmp_path / "t.csv")) == images
-    if guess is None:
-        assert not recwarn.list
-    else:
-        with pytest.warns(UserWarning, match=guess):
-            load_subjects(tmp_path / "t.csv")
+@pytest.mark.filterwarnings("error")
+def test_a_row_that_may_be_misread_is_refused_unless_it_is_allowed(tmp_path, text, cause, images):
+    with pytest.raises(ArgumentError, match=rf'{cause}.*allow=\["table"\]'):
+        stems(tmp_path, text)
+    assert stems(tmp_path, text, allow=["table"]) == images
+
+
+@pytest.mark.parametrize(
+    ("text", "images"),
+    [
+        ("image\na.nii\n# b.nii\n#c.nii", "a"),
+        ("id,image\n1,a.nii\n# 2,b.nii\n#checked twice, by two people", "a"),
+        ("image,label\na.nii,l.nii\n#b.nii,m.nii\n#c.nii,n.nii\n#d.nii,o.nii", "a#d"),
+        ("id,image\n#1,a.nii\n#2,b.nii\n# #3,c.nii", "ab"),
+        ("site,image\nBern,a.nii\n#N/A,b.nii", "ab"),
+        ("Made from atlas.nii\nid,image\n1,a.nii", "a"),
+        ("image;ml\na.nii;1,5\nb.nii;1,250", "ab"),
+        ("image,age,note\na.nii,3,moved\nb.nii,4\nc.nii", "abc"),
+        ("image\na.nii\n._a.nii", "a"),
+        (",image,code,sex\n0,a.nii,007,f\n1,b.nii,12,m\n# The end", "ab"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_rows_whose_meaning_is_plain_are_read_in_silence(tmp_path, text, images):
+    (tmp_path / "#d.nii").touch()
+    assert stems(tmp_path, text) == images
+
+
+@pytest.mark.parametrize(
+    ("text", "oddity"),
+    [
+        ("image,kg\na.nii,70\nb.nii,#DIV/0!\nc.nii,8", "row 3: kg is '#DIV/0!', so the numbers"),
+        ("image,\na.nii,\nb.nii,moved\nc.nii,", "row 3: a cell gives no item"),
+    ],
+)
+def test_an_odd_value_beside_the_images_only_warns(tmp_path, text, oddity):
+    with pytest.warns(UserWarning, match=oddity):
+        assert stems(tmp_path, text) == "abc"
+
+
+def test_the_usual_names_of_a_mask_give_label_maps(tmp_path):
+    labels = ["GT", "gt2", "liver_gt", "Ground truth", "GroundTruth", "truth", "annotations", "brainmask", "labelmap"]
+    scans = ["image", "t1_masked", "weight", "target", "segment", "mgt"]
+    (subject,) = load_subjects(table(tmp_path, labels + scans, ["a.nii"] * len(labels + scans)))
+    assert list(map(type, subject.values())) == [tio.LabelMap] * len(labels) + [tio.ScalarImage] * len(scans)
 
 
 def test_a_wide_table_is_read_and_one_past_a_limit_is_refused(tmp_path):
@@ -175,12 +234,12 @@ def scans(tmp_path):
 
 
 def test_channels_are_stacked_in_the_order_given_and_labels_are_declared(tmp_path, scans):
-    path = table(tmp_path, ("T1", "age", "T2 star", "pet", "truth"), (scans[0], 3, *scans[1:]))
-    (subject,) = load_subjects(path, channels=["T2 star", "t1"], labels="truth")
+    path = table(tmp_path, ("T1", "age", "T2 star", "pet", "tumour"), (scans[0], 3, *scans[1:]))
+    (subject,) = load_subjects(path, channels=["T2 star", "t1"], labels="tumour")
     patch = whole(subject)
-    assert list(subject) == ["image", "age", "pet", "truth"] and type(patch["truth"]) is tio.LabelMap
+    assert list(subject) == ["image", "age", "pet", "tumour"] and type(patch["tumour"]) is tio.LabelMap
     assert np.array_equal(patch.image.numpy(), [arrays(1)[0], arrays(0)[0]])
-    report = checked(path, "--channels", "t2_star,t1", "--labels", "truth")
+    report = checked(path, "--channels", "t2_star,t1", "--labels", "tumour")
     assert report["ok"] and [len(one["channels"]) for one in report["images"].values()] == [2, 1, 0]
 
 
@@ -192,6 +251,7 @@ def test_channels_are_stacked_in_the_order_given_and_labels_are_declared(tmp_pat
         ({"channels": {"t1", "image"}}, "must be a list"),
         ({"labels": [3]}, "must be a list"),
         ({"missing": "zeros"}, "has a column 'has_t1'"),
+        ({"allow": ["rows"]}, "allow takes a list"),
         ({"missing": "skip"}, "missing must be"),
         ({"split": "test"}, "has no splits"),
     ],
