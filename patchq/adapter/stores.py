@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torchio as tio
@@ -13,7 +15,7 @@ from patchq.adapter.datasets import BaseDataset
 from patchq.adapter.steps import name_of, steps_of
 from patchq.files import watching
 from patchq.files.array_reader import ArrayReader, StoredVoxels
-from patchq.files.axes import channels_seem_last, refuse_channels_last
+from patchq.files.axes import channels_seem_last, leaving_channels_to_a_step, refuse_channels_last
 from patchq.files.members import extension
 from patchq.records import Volume
 
@@ -29,6 +31,21 @@ def opened(image: tio.Image) -> StoredVoxels:
     for path in (paths := subjects.paths_of(image)):
         watching.note(path)
     return StoredVoxels(image.reader, paths)
+
+
+def reading_for(base: BaseDataset) -> contextlib.AbstractContextManager[None]:
+    """Return the context to load a dataset's subjects in. One of its MONAI steps may say where the channels are."""
+    return leaving_channels_to_a_step() if _names_channel_axis(base.transform) else contextlib.nullcontext()
+
+
+def _names_channel_axis(step: Any) -> bool:
+    held = getattr(step, "__dict__", {})
+    if "adjuster" in held:
+        return isinstance(getattr(step.adjuster, "input_channel_dim", None), int)
+    if "_loader" in held:
+        return any(isinstance(getattr(one, "channel_dim", None), int) for one in getattr(step._loader, "readers", ()))
+    inner = held.get("transforms")
+    return isinstance(inner, list | tuple) and any(map(_names_channel_axis, inner))
 
 
 def why_read_whole(

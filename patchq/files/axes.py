@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ _KINDS = dict.fromkeys(("c", "ch", "chan", "channel", "channels", "band", "bands
 _KINDS |= dict.fromkeys(("t", "time"), "time")
 _SPACE = frozenset(("x", "y", "z", "i", "j", "k", "depth", "height", "width"))
 _NAMING_ATTRIBUTES = ("_ARRAY_DIMENSIONS", "DIMENSION_LABELS", "axistags", "axes")
+
+_a_step_places_channels = ContextVar("a_step_places_channels", default=False)
 
 
 class Arranged:
@@ -115,7 +118,19 @@ def channels_seem_last(shape: Sequence[int]) -> bool:
     return first >= min(*middle, 17 if last <= 4 else 65)
 
 
+@contextlib.contextmanager
+def leaving_channels_to_a_step() -> Iterator[None]:
+    """Read arrays as they are stored in this block, wherever their channels seem to be."""
+    token = _a_step_places_channels.set(True)
+    try:
+        yield
+    finally:
+        _a_step_places_channels.reset(token)
+
+
 def refuse_channels_last(path: Path, shape: Sequence[int]) -> None:
+    if _a_step_places_channels.get():
+        return
     refuse(
         "ambiguous",
         f"{path} is {dimensions(shape)}, so its channels seem to be last, and it would be read as {shape[0]} channels. "

@@ -15,7 +15,7 @@ from stores import h5py, store, zarr
 
 from patchq import ArrayReader, SubjectError, load_subjects
 from patchq.adapter.datasets import BaseDataset
-from patchq.adapter.stores import why_read_whole
+from patchq.adapter.stores import reading_for, why_read_whole
 from patchq.files import zarr_stores
 from patchq.files.array_reader import StoredVoxels, boxes_of
 from patchq.voxels import tensor_of
@@ -251,6 +251,20 @@ def test_channels_that_are_evidently_last_are_refused(tmp_path, shape):
     with pytest.raises(SubjectError, match=r"channels seem to be last.*channels_last=True"):
         list(make_queue(subjects, 1, 1, tio.UniformSampler(1)))
     assert np.array_equal(served(tmp_path / "a.npy", size=shape[1:], allow=["ambiguous"]).numpy(), data)
+
+
+def test_a_monai_step_that_names_the_axis_of_the_channels_gets_the_array_as_it_is_stored(tmp_path):
+    steps = pytest.importorskip("monai.transforms")
+    np.save(path := tmp_path / "a.npy", data := np.random.default_rng(0).random((12, 10, 8, 4)))
+
+    def read(**options):
+        transform = tio.Compose([steps.Compose([steps.EnsureChannelFirstd("image", **options)])])
+        with reading_for(BaseDataset.of(tio.SubjectsDataset([subject(path)], transform))):
+            return subject(path).image.numpy()
+
+    assert np.array_equal(read(channel_dim=-1), data)
+    with pytest.raises(SubjectError, match="channels seem to be last"):
+        read()
 
 
 @pytest.mark.parametrize("shape", [(3, 30, 30, 1), (14, 30, 30, 2), (20, 30, 30, 10), (40, 20, 20, 20), (4, 4, 4, 3)])
