@@ -25,6 +25,7 @@ from patchq.errors import PatchqError, printable
 from patchq.machine import pretty_size
 from patchq.plan.world import World
 from patchq.queue import Queue, engine_of
+from patchq.refusals import recording
 from patchq.sampling.foreground import ForegroundSampler
 from patchq.tools.check import check as run_check
 
@@ -88,6 +89,7 @@ def check(
     encoding: Annotated[str | None, typer.Option(help="The text encoding of the table or description.")] = None,
     patterns: Annotated[list[str] | None, typer.Option(help="Once for each column: image={case}/ct.nii.gz")] = None,
     root: Annotated[Path | None, typer.Option(help="The folder that relative paths start at.")] = None,
+    allow: Annotated[list[str] | None, typer.Option(help="The kinds of problem that are intended.")] = None,
 ) -> None:
     """Report every problem in a dataset, and what a run will take. Exits with 1 if there are problems."""
     if not re.fullmatch(r"[1-9]\d{0,3}([,x× ]+[1-9]\d{0,3}){2}|[1-9]\d{0,3}", patch_size.strip()):
@@ -96,10 +98,10 @@ def check(
     with _plain_errors():
         choices = Choices(split.value, _names(channels), _names(labels), missing is Missing.zeros, encoding)
         choices = choices._replace(root=root and root.expanduser().absolute(), patterns=_patterns(patterns))
-        with warnings.catch_warnings(record=True) as guesses:
+        with warnings.catch_warnings(record=True) as remarks, recording(lets_all_pass=True):
             listing = listing_of(data, choices)
-        for guess in (guess for guess in guesses if str(guess.message) not in listing.faults):
-            typer.echo(printable(f"Warning: {guess.message}"), err=True)
+        for remark in remarks:
+            typer.echo(printable(f"Warning: {remark.message}"), err=True)
         queue = Queue(
             listing.subjects,
             max_length,
@@ -109,6 +111,7 @@ def check(
             seed=0,
             shard=World(0, world_size),
             cache_compression=cache_compression,
+            allow=_names(allow),
         )
         report = run_check(engine_of(queue).setup(), 0, batch_size, listing)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)

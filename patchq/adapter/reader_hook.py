@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torchio as tio
 from torchio.data import io
@@ -32,6 +33,7 @@ from patchq.adapter.subjects import (
 )
 from patchq.errors import PatchqError, SubjectError, error_like
 from patchq.files import watching
+from patchq.files.array_reader import ArrayReader
 from patchq.files.arrays import is_array_file
 from patchq.files.dicom import read_dicom
 from patchq.files.geometry import as_channel_of
@@ -55,10 +57,10 @@ class _Reads:
     thorough: bool
     first_channel: tuple[Path, torch.Size, Any] | None = None
     """The first file of the latest image that has several, with its shape and its affine."""
-    scaled_pictures: dict[torch.Size, Any] = field(default_factory=dict)
-    """The affine of each picture that states a spacing, by its shape."""
+    stated_grids: dict[torch.Size, Any] = field(default_factory=dict)
+    """The affine of each picture or array that states a spacing, by its shape."""
     bare_masks: list[tuple[tio.Image, torch.Size]] = field(default_factory=list)
-    """The label maps that are pictures and state no spacing."""
+    """The label maps that are pictures or arrays, and state no spacing."""
 
     def as_channel(self, files: list[Path], path: Path, data: torch.Tensor, affine: Any) -> tuple[torch.Tensor, Any]:
         """Put one of an image's files on the grid of the first."""
@@ -70,17 +72,26 @@ class _Reads:
         return data, affine
 
     def share_spacing(self, image: tio.Image, path: Path, shape: torch.Size, affine: Any) -> Any:
-        """Return a file's affine. A mask that states no spacing gets that of its picture, whichever is read first."""
-        if (picture := picture_in(path)) is None or getattr(added_to_files(image), "spacing", None):
-            return affine
-        if picture.spacing is None and is_label(image):
+        """Return a file's affine. A mask that states no spacing gets that of its scan, whichever is read first."""
+        if (is_stated := _states_spacing(image, path, affine)) is False and is_label(image):
             self.bare_masks.append((image, shape))
-            return self.scaled_pictures.get(shape, affine).copy()
-        if picture.spacing is not None and not is_label(image) and shape not in self.scaled_pictures:
-            self.scaled_pictures[shape] = affine
+            return self.stated_grids.get(shape, affine).copy()
+        if is_stated and not is_label(image) and shape not in self.stated_grids:
+            self.stated_grids[shape] = affine
             for mask in (mask for mask, mask_shape in self.bare_masks if mask_shape == shape):
                 mask.affine = affine.copy()
         return affine
+
+
+def _states_spacing(image: tio.Image, path: Path, affine: Any) -> bool | None:
+    """Tell whether a picture or an array has a spacing. Return None for any other file, and for a user's reader."""
+    if isinstance(reader := own_reader(image), ArrayReader):
+        return reader.spacing is not None or not np.array_equal(affine, np.eye(4))
+    if reader is not None or getattr(added_to_files(image), "spacing", None):
+        return None
+    if (picture := picture_in(path)) is not None:
+        return picture.spacing is not None
+    return not np.array_equal(affine, np.eye(4)) if is_array_file(path) else None
 
 
 _visit: ContextVar[_Reads | None] = ContextVar("checked_reads", default=None)
@@ -111,8 +122,7 @@ class _CheckedReader:
             fix = "Restore or convert the file." if os.path.exists(path) else fix_for_missing(image)
             message = f"{path} cannot be read ({type(error).__name__}: {error}). {fix}"
             raise error_like(SubjectError, type(error), message) from error
-        if own_reader(image) is None:
-            affine = visit.share_spacing(image, Path(path), data.shape[1:], affine)
+        affine = visit.share_spacing(image, Path(path), data.shape[1:], affine)
         if isinstance(image.path, list):
             return visit.as_channel(image.path, Path(path), data, affine)
         return data, affine

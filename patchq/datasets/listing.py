@@ -21,7 +21,7 @@ from patchq.datasets.patterns import cases_of_patterns, suggestion_for
 from patchq.datasets.rows import column_name
 from patchq.datasets.tables import cases_of_table
 from patchq.errors import ArgumentError, error_like, one_of
-from patchq.refusals import allowed_kinds, allowing, recording
+from patchq.refusals import Finding, allowed_kinds, allowing, recording
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Listing:
 
     subjects: list[Subject]
     description: Description | None
-    faults: list[str]
-    """A message for each refusal that was let through."""
+    faults: list[Finding]
+    """The refusals that were let through."""
 
 
 def load_subjects(
@@ -102,7 +102,7 @@ def _path(argument: str, path: Any) -> Path:
 def listing_of(path: Path, choices: Choices) -> Listing:
     with recording() as passed:
         subjects, description = _read(path, choices)
-    return Listing(subjects, description, [finding.message for finding in passed])
+    return Listing(subjects, description, passed)
 
 
 def _read(path: Path, choices: Choices) -> tuple[list[Subject], Description | None]:

@@ -137,7 +137,7 @@ def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = N
     found, census = _examined(setup, examiner, visits)
     _note_odd_channels(found)
     _note_odd_spacings(found)
-    problems = [Problem("description", None, [], fault) for one in listings for fault in one.faults]
+    problems = [Problem(fault.kind, None, [], fault.message) for one in listings for fault in one.faults]
     groups = grouped({index: one.problems for index, one in found.items()}, catalogue.files)
     problems += [Problem(one.kind, who[0], catalogue.files(who[0]), one.message, who) for one, who in groups]
     faults = list(faults_on_patches(setup.arguments.patch_transform)) or _varying_patches(found.values())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -36,7 +35,7 @@ from patchq.sampling.space import common_shape, require_fit
 from patchq.stats import Metrics
 from patchq.tools.causes import missing_file
 from patchq.tools.census import Sample, samples_of
-from patchq.visits.bad_values import hidden_nans
+from patchq.visits.bad_values import SERVED_AS_ZERO, count_not_finite, hidden_nans, not_finite
 from patchq.visits.implausible import MASK
 from patchq.visits.judging import Doubt
 from patchq.visits.maker import PatchMaker, VisitHandler
@@ -82,7 +81,7 @@ class Examiner(VisitHandler):
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
         with recording(lets_all_pass=True) as refusals:
             found = self._examine(request)
-        found.problems = list(dict.fromkeys([*refusals, *found.problems]))
+        found.problems = sorted(dict.fromkeys([*refusals, *found.problems]), key=lambda one: one.kind != "NaN")
         if found.channels is not None and not any(finding.kind == "NaN" for finding in found.problems):
             found.problems += hidden_nans(self.maker.source.catalogue.files(request.subject))
         found.problems = [one for one in found.problems if one.kind not in self.maker.source.allow]
@@ -103,10 +102,11 @@ class Examiner(VisitHandler):
                 found.problems = found.problems or failure.problems
                 return found
         found.problems += [Finding("ambiguous", warning, warning) for warning in dict.fromkeys(metrics.warnings)]
-        stored = [image for image in loaded.volume.voxels.values() if isinstance(image, StoredVoxels)]
-        for voxels in stored:
+        stored = {name: image for name, image in loaded.volume.voxels.items() if isinstance(image, StoredVoxels)}
+        for name, voxels in stored.items():
             with failure.catching("damaged"):
-                deque(pieces_of(voxels), maxlen=0)
+                if count := sum(map(count_not_finite, pieces_of(voxels.as_stored()))):
+                    found.problems.append(not_finite(name, count, SERVED_AS_ZERO))
         if failure.problems:
             return failure
         volume, images = loaded.volume, loaded.volume.metadata.images

@@ -17,6 +17,8 @@ from patchq.files.members import extension
 from patchq.refusals import Finding
 from patchq.voxels import Array, Voxels, values_of
 
+SERVED_AS_ZERO = "A NaN is served as 0. Replace them, if that is not right."
+
 _NIFTI = (".nii", ".hdr", ".img")
 
 _MOST_VALUES = 1 << 16

@@ -97,7 +97,7 @@ class Judge:
                 continue
             if is_masked and count < data.numel() and not data.isinf().any():
                 image["data"] = data.nan_to_num(0.0)
-                report(bad_values.not_finite(name, count, "They are served as 0. Replace them, if that is not right."))
+                report(bad_values.not_finite(name, count, bad_values.SERVED_AS_ZERO))
                 continue
             fix = "Replace them first in the dataset's transform, for example with torch.nan_to_num."
             made = "The transform has made them. Look for a division by zero, or a normalisation with an empty mask."

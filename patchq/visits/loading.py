@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from patchq.adapter import Image, Subject, subjects
+from patchq.adapter import Image, Subject, stores, subjects
 from patchq.adapter.augment.step_runner import StepRunner
 from patchq.adapter.convert import volume_of
 from patchq.adapter.reader_hook import checked_reads
@@ -77,6 +77,7 @@ class SubjectReader:
             restored_afterwards(self._transforms[id(base)]),
             checked_reads(metrics, thorough),
             allowing(self.allow),
+            stores.reading_for(base),
         ):
             yield
 

@@ -86,7 +86,7 @@ class VolumeSource:
         if not (images := stores.stored_images(source := self.catalogue.subjects[visit.subject])):
             return None
         base, _ = self.catalogue.locate(visit.subject)
-        reason = stores.why_read_whole(source, base, knows_sampler=in_boxes)
+        reason = stores.why_read_whole(source, base, knows_sampler=in_boxes, for_patches=visit.quota > 0)
         with self.reader.loading(visit, metrics, thorough), metrics.timing("read"):
             stored = {name: stores.opened(image) for name, image in images.items() if base.stock}
             if reason is None:

@@ -228,8 +228,9 @@ def test_the_names_of_the_axes_tell_where_the_channels_are(tmp_path, way, names,
 def test_an_element_size_is_the_spacing_of_a_scan_and_of_a_mask_without_one(tmp_path):
     scan = subject(hdf5(tmp_path / "a.h5", element_size_um=[2000, 500, 250]))
     scan.add_image(tio.LabelMap(hdf5(tmp_path / "l.h5", DATA % 2), reader=ArrayReader()), "label")
-    (patch,) = make_queue([scan], 1, 1, tio.UniformSampler(4))
-    assert patch.image.spacing == patch.label.spacing == (2, 0.5, 0.25)
+    for transform in (None, tio.RandomFlip()):  # With a transform, the volume is read whole.
+        (patch,) = make_queue([scan], 1, 1, tio.UniformSampler(4), transform)
+        assert patch.image.spacing == patch.label.spacing == (2, 0.5, 0.25)
     with pytest.raises(SubjectError, match=r"element_size_um .* not three numbers above 0"):
         served(path := hdf5(tmp_path / "b.h5", element_size_um=[0, 1, 1]))
     assert subject(path, spacing=3).image.spacing == (3, 3, 3) and served(path, allow=["spacing"]).spacing == (1, 1, 1)

@@ -96,12 +96,12 @@ def test_a_label_of_colours_or_layers_is_reported_and_one_of_masks_is_not(tmp_pa
     ids=["few classes", "many classes", "a small scan in a background", "a scan"],
 )
 def test_a_mask_that_is_loaded_as_intensities_is_reported_once(tmp_path, data, is_mask):
-    nifti(tmp_path / "truth.nii", data)
-    path = table(tmp_path, ("truth",), *[("truth.nii",)] * 3)
-    assert [(kind, "labels=['truth']" in text) for kind, text in problems(path)] == [
+    nifti(tmp_path / "organs.nii", data)
+    path = table(tmp_path, ("organs",), *[("organs.nii",)] * 3)
+    assert [(kind, "labels=['organs']" in text) for kind, text in problems(path)] == [
         ("mask as intensities", True)
     ] * is_mask
-    assert problems(path, "--labels", "truth", "--sampler", "foreground") == []
+    assert problems(path, "--labels", "organs", "--sampler", "foreground") == []
 
 
 def assert_figures_are_numpys(figures, images, labels, tolerance=2e-5):
@@ -161,3 +161,10 @@ def test_real_scans_have_no_problems_and_numpys_figures(tmp_path, name):
     if name == "ct":
         swapped = table(tmp_path, ("image", "organs"), (subjects[0].image.path, subjects[0].label.path))
         assert [kind for kind, _ in problems(swapped)] == ["mask as intensities"]
+
+
+def test_the_command_does_not_report_a_kind_that_is_allowed(tmp_path):
+    nifti(tmp_path / "l.nii", LABEL / 3)
+    path = table(tmp_path, ("label",), ("l.nii",))
+    assert [kind for kind, _ in problems(path, "--sampler", "uniform")] == ["fractional label"]
+    assert problems(path, "--sampler", "uniform", "--allow", "NaN,fractional label") == []
