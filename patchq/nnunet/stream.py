@@ -18,13 +18,25 @@ _AHEAD = 2  # Batches for each worker.
 
 
 class BatchStream:
-    """Serves one rank's batches in order. `position` is the number of patches that the whole job has been served."""
+    """Serves one rank's batches in order. Streams that share their `positions` continue each other."""
 
     def __init__(
-        self, maker: BatchMaker, position: int, rows: range, job_size: int, workers: int, device: torch.device
+        self,
+        maker: BatchMaker,
+        positions: list[int],
+        number: int,
+        rows: range,
+        job_size: int,
+        workers: int,
+        device: torch.device,
     ) -> None:
-        """Start the workers. This rank makes the `rows` of each batch, of which the whole job has `job_size`."""
-        self.maker, self.position, self._first_row, self._job_size = maker, position, rows.start, job_size
+        """Start the workers. This rank makes the `rows` of each batch, of which the whole job has `job_size`.
+
+        `positions[number]` counts the patches that the whole job has been served.
+        """
+        self.maker, self._positions, self._number = maker, positions, number
+        self.position, self._first_row, self._job_size = positions[number], rows.start, job_size
+        self.generator = self.data_loader = maker.placer  # nnU-Net's loaders have one of these two names for it.
         self.num_processes = workers if system.HAS_WORKERS else 0
         self._allocate = pinned_for(device) if device.type == "cuda" else in_bytes(ReusedBytes().allocate)
         self._pool: Pool | None = None
@@ -36,13 +48,16 @@ class BatchStream:
         return self
 
     def __next__(self) -> dict[str, Any]:
+        if self.position != self._positions[self._number]:  # Another stream has served the batches that wait here.
+            self.close()
+            self.position = self._positions[self._number]
         first = self.position + self._first_row
         try:
             data, *targets = self._received() if self.num_processes else map(torch.from_numpy, self.maker.make(first))
         except BaseException:
             self.close()
             raise
-        self.position += self._job_size
+        self.position = self._positions[self._number] = self.position + self._job_size
         self._dispatch()
         target = targets[0] if self.maker.pipeline.scales is None else targets
         return {"data": data, "target": target, "keys": np.array(self.maker.keys(first))}
@@ -54,6 +69,8 @@ class BatchStream:
         if self._pool is not None:
             self._pool.close()
         self._pool, self._tickets = None, deque()
+
+    _finish = close  # Trainers call this before they make new loaders.
 
     def _dispatch(self) -> None:
         """Keep the workers busy. If the next batch is ready, fetch it while the trainer works on this one."""

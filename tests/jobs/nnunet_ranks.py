@@ -12,6 +12,10 @@ from patchq.nnunet.trainer import nnUNetTrainerPatchq
 
 
 class Noting(nnUNetTrainerPatchq):
+    def get_dataloaders(self):
+        with mock.patch.object(self, "local_rank", 0):  # As on two nodes, where it counts within a node.
+            return super().get_dataloaders()
+
     def train_step(self, batch):
         sums = batch["data"].flatten(1).sum(1).tolist()
         note(self.local_rank, epoch=self.current_epoch, keys=batch["keys"].tolist(), sums=sums)
