@@ -21,6 +21,14 @@ class FixedStep(tio.Transform):  # type: ignore[misc]
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "copy": False})
 
+    def as_released(self) -> FixedStep:
+        """Return the step under whose key an earlier release has cached its results."""
+        return self
+
+    def is_as_released(self, subject: tio.Subject) -> bool:
+        """Tell whether an earlier release has made the same result of this loaded subject."""
+        return True
+
 
 class SurroundedStep(RandomTransform):  # type: ignore[misc]
     """A random step that reads its patch from the volume itself, if it comes first in `patch_transform`."""

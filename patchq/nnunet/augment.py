@@ -15,6 +15,7 @@ from patchq.errors import ArgumentError
 from patchq.inference.mirror import checked_axes, spatial_axes
 from patchq.nnunet.draws import Recipe, draw
 from patchq.nnunet.intensity import change_intensities
+from patchq.nnunet.normalising import MASKED
 from patchq.nnunet.spatial import Cut
 from patchq.voxels import Array, Box, Voxels, values_in
 
@@ -28,7 +29,8 @@ class Augment(SurroundedStep):
 
     Args:
         mirror: The axes that are each flipped half of the time: of 0, 1 and 2, or of "LR", "AP" and "IS".
-        keep_zeros: Hold the voxels that were 0 in every channel at 0. Use it for masked scans.
+        keep_zeros: Hold the voxels that were 0 in every channel at 0. With None, this is done for the channels to
+            which `Preprocess` has given a masked z-score.
 
     Raises:
         ArgumentError: If `mirror` has anything but those axes.
@@ -41,11 +43,14 @@ class Augment(SurroundedStep):
         ((1, 16, 16, 16), torch.float32)
     """
 
-    def __init__(self, *, mirror: int | str | Iterable[int | str] | None = (0, 1, 2), keep_zeros: bool = False) -> None:
+    def __init__(
+        self, *, mirror: int | str | Iterable[int | str] | None = (0, 1, 2), keep_zeros: bool | None = None
+    ) -> None:
         super().__init__()
-        if not isinstance(keep_zeros, bool | np.bool_):
-            raise ArgumentError(f"keep_zeros must be True or False, not {keep_zeros!r}.")
-        self.mirror, self.keep_zeros = tuple(checked_axes(() if mirror is None else mirror)), bool(keep_zeros)
+        if not isinstance(keep_zeros, bool | np.bool_ | None):
+            raise ArgumentError(f"keep_zeros must be True, False or None, not {keep_zeros!r}.")
+        self.mirror = tuple(checked_axes(() if mirror is None else mirror))
+        self.keep_zeros = None if keep_zeros is None else bool(keep_zeros)
         self.args_names = ["mirror", "keep_zeros"]
 
     def apply_around(self, patch: Subject, sources: Mapping[str, Voxels], place: Box, extent: Box) -> Subject:
@@ -68,10 +73,20 @@ class Augment(SurroundedStep):
         channels = [channel for name in scans for channel in made[name]]
         for channel, own in zip(channels, drawn.channels, strict=True):
             change_intensities(channel, own, drawn.flips)
-        if self.keep_zeros and scans:
+        if masked := self._masked(patch, {name: len(made[name]) for name in scans}):
             kept = np.empty((1, *place.size), bool)
-            cut.fill(kept, lambda box: np.any([read(name, box).any(0, keepdims=True) for name in scans], axis=0), 0)
-            for channel in channels:
-                np.copyto(channel, 0, where=~kept[0])
+            cut.fill(kept, lambda box: np.any([read(name, box)[n] != 0 for name, n in masked], axis=0)[None], 0)
+            for name, number in masked:
+                np.copyto(made[name][number], 0, where=~kept[0])
         dtypes = {name: torch.float32 if name in scans else sources[name].dtype for name in images}
         return with_voxels(patch, {name: torch.from_numpy(data).to(dtypes[name]) for name, data in made.items()})
+
+    def _masked(self, patch: Subject, counts: Mapping[str, int]) -> list[tuple[str, int]]:
+        """Return the channels whose common zeros stay 0, each as its image's name and its number there."""
+        if self.keep_zeros is not None:
+            return [(name, number) for name, count in counts.items() for number in range(count) if self.keep_zeros]
+        # A subclass of `Preprocess` has another name in the history, and the same arguments.
+        found = [given["channels"] for _, given in patch.applied_transforms if {"channels", "reading"} <= given.keys()]
+        if not found or len(found[-1]) != counts.get("image"):
+            return []
+        return [("image", number) for number, how in enumerate(found[-1]) if how["scheme"] == MASKED]

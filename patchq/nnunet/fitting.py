@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from nibabel.orientations import io_orientation
 
+from patchq.adapter import stores
+from patchq.adapter.convert import volume_of, whole_subject
 from patchq.datasets.catalogue import IGNORE_LABEL, Catalogue
 from patchq.errors import ArgumentError, SubjectError, error_like, naming_subject
+from patchq.nnunet import limits, orienting
+from patchq.nnunet.described import Described
 from patchq.nnunet.draws import THICK
 from patchq.nnunet.normalising import CT_FIGURES, MASKED
-from patchq.nnunet.resizing import nonzero_box
+from patchq.nnunet.resizing import coarse_axis, nonzero_box
 from patchq.plan.visits import Visit
 from patchq.records import Volume
+from patchq.refusals import allowing
 from patchq.sampling.space import require_same_grid
 from patchq.stats import Metrics
 from patchq.tools.census import Census, Sample, samples_of
@@ -24,14 +32,18 @@ from patchq.voxels import Array, tensor_of, values_of
 from patchq.workers.parallel_map import map_in_workers
 from patchq.workers.pool import WorkerOptions
 
+_TOO_LARGE = "Preprocess works on whole scans. Crop or downsample it first, or normalise in patch_transform instead."
+_NO_FIGURES = "The figures of a CT come from its foreground, and {}. Add labels, or pass ct=[] for a z-score."
+
 
 class _Measures(NamedTuple):
     """What the rules need to know of one subject."""
 
     channels: int
-    spacing: list[float]
+    affine: Array
+    orientation: str | None
+    shape: tuple[int, ...]
     cropped_shape: tuple[int, ...]
-    kept_share: float
     foreground: Sample | None
 
 
@@ -65,41 +77,88 @@ class _Measurer:
         return []
 
     def run(self, request: int, slots: Any, cancelled: Callable[[], bool]) -> _Measures:
-        with naming_subject(lambda: self.name(request)):
-            return self._measures(self._source.load(Visit(request, (), 0, 0, (0,)), Metrics(), in_boxes=False).volume)
+        with naming_subject(lambda: self.name(request)), allowing(self._source.allow):
+            if self._source.catalogue.locate(request)[0].stock:
+                for image in stores.stored_images(self._source.catalogue.subjects[request]).values():
+                    stores.opened(image).require_room(_TOO_LARGE)
+            volume = self._source.load(Visit(request, (), 0, 0, (0,)), Metrics(), in_boxes=False).volume
+            return self._measures(volume_of(orienting.aligned(whole_subject(volume))))
 
     def _measures(self, volume: Volume) -> _Measures:
-        data, images, sample = scan_in(volume), volume.metadata.images, None
-        if self._needs_foreground:
-            if (label := volume.metadata.label_among("label")) is None:
-                raise SubjectError("The figures of a CT come from its foreground, and it has no label map. Add one.")
+        data, image, sample = scan_in(volume), volume.metadata.images["image"], None
+        if self._needs_foreground and (label := volume.metadata.label_among("label")) is not None:
             items = {key: item for key, item in volume.metadata.items.items() if key != IGNORE_LABEL}
             volume = volume._replace(metadata=replace(volume.metadata, items=items))  # nnU-Net counts that class too.
             sample = samples_of(volume, label, {})["image"].with_fixed_weight()
         size = nonzero_box((data != 0).any(axis=0)).size
-        return _Measures(len(data), spacing_of(images["image"].affine), size, math.prod(size) / data[0].size, sample)
+        return _Measures(len(data), image.affine, orienting.orientation_of(image), data.shape[1:], size, sample)
 
 
-def fitted_settings(subjects: Any, ct: Collection[int], workers: int) -> dict[str, Any]:
+def fitted_settings(subjects: Any, ct: Collection[int] | None, workers: int, allow: frozenset[str]) -> dict[str, Any]:
     """Return the arguments of `Preprocess` for these subjects."""
-    measurer = _Measurer(source := VolumeSource(Catalogue(subjects, 1), None), bool(ct))
-    indices, census, found = range(len(source.catalogue.subjects)), Census(), {}
+    with allowing(allow):
+        described = Described(catalogue := Catalogue(subjects, 1))
+        reading, has_ct = described.reading(), described.has_ct if ct is None else bool(ct)
+        measurer = _Measurer(VolumeSource(catalogue, None, allow=allow), has_ct)
+        found, census = _measured(measurer, subjects, ct or (), workers)
+        count = found[0].channels
+        schemes = described.schemes(count) if ct is None else ["ct" if n in ct else "z-score" for n in range(count)]
+        grid = _fitted_grid(found, reading, measurer.name)
+    is_masked = np.median([math.prod(one.cropped_shape) / math.prod(one.shape) for one in found]) < 0.75
+    channels = tuple(
+        _ct_figures(census, number)
+        if scheme == "ct"
+        else {"scheme": MASKED if is_masked and scheme == "z-score" else scheme}
+        for number, scheme in enumerate(schemes)
+    )
+    return {**grid, "channels": channels, "reading": reading}
+
+
+def _measured(measurer: _Measurer, subjects: Any, ct: Collection[int], workers: int) -> tuple[list[_Measures], Census]:
+    indices, census, found = range(len(subjects)), Census(), {}
     for ticket in map_in_workers(measurer, indices, workers, WorkerOptions(dataset=subjects)):
         index, answer = ticket.request, ticket.result()
         if ct and max(ct) >= answer.channels:
             facts = f"ct lists channel {max(ct)}, and {measurer.name(index)} has {answer.channels}."
             raise error_like(ArgumentError, IndexError, f"{facts} They count from 0.")
-        census.add({"image": answer.foreground} if ct else {})
+        if ct and answer.foreground is None:
+            raise SubjectError(f"{measurer.name(index)}: {_NO_FIGURES.format('it has no label map')}")
+        census.add({} if answer.foreground is None else {"image": answer.foreground})
         found[index] = answer._replace(foreground=None)
     if (odd := next((index for index in indices if found[index].channels != found[0].channels), None)) is not None:
         counts = " and ".join(f"{measurer.name(index)} has {found[index].channels}" for index in (0, odd))
         raise SubjectError(f"{counts} channels. Give all subjects the same channels.")
-    _, spacings, shapes, shares, _ = zip(*found.values(), strict=True)
-    spacing = _target_spacing(np.array(spacings)[:, ::-1], np.array(shapes)[:, ::-1])  # nnU-Net's are (z, y, x).
+    return [found[index] for index in indices], census
+
+
+def _fitted_grid(found: list[_Measures], reading: str, name: Callable[[int], str]) -> dict[str, Any]:
+    """Return the spacing, the order of axes and the orientation. Refuse a scan that cannot be brought to them."""
+    orientation, turns = _turns(found, reading)
+    orders = np.array([turn[:, 0].argsort() for turn in turns])
+    own = np.array([[1.0] * 3 if reading == "pixels" else spacing_of(one.affine) for one in found])
+    spacings, shapes = (np.take_along_axis(x, orders, 1) for x in (own, np.array([one.cropped_shape for one in found])))
+    spacing = _target_spacing(spacings[:, ::-1], shapes[:, ::-1])  # nnU-Net's are (z, y, x).
+    # A real scan is the measure, since the median of an even number may lie between the right units and the wrong.
+    usual = int(spacings.prod(axis=1).argsort(kind="stable")[(len(found) - 1) // 2])
+    for index, one in enumerate(found):
+        with naming_subject(functools.partial(name, index)):
+            limits.require_same_units(shapes[index], spacings[index], spacings[usual], f"that of {name(usual)}")
+            limits.resampled_shape(shapes[index], spacings[index], spacing[::-1].tolist(), one.channels)
     order = sorted(range(3), key=lambda axis: axis != spacing.argmax())
-    other = {"scheme": MASKED if np.median(shares) < 0.75 else "z-score"}
-    channels = tuple(_ct_figures(census, number) if number in ct else other for number in range(found[0].channels))
-    return {"spacing": tuple(spacing[order].tolist()), "axes": tuple(2 - axis for axis in order), "channels": channels}
+    axes = tuple(2 - axis for axis in order)
+    return {"spacing": tuple(spacing[order].tolist()), "axes": axes, "orientation": orientation}
+
+
+def _turns(found: list[_Measures], reading: str) -> tuple[str | None, list[Array]]:
+    """Return the most common orientation, unless the reader decides it, and each scan's turn."""
+    if reading == "RAS":
+        return None, [io_orientation(one.affine) for one in found]
+    if reading == "pixels" or not (counts := Counter(one.orientation for one in found if one.orientation)):
+        return None, [orienting.NO_TURN] * len(found)
+    usual = max(sorted(counts), key=counts.__getitem__)  # A tie must not depend on the subjects' order.
+    median = np.median([spacing_of(one.affine) for one in found if one.orientation == usual], axis=0).tolist()
+    towards = functools.partial(orienting.turn_towards, usual, coarse_axis(median, median))
+    return usual, [towards(one.affine, one.shape) if one.orientation else orienting.NO_TURN for one in found]
 
 
 def _target_spacing(spacings: Array, shapes: Array) -> Array:
@@ -113,7 +172,7 @@ def _target_spacing(spacings: Array, shapes: Array) -> Array:
 
 
 def _ct_figures(census: Census, channel: int) -> dict[str, Any]:
-    if (found := census.figures()["image"].channels[channel]) is None:
-        raise SubjectError("The figures of a CT come from its foreground, and every label is empty. Check the labels.")
+    if (figures := census.figures().get("image")) is None or (found := figures.channels[channel]) is None:
+        raise SubjectError(_NO_FIGURES.format("every label is empty or missing"))
     values = found.mean, found.std, found.percentile_0_5, found.percentile_99_5
     return {"scheme": "ct", **dict(zip(CT_FIGURES, values, strict=True))}

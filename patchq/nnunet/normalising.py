@@ -20,6 +20,8 @@ SCHEMES = {
     "RGBTo01Normalization": "rgb",
 }
 """The scheme for each of nnU-Net's classes."""
+SCHEMES_BY_NAME = {"ct": "ct", "nonorm": "none", "rescale_to_0_1": "0 to 1", "rgb_to_0_1": "rgb"}
+"""The scheme for a channel's name in dataset.json, in lower case. Any other name gets a z-score."""
 MASKED = "masked z-score"
 CT_FIGURES = ("mean", "std", "percentile_00_5", "percentile_99_5")
 
@@ -46,7 +48,8 @@ def normalise(channel: Array, how: Mapping[str, Any], inside: Array | None) -> N
     elif scheme == "rgb":
         if channel.min() < 0 or channel.max() > 255:
             raise SubjectError(
-                "The plans take 'image' for colours, and it has values beyond 0 to 255. Use other plans."
+                "The dataset's description takes 'image' for colours, and it has values beyond 0 to 255. "
+                "Give its channels another name than rgb_to_0_1 there, and fit or plan again."
             )
         scale = 255
     channel -= np.float32(shift)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from patchq.datasets.description import json_object
 from patchq.errors import ArgumentError, error_like
 from patchq.nnunet.normalising import CT_FIGURES, MASKED, SCHEMES
 
-_READERS = {
+READERS = {
     **dict.fromkeys(("SimpleITKIO", "NibabelIO", "Tiff3DIO"), "stored"),
     **dict.fromkeys(("SimpleITKIOWithReorient", "NibabelIOWithReorient"), "RAS"),
     "NaturalImage2DIO": "pixels",
 }
+"""The `reading` of `Preprocess` for each of nnU-Net's readers."""
 _DEFAULT = {
     "preprocessor_name": "DefaultPreprocessor",
     "resampling_fn_data": "resample_data_or_seg_to_shape",
@@ -24,14 +29,15 @@ _DEFAULT = {
 }
 
 
-def settings_in(path: Path, name: str) -> dict[str, Any]:
+def settings_in(path: Path, name: str | None) -> dict[str, Any]:
     """Return the arguments of `Preprocess` for one configuration in a plans file, or in a folder that has one."""
     files = [path / own for own in ("nnUNetPlans.json", "plans.json")] if path.is_dir() else [path]
     if (file := next(filter(Path.is_file, files), None)) is None:
         message = f"{files[0]} does not exist. Pass nnU-Net's nnUNetPlans.json, or a trained model's plans.json."
         raise error_like(ArgumentError, FileNotFoundError, message)
     try:
-        return _settings(file, json_object(file, None), name)
+        plans = json_object(file, None)
+        return _settings(file, plans, _trained_configuration(file, plans) if name is None else name)
     except ArgumentError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -39,11 +45,33 @@ def settings_in(path: Path, name: str) -> dict[str, Any]:
         raise ArgumentError(f"{file} is not a plans file of nnU-Net 2: {cause}. Pass its nnUNetPlans.json.") from error
 
 
+def _trained_configuration(file: Path, plans: dict[str, Any]) -> str:
+    """Return the configuration of the model beside a plans file. Where there is no model, it is "3d_fullres"."""
+    folder, names = file.absolute().parent, list(plans["configurations"])
+    checkpoints = sorted(folder.glob("fold_*/*.pth"))
+    if found := next(filter(None, map(_configuration_in, checkpoints)), None):
+        return found
+    if named := [name for name in names if folder.resolve().name.endswith(f"__{name}")]:
+        return str(max(named, key=len))
+    if checkpoints:
+        raise ArgumentError(f"{checkpoints[0]} does not tell its configuration. Pass it, as one of {names}.")
+    return "3d_fullres"
+
+
+def _configuration_in(checkpoint: Path) -> str | None:
+    """Read a checkpoint's arguments, without reading its weights or running any code that it holds."""
+    makers: list[Any] = [np.float32(0).__reduce__()[0], np.empty(0).__reduce__()[0], np.ndarray, np.dtype]
+    kinds = [type(np.dtype(code)) for code in "?efdil"]  # nnU-Net's log holds NumPy's numbers.
+    with contextlib.suppress(Exception), torch.serialization.safe_globals([*makers, *kinds]):
+        return str(torch.load(checkpoint, "cpu", weights_only=True, mmap=True)["init_args"]["configuration"])
+    return None
+
+
 def _settings(file: Path, plans: dict[str, Any], name: str) -> dict[str, Any]:
     chosen = _inherited(file, plans["configurations"], [name])
     schemes, reader = chosen["normalization_schemes"], plans["image_reader_writer"]
     found: list[tuple[str, Any, list[Any]]] = [(key, chosen[key], [value]) for key, value in _DEFAULT.items()]
-    found += [("image_reader_writer", reader, list(_READERS)), *(("a scheme", one, list(SCHEMES)) for one in schemes)]
+    found += [("image_reader_writer", reader, list(READERS)), *(("a scheme", one, list(SCHEMES)) for one in schemes)]
     for key, value, known in found:
         if value not in known:
             raise ArgumentError(
@@ -65,7 +93,7 @@ def _settings(file: Path, plans: dict[str, Any], name: str) -> dict[str, Any]:
         "spacing": (None, *spacing)[-3:],
         "axes": tuple(2 - int(axis) for axis in order),  # nnU-Net's arrays are (z, y, x).
         "channels": tuple(channels),
-        "reading": _READERS[reader],
+        "reading": READERS[reader],
     }
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -18,11 +20,15 @@ from patchq.config.arguments import MOST_WORKERS
 from patchq.datasets.catalogue import replaceable_parts
 from patchq.errors import SubjectError, whole_number
 from patchq.isolation.scope import reproducible_arithmetic
-from patchq.nnunet import resizing
+from patchq.nnunet import limits, orienting, resizing
 from patchq.nnunet.fitting import fitted_settings, scan_in, spacing_of
 from patchq.nnunet.normalising import MASKED, normalise
 from patchq.nnunet.plans import settings_in
+from patchq.records import ImageMetadata
+from patchq.refusals import allowed_kinds
 from patchq.voxels import Array, is_finite, tensor_of, values_of
+
+_RIPPLE = 5e-4  # Standard deviations.
 
 
 class Preprocess(FixedStep):
@@ -39,12 +45,16 @@ class Preprocess(FixedStep):
         torch.float32
     """
 
+    orientation: str | None = None
+    """The orientation that it was fitted on, such as "LPS". Other scans are turned to it."""
+
     def __init__(
         self,
         spacing: Sequence[float | None],
         axes: Sequence[int],
         channels: Sequence[Mapping[str, Any]],
         reading: str = "stored",
+        orientation: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -57,20 +67,27 @@ class Preprocess(FixedStep):
         self.reading = reading
         """How nnU-Net reads a file: as it is "stored", turned to "RAS", or as "pixels" with a spacing of 1."""
         self.args_names = ["spacing", "axes", "channels", "reading"]
+        if orientation is not None:
+            self.orientation, self.args_names = orientation, [*self.args_names, "orientation"]
         self._version = 1  # It is in the cache's key. Raise it when a result changes.
 
     @classmethod
-    def fit(cls, subjects: Any, *, ct: int | Iterable[int] = (), num_workers: int = 0) -> Preprocess:
-        """Read every subject, and choose the preprocessing by nnU-Net's rules.
+    def fit(
+        cls, subjects: Any, *, ct: int | Iterable[int] | None = None, num_workers: int = 0, allow: Iterable[str] = ()
+    ) -> Preprocess:
+        """Read every subject, and choose the preprocessing by nnU-Net's rules and by the subjects' dataset.json.
 
         Args:
             subjects: A list of subjects, or any dataset that a `Queue` takes. Each subject has an `image`.
-            ct: The channels of `image` that are CT, counted from 0. The others get a z-score.
+            ct: The channels of `image` that are CT, counted from 0. The others get a z-score. With None, the
+                channels' names in dataset.json decide, and without that file all get a z-score.
             num_workers: Processes that read the subjects. With 0, this process reads them.
+            allow: The kinds of problem in the data that are intended, as for a `Queue`.
 
         Raises:
-            ArgumentError: If `ct` lists a channel that the image lacks.
-            SubjectError: If a subject cannot be read, has no `image`, or is a CT without a label map.
+            ArgumentError: If `ct` lists a channel that the image lacks, or dataset.json names an unknown reader.
+            SubjectError: If a subject is refused, has no `image`, or has its spacing in other units than the rest,
+                or if a CT has no labels.
 
         Example:
             >>> import patchq
@@ -78,16 +95,19 @@ class Preprocess(FixedStep):
             'ct'
         """
         replaceable_parts(subjects)  # This raises an error if it is not a dataset.
-        channels = {whole_number("A channel in ct", one) for one in (ct if isinstance(ct, Iterable) else [ct])}
-        return cls(**fitted_settings(subjects, channels, whole_number("num_workers", num_workers, 0, MOST_WORKERS)))
+        if ct is not None:
+            ct = {whole_number("A channel in ct", one) for one in (ct if isinstance(ct, Iterable) else [ct])}
+        workers = whole_number("num_workers", num_workers, 0, MOST_WORKERS)
+        return cls(**fitted_settings(subjects, ct, workers, allowed_kinds(allow)))
 
     @classmethod
-    def from_plans(cls, path: str | os.PathLike[str], configuration: str = "3d_fullres") -> Preprocess:
+    def from_plans(cls, path: str | os.PathLike[str], configuration: str | None = None) -> Preprocess:
         """Read the preprocessing that nnU-Net has planned.
 
         Args:
             path: An `nnUNetPlans.json`, a trained model's `plans.json`, or the folder that holds it.
-            configuration: A configuration in the plans, such as "2d" or "3d_lowres".
+            configuration: A configuration in the plans, such as "2d" or "3d_lowres". With None, it is the trained
+                model's own, or "3d_fullres" if the plans lie beside no model.
 
         Raises:
             ArgumentError: If the file is no plans file, lacks the configuration, or plans steps of its own.
@@ -102,14 +122,28 @@ class Preprocess(FixedStep):
     def __str__(self) -> str:
         spacing = " × ".join("as it is" if size is None else f"{size:.4g}" for size in self.spacing)
         lines = [f"Preprocess to the spacing {spacing} mm, with the scan's axes in the order {tuple(self.axes)}."]
+        if orientation := "RAS" if self.reading == "RAS" else self.orientation:
+            lines.append(f"Each scan is first turned to {orientation}.")
         for number, how in enumerate(self.channels):
             figures = (f"{name} {value:.6g}" for name, value in how.items() if name != "scheme")
             lines.append(", ".join([f"Channel {number}: {how['scheme']}", *figures]))
         return "\n".join(lines)
 
+    def as_released(self) -> Preprocess:
+        released = copy.copy(self)
+        released.__dict__.pop("orientation", None)
+        released.args_names = [name for name in self.args_names if name != "orientation"]
+        return released
+
+    def is_as_released(self, subject: Subject) -> bool:
+        images = (volume := volume_of(subject)).metadata.images
+        if "image" not in images or any(how["scheme"] == MASKED for how in self.channels):
+            return False
+        is_turned = not np.array_equal(self._turn(images["image"]), self.as_released()._turn(images["image"]))
+        return not is_turned and all(values_of(subject[name].data).min() >= 0 for name in volume.metadata.labels)
+
     def apply_transform(self, subject: Subject) -> Subject:
-        subjects.load(subject := subjects.shallow_copy(subject))
-        volume = volume_of(subject)
+        volume = volume_of(subject := orienting.aligned(subject))
         scan, images = scan_in(volume), volume.metadata.images
         if len(scan) != len(self.channels):
             message = f"'image' has {len(scan)} channels, and Preprocess was made for {len(self.channels)}."
@@ -119,14 +153,14 @@ class Preprocess(FixedStep):
         box = resizing.nonzero_box((scan != 0).any(axis=0))
         affine = images["image"].affine.copy()
         affine[:3, 3] += affine[:3, :3] @ box.start
-        turn = self._turn(affine)
+        turn = self._turn(images["image"])
         affine = affine @ orientations.inv_ornt_aff(turn, box.size)
 
         def turned(name: str, dtype: Any) -> Array:
-            view = np.moveaxis(values_of(tensor_of(volume.voxels[name]))[box.slices], 0, -1)
-            return np.array(np.moveaxis(orientations.apply_orientation(view, turn), -1, 0), dtype, order="C")
+            view = values_of(tensor_of(volume.voxels[name]))[box.slices]
+            return np.array(orienting.turned(view, turn), dtype, order="C")
 
-        # A label's type must hold -1, which marks the outside of the scan while the label is resampled.
+        # A label's type must hold a negative value, which marks the outside of the scan while it is resampled.
         dtypes = {name: _signed(one.dtype) if one.is_label else np.float32 for name, one in images.items()}
         with reproducible_arithmetic():
             made = self._processed({name: turned(name, dtype) for name, dtype in dtypes.items()}, affine, images)
@@ -136,31 +170,50 @@ class Preprocess(FixedStep):
         tensors |= {name: tensors[name].to(image.dtype) for name, image in images.items() if image.is_label}
         return record_crop(subjects.with_voxels(subject, tensors, affine), box, scan.shape[1:])
 
-    def _turn(self, affine: Array) -> Array:
+    def _turn(self, scan: ImageMetadata) -> Array:
         """Return, for each axis of the scan, its place in the result and its direction."""
-        turn = orientations.io_orientation(affine) if self.reading == "RAS" else np.array([[0, 1], [1, 1], [2, 1]])
+        turn = orientations.io_orientation(scan.affine) if self.reading == "RAS" else orienting.NO_TURN
+        if self.orientation is not None and orienting.orientation_of(scan) is not None:
+            coarse = resizing.coarse_axis(spacing := [size or 1.0 for size in self.spacing], spacing)
+            thick = None if coarse is None else self.axes[coarse]
+            turn = orienting.turn_towards(self.orientation, thick, scan.affine, scan.shape[1:])
         return np.array([[list(self.axes).index(axis), direction] for axis, direction in turn.astype(int)])
 
     def _processed(self, arrays: dict[str, Array], affine: Array, images: Mapping[str, Any]) -> dict[str, Array]:
         scan, labels = arrays["image"], sorted((name for name in arrays if images[name].is_label), key="label".__ne__)
         old = [1.0] * 3 if self.reading == "pixels" else spacing_of(affine)
         new = [own if size is None else size for own, size in zip(old, self.spacing, strict=True)]
-        shape = tuple(max(1, round(a / b * n)) for a, b, n in zip(old, new, scan.shape[1:], strict=True))
-        is_resized, inside = shape != scan.shape[1:], None
-        if (is_resized and labels) or any(how["scheme"] == MASKED for how in self.channels):
+        limits.require_same_units(scan.shape[1:], old, new, "the one that Preprocess was made for")
+        shape = limits.resampled_shape(scan.shape[1:], old, new, sum(map(len, arrays.values())))
+        masked = [number for number, how in enumerate(self.channels) if how["scheme"] == MASKED]
+        is_resized, coarse, inside = shape != scan.shape[1:], resizing.coarse_axis(old, new), None
+        marks = {name: _unused_value(arrays[name]) for name in labels if is_resized}
+        if marks or masked:
             outside = resizing.outside_of((scan != 0).any(axis=0))
-            inside = ~outside | arrays[labels[0]].any(axis=0) if labels else ~outside
-            for name in labels if is_resized else ():
-                arrays[name] -= (arrays[name] == 0) & outside
+            inside = ~outside | (arrays[labels[0]] > 0).any(axis=0) if labels else ~outside
+            for name, mark in marks.items():
+                np.copyto(arrays[name], mark, where=(arrays[name] == 0) & outside)
         for channel, how in zip(scan, self.channels, strict=True):
             normalise(channel, how, inside)
         for name, data in arrays.items() if is_resized else ():
             resize = resizing.resized_label if name in labels else resizing.resized_image
-            parts = [resize(channel, shape, resizing.coarse_axis(old, new)) for channel in data]
+            parts = [resize(channel, shape, coarse) for channel in data]
             arrays[name] = np.stack(parts) if len(parts) > 1 else parts[0][None]
-        for name in labels:
-            arrays[name] += arrays[name] == -1
+        if masked and is_resized:  # A spline's ripples reach far outside the scan, where `Augment` looks for zeros.
+            marked = (
+                arrays[labels[0]][0] if labels else resizing.resized_label(-outside.astype(np.int16), shape, coarse)
+            )
+            outside = marked == (marks[labels[0]] if labels else -1)
+            for channel in (arrays["image"][number] for number in masked):
+                np.copyto(channel, 0, where=outside & (np.abs(channel) < _RIPPLE))
+        for name, mark in marks.items():
+            np.copyto(arrays[name], 0, where=arrays[name] == mark)
         return arrays
+
+
+def _unused_value(label: Array) -> int:
+    """Return -1, as nnU-Net does, unless the label has that value of its own."""
+    return -1 if label.min() >= 0 else next(value for value in itertools.count(-1, -1) if value not in label)
 
 
 def _signed(dtype: torch.dtype) -> Any:

@@ -105,17 +105,12 @@ def test_it_gives_the_arrays_that_nnunet_stores(planned, configuration):
 def test_fit_finds_what_the_planner_finds(planned, workers):
     root, subjects, name = planned
     planners = Preprocess.from_plans(folders.plans_file(root).parent)
-    fitted = Preprocess.fit(
-        subjects, ct=[n for n, kind in enumerate(DATASETS[name][1]) if kind == "CT"], num_workers=workers
-    )
-    if name == "turned to RAS":  # fit follows nnU-Net's default reader.
-        assert sorted(fitted.spacing) == pytest.approx(sorted(planners.spacing))
-        return
+    fitted = Preprocess.fit(subjects, num_workers=workers)
     assert (fitted.spacing, fitted.axes) == (pytest.approx(planners.spacing), planners.axes)
+    assert fitted.reading == planners.reading
     for own, theirs in zip(fitted.channels, planners.channels, strict=True):
         # nnU-Net's figures come from a random sample of the voxels.
-        expected = {"scheme": "z-score"} if name == "other schemes" else theirs
-        assert own == pytest.approx(expected, abs=0.02 * theirs.get("std", 0))
+        assert own == pytest.approx(theirs, abs=0.02 * theirs.get("std", 0))
     assert ("masked" in name) == ("masked z-score" in str(fitted))
 
 

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import zipfile
 from collections import Counter
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from scipy import stats
 from stock import case, folders, nnUNetTrainer
 
 import patchq
-from patchq.nnunet import draws
+from patchq.nnunet import Preprocess, draws
 from patchq.nnunet.stream import BatchStream
 from patchq.nnunet.trainer import nnUNetTrainerPatchq
 from patchq.workers.pool import WorkerOptions
@@ -235,6 +236,77 @@ def test_two_ranks_share_one_stream(root, tmp_path):
     for first, second in zip(*ranks, strict=True):
         assert (len(first["keys"]), len(second["keys"]), len({*first["keys"], *second["keys"]})) == (3, 2, 5)
     assert Counter(total for rank in ranks for batch in rank for total in batch["sums"]).most_common(1)[0][1] == 1
+
+
+def started(kind, root, configuration="small"):
+    (trainer := folders.trainer_for(kind, root, configuration)).initialize()
+    trainer.dataloader_train, trainer.dataloader_val = trainer.get_dataloaders()
+    return trainer
+
+
+def keys_of(loader, count):
+    return [key for batch in itertools.islice(loader, count) for key in batch["keys"]]
+
+
+def test_new_loaders_continue_the_stream_and_so_do_the_old_ones(root, workers, monkeypatch):
+    torch.manual_seed(0)
+    training, validation = (frozen(loader, 8) for loader in loaders(nnUNetTrainerPatchq, root))
+    monkeypatch.setenv("nnUNet_n_proc_DA", str(min(workers, 1)))
+    torch.manual_seed(0)
+    first = (trainer := folders.trainer_for(nnUNetTrainerPatchq, root, "small")).get_dataloaders()
+    served = frozen(first[0], 2)
+    first[0]._finish()
+    second = trainer.get_dataloaders()
+    assert served + frozen(second[0], 2) + frozen(first[0], 1) + frozen(second[0], 1) == training[:6]
+    assert frozen(second[1], 2) == validation[:2]
+    trainer.batch_size = 2
+    assert keys_of(trainer.get_dataloaders()[0], 3) == training[6][:3] + training[7][:3]
+    trainer._patchq_close()
+
+
+def test_a_checkpoint_holds_the_position_of_loaders_that_a_subclass_has_wrapped(root, tmp_path):
+    trainer = started(nnUNetTrainerPatchq, root)
+    trainer.dataloader_train = (batch for batch in trainer.dataloader_train)
+    frozen(trainer.dataloader_train, 2)
+    trainer.save_checkpoint(file := str(tmp_path / "checkpoint.pth"))
+    (resumed := folders.trainer_for(nnUNetTrainerPatchq, root, "small")).load_checkpoint(file)
+    assert frozen(resumed.get_dataloaders()[0], 2) == frozen(trainer.dataloader_train, 2)
+
+
+def test_the_loaders_have_nnunets_generator(root):
+    for own, stock in zip(*(loaders(kind, root) for kind in (nnUNetTrainerPatchq, nnUNetTrainer)), strict=True):
+        assert own.generator is own.data_loader and own.generator.indices == stock.data_loader.indices
+        assert [one.shape for one in arrays(next(own.generator))] == [one.shape for one in arrays(next(stock))]
+
+
+def test_a_checkpoint_names_the_plain_trainer_that_builds_its_network(root, tmp_path):
+    variants = f"{nnUNetTrainer.__module__.rpartition('.')[0]}.variants"
+    other_network = importlib.import_module(f"{variants}.network_architecture.nnUNetTrainerBN").nnUNetTrainerBN
+    builder = {"build_network_architecture": staticmethod(nnUNetTrainer.build_network_architecture)}
+    for kind, name in [
+        (nnUNetTrainerPatchq, "nnUNetTrainer"),
+        (Gentle, "nnUNetTrainer"),
+        (type("Mine", (nnUNetTrainerPatchq, other_network), {}), "nnUNetTrainerBN"),
+        (type("OwnNetwork", (nnUNetTrainerPatchq,), builder), "OwnNetwork"),
+    ]:
+        (trainer := started(kind, root)).save_checkpoint(str(file := tmp_path / "checkpoint.pth"))
+        assert torch.load(file, weights_only=False)["trainer_name"] == name and type(trainer) is kind
+        with zipfile.ZipFile(file) as parts:  # A pickle names each module that it needs.
+            assert b"patchq." not in parts.read("checkpoint/data.pkl")
+
+
+def test_a_models_folder_gives_its_own_preprocessing_under_any_name(root, tmp_path):
+    trainer = started(nnUNetTrainerPatchq, root, "3d_lowres")
+    trainer.logger.log("train_losses", np.float32(1), 0)
+    (fold := tmp_path / "model/fold_0").mkdir(parents=True)
+    trainer.save_checkpoint(str(fold / "checkpoint_final.pth"))
+    plans = shutil.copy(folders.plans_file(root), fold.with_name("plans.json"))
+    assert Preprocess.from_plans(fold.parent).spacing == Preprocess.from_plans(plans).spacing == (1.5,) * 3
+    assert Preprocess.from_plans(plans, "small").spacing == Preprocess.from_plans(folders.plans_file(root)).spacing
+    (fold / "checkpoint_final.pth").write_bytes(b"nothing")
+    with pytest.raises(patchq.ArgumentError, match="does not tell its configuration"):
+        Preprocess.from_plans(fold.parent)
+    assert Preprocess.from_plans(fold.parent.rename(tmp_path / "Mine__Plans__3d_lowres")).spacing == (1.5,) * 3
 
 
 def log_of(trainer):
