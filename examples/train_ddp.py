@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default=SAMPLES, help="a Decathlon or nnU-Net folder, or a table")
     parser.add_argument("--classes", type=int, help="with the background; by default read from the labels")
     parser.add_argument("--recipe", choices=["torchio", "nnunet"], default="torchio", help="the transforms to use")
-    parser.add_argument("--ct", type=int, nargs="*", default=[], help="the channels that are CT, for nnunet")
+    parser.add_argument("--ct", type=int, nargs="*", help="the channels that are CT, if dataset.json does not say")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--steps", type=int, help="in an epoch; by default enough for every subject's patches")
     parser.add_argument("--patch-size", type=int, default=24, help="a multiple of 4")
@@ -49,7 +49,7 @@ def transforms_for(subjects: list[tio.Subject], args: argparse.Namespace) -> tup
     preprocess = Preprocess.fit(subjects, ct=args.ct, num_workers=args.workers)
     if dist.get_rank() == 0:
         say(str(preprocess))
-    return preprocess, Augment(keep_zeros=any(how["scheme"] == "masked z-score" for how in preprocess.channels))
+    return preprocess, Augment()
 
 
 def make_loader(subjects: list[tio.Subject], args: argparse.Namespace, device: torch.device) -> SubjectsLoader:

@@ -2,51 +2,75 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from patchq.adapter import Subject
 from patchq.adapter.constants import constants_of
+from patchq.adapter.own_steps import FixedStep
 from patchq.adapter.steps import leaf_steps
 from patchq.adapter.subjects import images_of, is_loaded, own_reader, paths_of
 from patchq.cache import notes
+from patchq.cache.folder import Cache
+from patchq.cache.prefix import CachedPrefix, Key
 from patchq.files.headers import itk_header
 from patchq.files.members import extension
+from patchq.legacy.cache_v1 import EntriesV1
 
 _READ_AS_BEFORE = (".nii", ".hdr", ".img", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh")
 _SOUND = b"sound"
 
 
-def is_made_as_before(subject: Subject, steps: Iterable[Any]) -> bool:
-    """Tell whether the earlier releases made the same voxels from a subject's files, if the files are sound."""
+class UnjudgedEntries:
+    """Finds the entry that an earlier release has made of a subject, if it holds what would be made today."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache, self.version_1 = cache, EntriesV1(cache)
+        self._verdicts: dict[str, bool] = {}
+        self._prefixes: dict[str, CachedPrefix] = {}
+
+    def names(
+        self, index: int, source: Subject, prefix: CachedPrefix, key: Key, if_sound: Callable[[], Subject | None]
+    ) -> Iterator[str]:
+        """Yield the names of such entries. `if_sound` reads the subject. Its verdict is kept in a note."""
+        if key.unjudged is None or not _is_made_as_before(source, prefix.steps):
+            return
+        released = self._as_released(prefix)
+        old_key = key.unjudged if released is prefix else released.key(source, self._cache.folder).unjudged
+        names = (*self._cache.keys(old_key or key.unjudged), self.version_1.name_of(index, source, prefix))
+        for name in (name for name in names if name and self._cache.path(name).exists()):
+            if key.name not in self._verdicts:
+                was_noted = notes.read(note := self._cache.folder / f"{key.name}.patchq.source") == _SOUND
+                self._verdicts[key.name] = was_noted or _gives_the_same(source, if_sound(), prefix.steps)
+                if self._verdicts[key.name] and not was_noted:
+                    notes.write(note, _SOUND)
+            if self._verdicts[key.name]:
+                yield name
+
+    def _as_released(self, prefix: CachedPrefix) -> CachedPrefix:
+        if not any(isinstance(step, FixedStep) for step in prefix.steps):
+            return prefix
+        if prefix.digest not in self._prefixes:
+            steps = [step.as_released() if isinstance(step, FixedStep) else step for step in prefix.steps]
+            self._prefixes[prefix.digest] = CachedPrefix.of(steps)
+        return self._prefixes[prefix.digest]
+
+
+def _is_made_as_before(source: Subject, steps: Sequence[Any]) -> bool:
+    """Tell whether the earlier releases may have made the same voxels, as far as is known without reading them."""
     if not all(0 <= number < 128 for step in steps for part in leaf_steps(step) for number in constants_of(part)):
         return False  # Such a number may have overflowed.
-    lazy = [image for image in images_of(subject).values() if not is_loaded(image)]
+    lazy = [image for image in images_of(source).values() if not is_loaded(image)]
     return all(own_reader(one) is None and extension(path) in _READ_AS_BEFORE for one in lazy for path in paths_of(one))
 
 
-def _has_channels_on_one_grid(subject: Subject) -> bool:
-    """Tell whether the files of each image have one grid. The earlier releases never turned a file to match."""
-    for image in images_of(subject).values():
+def _gives_the_same(source: Subject, loaded: Subject | None, steps: Sequence[Any]) -> bool:
+    own = [number for number, step in enumerate(steps) if isinstance(step, FixedStep)]
+    if loaded is None or (own and not (own == [0] and steps[0].is_as_released(loaded))):
+        return False
+    for image in images_of(source).values():  # The earlier releases never turned a channel's file to match.
         if not is_loaded(image) and len(paths := paths_of(image)) > 1:
             headers = list(map(itk_header, paths))
             if None in headers or len({tuple(map(round, one.GetDirection())) for one in headers if one}) > 1:
                 return False
     return True
-
-
-class UnjudgedEntries:
-    """Judges the subject of such an entry once, and leaves a note in the cache if it is sound."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._verdicts: dict[str, bool] = {}
-
-    def can_use(self, name: str, subject: Subject, is_sound: Callable[[], bool]) -> bool:
-        if name not in self._verdicts:
-            was_noted = notes.read(note := self._folder / f"{name}.patchq.source") == _SOUND
-            self._verdicts[name] = was_noted or (is_sound() and _has_channels_on_one_grid(subject))
-            if self._verdicts[name] and not was_noted:
-                notes.write(note, _SOUND)
-        return self._verdicts[name]

@@ -18,8 +18,7 @@ from patchq.cache.folder import Cache, CacheEntry
 from patchq.cache.inputs import Inputs, inputs_in
 from patchq.cache.prefix import CachedPrefix, Key, PrefixWatch
 from patchq.errors import SubjectError, naming_subject
-from patchq.legacy.cache_v1 import EntriesV1
-from patchq.legacy.unjudged import UnjudgedEntries, is_made_as_before
+from patchq.legacy.unjudged import UnjudgedEntries
 from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.refusals import allowing, is_allowed, refuse
@@ -51,11 +50,7 @@ class EntryStore:
         self._reader, self._catalogue, self.cache = reader, reader.catalogue, cache
         watches = watches or [PrefixWatch() for _ in self._catalogue.bases]
         self._watches = dict(zip(self._catalogue.bases, watches, strict=True))
-        self._version_1, self._unjudged, self._inputs = (
-            EntriesV1(cache),
-            UnjudgedEntries(cache.folder),
-            Inputs(cache.folder),
-        )
+        self._unjudged, self._inputs = UnjudgedEntries(cache), Inputs(cache.folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return EntryStore, (self._reader, self.cache, list(self._watches.values()))
@@ -112,7 +107,8 @@ class EntryStore:
         source, prefix = self._catalogue.subjects[visit.subject], self.prefix(visit)
 
         def decode(file: Container) -> Volume:
-            objects = (lambda: self._version_1.objects(prefix)) if file.version == 1 else lambda: prefix.objects
+            version_1 = self._unjudged.version_1
+            objects = (lambda: version_1.objects(prefix)) if file.version == 1 else lambda: prefix.objects
             return Codec(source, objects, file.blobs).decode_volume(file.value)
 
         try:
@@ -147,14 +143,8 @@ class EntryStore:
     def _all_names(self, visit: Visit) -> Iterator[str]:
         """Yield each name that the entry may have. A name is worked out only if the one before it has missed."""
         yield from self._names(visit, key := self._key(visit))
-        source = self._catalogue.subjects[visit.subject]
-        if key.unjudged is None or not is_made_as_before(source, self.prefix(visit).steps):
-            return
-        is_sound = functools.partial(self._reader.is_sound, visit)
-        version_1 = self._version_1.name_of(visit.subject, source, self.prefix(visit))
-        for name in filter(None, (*self.cache.keys(key.unjudged), version_1)):
-            if self.cache.path(name).exists() and self._unjudged.can_use(name, source, is_sound):
-                yield name
+        source, if_sound = self._catalogue.subjects[visit.subject], functools.partial(self._reader.if_sound, visit)
+        yield from self._unjudged.names(visit.subject, source, self.prefix(visit), key, if_sound)
 
     def _names(self, visit: Visit, key: Key) -> Iterator[str]:
         for name in self._plain_names(key):

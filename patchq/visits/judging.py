@@ -45,6 +45,8 @@ class Judge:
         self._catalogue, self._listed = catalogue, described.listed
         self.probability_map: str | None = None
         """The image that the sampler follows, which may look like a mask."""
+        self.weights: str | None = None
+        """The image whose values the sampler takes as weights. It may be a label map with fractions."""
         self.ignored: Collection[float] = ()
         """The label values that the sampler was told to ignore, which need no other declaration."""
         self._sound: dict[int, list[Any]] = {}
@@ -126,6 +128,7 @@ class Judge:
             doubt
             for doubt in doubts
             if not (doubt.kind == MASK and doubt.image == self.probability_map)
+            and not (doubt.kind == "fractional label" and doubt.image == self.weights)
             and not (doubt.kind == "undeclared label" and set(doubt.values) <= set(self.ignored))
         ]
 

@@ -149,11 +149,11 @@ class SubjectReader:
         steps = enumerate(steps_of(self.catalogue.locate(visit.subject)[0].transform), 1)
         return max((count for count, step in steps if not all(map(is_stock, leaf_steps(step)))), default=0)
 
-    def is_sound(self, visit: Visit) -> bool:
-        """Read a subject, and tell whether nothing in it is mended or refused."""
+    def if_sound(self, visit: Visit) -> Subject | None:
+        """Read a subject. Return None if anything in it is mended or refused."""
         with self.loading(visit, metrics := Metrics(), thorough=False), recording(lets_all_pass=True) as refusals:
             subjects.load(subject := subjects.shallow_copy(self.catalogue.subjects[visit.subject]))
-            return not (self.judge.as_read(subject, visit.subject) or refusals or metrics.warnings)
+            return None if self.judge.as_read(subject, visit.subject) or refusals or metrics.warnings else subject
 
     def _read(self, visit: Visit, metrics: Metrics, *, private: bool) -> tuple[Subject, list[Doubt]]:
         (base, _), source = self.catalogue.locate(visit.subject), self.catalogue.subjects[visit.subject]

@@ -17,6 +17,7 @@ from patchq.isolation.generators import GeneratorFinder
 from patchq.plan.visits import Visit
 from patchq.records import Patch, Volume
 from patchq.sampling import cropping
+from patchq.sampling.centres import Weighted
 from patchq.sampling.placing import followed_by, rule_for
 from patchq.transforms.deferred import PatchDemand
 from patchq.visits.source import VolumeSource
@@ -41,6 +42,7 @@ class PatchMaker:
         self.source.reread()
         judge = self.source.reader.judge
         judge.probability_map = followed_by(self.sampler)
+        judge.weights = self.rule.name if type(self.rule) is Weighted else None
         judge.ignored = [value for value, weight in getattr(self.rule, "weights", {}).items() if not weight]
 
     def demand(self, visit: Visit) -> PatchDemand | None:
