@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from patchq import system
 from patchq.adapter import Image
-from patchq.adapter.grids import faults_in_transform, may_add_images, warnings_for_transform
+from patchq.adapter.grids import ONLY_PREPROCESSING, faults_in_transform, may_add_images, random_steps
 from patchq.adapter.results import image_on
 from patchq.adapter.subjects import images_of
 from patchq.config.arguments import MOST_WORKERS
@@ -28,6 +28,7 @@ from patchq.inference.predictor import Predictor
 from patchq.inference.scans import ScanReader, scans_in_order
 from patchq.passes.notices import Notices, about_cache, about_torchio
 from patchq.plan.world import World
+from patchq.refusals import allowed_kinds, allowing, refuse
 from patchq.sampling.space import patch_size_of
 from patchq.visits.source import VolumeSource
 from patchq.workers.pool import WorkerOptions
@@ -57,6 +58,7 @@ def predict(
     num_workers: int = 0,
     cache_dir: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    allow: Iterable[str] = (),
 ) -> Generator[tuple[int, Image], None, None]:
     """Predict this rank's subjects, and yield `(index, image)` on the grid that each scan had before the transform.
 
@@ -64,7 +66,7 @@ def predict(
 
     Args:
         model: Any callable from (B, C, W, H, D) images to (B, classes, W, H, D) logits. The logits of a list of
-            models are averaged.
+            models are averaged. If the model ends in a sigmoid or a softmax, a region is where it gives over 0.5.
         subjects_dataset: Any dataset that a `Queue` takes. Its transform must be deterministic and keep affines true.
         patch_size: The windows' size: one number or three. A smaller volume is padded with zeros.
         image_name: The image that the model takes, or a list of images to stack as its channels. The result is on
@@ -84,10 +86,11 @@ def predict(
         num_workers: Processes that each prepare a subject while the model works. They end with the loop.
         cache_dir: A queue's cache folder. Its entries are used, compressed or not, and missing ones are added.
         progress: Show a bar on rank 0.
+        allow: The kinds of problem that you intend, as their errors name them, such as ["random step"].
 
     Raises:
         ArgumentError: At once, if an argument or a step of the transform cannot work. While iterating, if the model
-            returns anything but logits of its input's size.
+            returns anything but logits of its input's size, or is still in training mode.
         SubjectError: While iterating, if a subject cannot be read or transformed, or does not fit in memory.
         WorkerError: While iterating, if the workers cannot run at all.
 
@@ -117,14 +120,16 @@ def predict(
     ):
         if not fits:
             raise ArgumentError(f"{name} must be {wanted}, not {value!r}.")
-    network = Network(models, device, whole_number("batch_size", batch_size, 1))
+    allowed = allowed_kinds(allow)
+    network = Network(models, device, whole_number("batch_size", batch_size, 1), output)
     predictor = Predictor(network, patch_size_of(patch_size), float(overlap), checked_axes(mirror), output, fills)
     workers = whole_number("num_workers", num_workers, 0, MOST_WORKERS)
     if workers and not system.HAS_WORKERS:
         warnings.warn(system.NO_WORKERS, stacklevel=2)
         workers = 0
 
-    source = _source_of(subjects_dataset, cache_dir, names)
+    with allowing(allowed):
+        source = _source_of(subjects_dataset, cache_dir, names, allowed)
     world = shard if isinstance(shard, World) else World.detect()
     indices = range(len(source.catalogue.subjects))
     if shard:
@@ -139,21 +144,25 @@ def predict(
     return _predictions(predictor, reader, indices, workers, options, shows_bar=bool(progress) and not world.rank)
 
 
-def _source_of(dataset: Any, cache_dir: str | os.PathLike[str] | None, names: list[str]) -> VolumeSource:
+def _source_of(
+    dataset: Any, cache_dir: str | os.PathLike[str] | None, names: list[str], allow: frozenset[str]
+) -> VolumeSource:
     replaceable_parts(dataset)  # This raises an error if it is not a dataset.
-    source = VolumeSource(Catalogue(dataset, 1), cache_dir, compression=None)
+    source = VolumeSource(Catalogue(dataset, 1), cache_dir, compression=None, allow=allow)
     bases, subjects = source.catalogue.distinct_bases(), source.catalogue.subjects
     for base in bases:
         if faults := list(faults_in_transform(base.transform, names)):
             raise ArgumentError("\n".join(["predict cannot use the dataset's transform.", *dict.fromkeys(faults)]))
+        for name in random_steps(base.transform):
+            message = f"{name} is random, so the model would see an augmented scan. {ONLY_PREPROCESSING}"
+            refuse("random step", message, error=ArgumentError)
     if subjects and all(base.stock and not may_add_images(base.transform) for base in bases):
         known = list(dict.fromkeys(name for subject in subjects for name in images_of(subject)))
         if missing := [name for name in names if name not in known]:
             raise _NoSuchImage(f"The dataset has no image {missing[0]!r}, only {known}. Set image_name.")
     for level, message in dict.fromkeys(about_cache(source)):
         logging.getLogger("patchq").log(level, "%s", message)
-    doubts = (doubt for base in bases for doubt in warnings_for_transform(base.transform))
-    for message in dict.fromkeys([*about_torchio(source), *doubts]):
+    for message in dict.fromkeys(about_torchio(source)):
         warnings.warn(message, stacklevel=3)
     return source
 
@@ -173,7 +182,8 @@ def _predictions(
         for warning in scan.warnings:
             notices.warn(warning)
         try:
-            result, doubts = predictor.predict(scan, show)
+            with allowing(reader.allow):
+                result, doubts = predictor.predict(scan, show)
         except SubjectError as error:  # The model's own errors pass as they are.
             error.args = (f"{reader.name((indices[done], 0))}: {error}",)
             raise

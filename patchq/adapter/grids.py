@@ -2,33 +2,54 @@
 
 from __future__ import annotations
 
-import sys
+import itertools
+import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import torch
 import torchio as tio
 
+from patchq.adapter import monai_steps
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.steps import (
     MarkedDeterministic,
     applies_to,
     children_of,
+    is_deterministic,
     is_random,
+    is_stock,
     name_of,
     random_monai_parts,
     steps_of,
 )
 from patchq.adapter.stores import opened, stored_images
-from patchq.adapter.subjects import added_to_files, images_of, is_loaded, loads_as_usual, paths_of, shallow_copy
+from patchq.adapter.subjects import (
+    added_to_files,
+    images_of,
+    is_loaded,
+    load,
+    loads_as_usual,
+    paths_of,
+    shallow_copy,
+    voxels,
+)
+from patchq.files.arrays import is_array_file
 from patchq.files.headers import itk_header
 from patchq.files.pictures import itk_misreads
-from patchq.isolation.object_graph import reachable
+from patchq.machine import memory_for_one_process
 from patchq.records import Grid, Metadata
 from patchq.stats import Metrics
 
 _MOVING = ("Flip", "Affine", "ElasticDeformation", "AffineElasticDeformation", "Swap")
+# MONAI's usual preprocessing, which leaves the voxels in place or keeps the affine true.
+_PLAIN_MONAI = re.compile(
+    r"(LoadImage|Ensure\w+|To(Tensor|Numpy)|CastToType|\w+Intensity\w*|\w*(Crop|Pad)\w*|Orientation|Spacing)d"
+)
+ONLY_PREPROCESSING = "Give predict a dataset with the preprocessing alone."
 
 
 def grid_of(subject: tio.Subject, name: str) -> Grid:
@@ -38,8 +59,8 @@ def grid_of(subject: tio.Subject, name: str) -> Grid:
     if not loads_as_usual(subject):
         subject.load()
     elif name in stored_images(subject):
-        _, width, height, depth = (voxels := opened(image)).shape
-        return Grid((width, height, depth), voxels.affine)
+        _, width, height, depth = (stored := opened(image)).shape
+        return Grid((width, height, depth), stored.affine)
     elif not is_loaded(image):
         image.path = paths_of(image)[0]  # Each further file is a channel on the same grid.
         if added_to_files(image) is not None or not _header_has_grid(image.path):
@@ -80,31 +101,58 @@ def begins_with_copy_affine(transform: Any) -> bool:
     return any(isinstance(step, tio.CopyAffine) for step in steps_of(transform)[:1])
 
 
-def warnings_for_transform(transform: Any) -> Iterator[str]:
-    """Yield a warning for each random MONAI transform that a transform holds, also inside a function."""
-    if (monai := sys.modules.get("monai.transforms")) is None:
-        return
-    for _, found in reachable("", transform, (monai.Randomizable,), (tio.Subject, tio.Image)):
-        for step in random_monai_parts(found):
-            yield (
-                f"{name_of(step)} in the dataset's transform is random, so the model sees an augmented scan. If it "
-                "moves voxels, the result is misplaced too. Give predict a dataset with the preprocessing alone."
-            )
+def loaded_voxels(subject: tio.Subject, name: str) -> torch.Tensor | None:
+    """Return the voxels of one image, or None for a store that is too large. The subject stays unloaded."""
+    subject = shallow_copy(subject)
+    if name in stored_images(subject) and 16 * math.prod(opened(subject[name]).shape) > memory_for_one_process():
+        return None
+    load(subject := tio.Subject({name: subject[name]}) if loads_as_usual(subject) else subject)
+    return cast(torch.Tensor, voxels(subject[name]))
+
+
+def as_monai_loads(subject: tio.Subject, transform: Any) -> tio.Subject:
+    """Return a subject whose arrays have their channels where MONAI's first steps say that they are."""
+    if any(is_array_file(path) for image in images_of(subject).values() for path in paths_of(image)):
+        for step in itertools.takewhile(monai_steps.only_loads, _parts(transform)):
+            with checked_reads(Metrics()):
+                subject = monai_steps.call(step, subject)
+    return subject
+
+
+def unknown_steps(transform: Any) -> list[str]:
+    """Return the names of the steps that may move voxels in a way that nothing records."""
+    return [
+        name_of(step)
+        for step in _parts(transform)
+        if not (is_stock(step) and (is_deterministic(step) or is_random(step)))
+        and not (type(step).__module__.startswith("monai.") and _PLAIN_MONAI.fullmatch(type(step).__name__))
+    ]
+
+
+def random_steps(transform: Any) -> list[str]:
+    """Return the names of TorchIO's and MONAI's random steps in a transform."""
+    if isinstance(transform, MarkedDeterministic):
+        return random_steps(transform.transform)
+    if isinstance(transform, tio.Compose) and transform.probability == 1:
+        return [name for child in children_of(transform) for name in random_steps(child)]
+    if is_random(transform):
+        return [name_of(transform)]
+    return [name_of(part) for part in random_monai_parts(transform) if getattr(part, "prob", 1)]
+
+
+def _parts(transform: Any) -> list[Any]:
+    if isinstance(transform, MarkedDeterministic):
+        return _parts(transform.transform)
+    leaves = [] if transform is None else monai_steps.leaves_of(transform)
+    return [part for leaf in leaves for part in (_parts(leaf) if isinstance(leaf, MarkedDeterministic) else [leaf])]
 
 
 def faults_in_transform(transform: Any, names: Collection[str]) -> Iterator[str]:
     """Yield a message for each step that `predict` cannot undo on these images, with the reason and the fix."""
-    if isinstance(transform, MarkedDeterministic):
-        yield from faults_in_transform(transform.transform, names)
-    elif isinstance(transform, tio.Compose) and transform.probability == 1:
-        for child in children_of(transform):
-            yield from faults_in_transform(child, names)
-    elif is_random(transform):
-        yield f"{name_of(transform)} is random. Give predict a dataset with the preprocessing alone."
-    elif isinstance(transform, tio.Transform):
-        kinds = [kind.__name__ for kind in type(transform).__mro__ if kind.__module__.startswith("torchio.")]
-        if fault := _fault(kinds[0], vars(transform), names, type(transform).__name__):
-            yield f"{name_of(transform)} {fault}"
+    for step in (step for step in _parts(transform) if isinstance(step, tio.Transform)):
+        kinds = [kind.__name__ for kind in type(step).__mro__ if kind.__module__.startswith("torchio.")]
+        if fault := _fault(kinds[0], vars(step), names, type(step).__name__):
+            yield f"{name_of(step)} {fault}"
 
 
 def faults_in_history(history: list[Any], names: Collection[str]) -> Iterator[str]:

@@ -9,13 +9,19 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from patchq.adapter import Image, Subject
+from patchq.adapter.draws import global_states
+from patchq.errors import ArgumentError
 from patchq.isolation.object_graph import reachable
+from patchq.refusals import is_allowed, refuse
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_TRIES = 16  # A layer may be dropped in only some of the calls.
+_EVAL_FIRST = "Call eval() on the model before you export or trace it."
 
 
 class Model:
@@ -23,6 +29,7 @@ class Model:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._is_first_call = function, True
+        self._hides_modules = False
         self._restoring = contextlib.ExitStack()
         # A function may hold the module, to pick one of its outputs for instance.
         self._modules: list[Module] = [found for _, found in reachable("model", function, (Module,), (Subject, Image))]
@@ -38,7 +45,7 @@ class Model:
         if any(_has_dropout_on(part) and not part.training for part in self._parts() if hasattr(part, "training")):
             self.warnings.append(
                 "The model is in eval mode with its dropout left on, and predict turns that off too. To keep it on, "
-                "make the model call torch.nn.functional.dropout(..., training=True)."
+                'make the model call torch.nn.functional.dropout(..., training=True), and pass allow=["random step"].'
             )
         with self._restoring:
             for module in self._modules:
@@ -47,20 +54,42 @@ class Model:
 
     def __call__(self, inputs: torch.Tensor) -> Any:
         if not self._is_first_call:
-            return self._function(inputs)
-        before = self._traces(inputs.device)
-        with self._finding_modules():
-            known, result = len(self._modules), self._function(inputs)
-        self._is_first_call = False
-        if self._traces(inputs.device, known) != before:
-            self.warnings.append(
-                "The model draws random numbers or updates its batch norm, though predict has asked for eval mode. "
-                "If that is not meant, call eval() on it yourself, before you export or trace it."
-            )
+            with self._finding_modules() if self._hides_modules else contextlib.nullcontext():
+                return self._function(inputs)
+        self._is_first_call, states = False, _random_states(inputs.device)
+        with self._keeping_statistics(), self._finding_modules():
+            result = self._function(inputs.clone())
+        if _random_states(inputs.device) != states and isinstance(result, torch.Tensor):
+            result = self._repeated(inputs, result.clone())
         return result
 
-    def _parts(self, count: int | None = None) -> list[Module]:
-        return [part for module in self._modules[:count] for part in module.modules()]
+    @contextlib.contextmanager
+    def _keeping_statistics(self) -> Iterator[None]:
+        """Refuse a model that changes its batch norm's statistics in the block, and give it the trained ones back."""
+        buffers = [
+            (buffer, buffer.clone())
+            for module in self._modules
+            for name, buffer in module.named_buffers()
+            if name.endswith(_STATISTICS) and not (buffer.is_meta or torch.nn.parameter.is_lazy(buffer))
+        ]
+        yield
+        if changed := [(now, before) for now, before in buffers if not torch.allclose(now, before, 0, 0, True)]:
+            for now, before in changed:
+                now.copy_(before)
+            cause = "The model's batch norm stays in training mode, so each window would be normalised by itself."
+            refuse("random step", f"{cause} {_EVAL_FIRST}", error=ArgumentError)
+
+    def _repeated(self, inputs: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+        """Return the result of a model that has drawn random numbers, unless they change it."""
+        rounding = 4 * max(torch.finfo(result.dtype).eps, 1e-5) if result.is_floating_point() else 0
+        for _ in range(0 if is_allowed("random step") else _TRIES):
+            if (self(inputs.clone()) - result).abs().max() > rounding * result.abs().max():
+                cause = "The model's output is random even in eval mode, as if its dropout were in training mode."
+                refuse("random step", f"{cause} {_EVAL_FIRST}", error=ArgumentError)
+        return result
+
+    def _parts(self) -> list[Module]:
+        return [part for module in self._modules for part in module.modules()]
 
     def _evaluate(self, module: Module) -> None:
         parts = [part for part in module.modules() if hasattr(part, "training")]  # A frozen module has no mode.
@@ -84,12 +113,7 @@ class Model:
             if _is_compiling() or id(module) in known or threading.get_ident() != thread:
                 return
             known.update(map(id, module.modules()))
-            if _has_dropout_on(module) or any(_updates_statistics(part) for part in module.modules()):
-                self.warnings.append(
-                    f"The model calls a {type(module).__name__} in training mode, which predict found only when it "
-                    "was called. It is now in eval mode while predict runs, but others may be missed. Call eval() "
-                    "on your modules first."
-                )
+            self._hides_modules = True
             self._modules.append(module)
             self._evaluate(module)
 
@@ -97,11 +121,9 @@ class Model:
         with contextlib.nullcontext() if is_compiled else register_module_forward_pre_hook(found):
             yield
 
-    def _traces(self, device: torch.device, count: int | None = None) -> list[Any]:
-        """Return what a call in training mode would change: the random generators, and batch norm's counters."""
-        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-        counters = [getattr(part, "num_batches_tracked", None) for part in self._parts(count)]
-        return [one.tolist() for one in [*states, *counters] if isinstance(one, torch.Tensor) and not one.is_meta]
+
+def _random_states(device: torch.device) -> list[bytes]:
+    return global_states() + ([torch.cuda.get_rng_state(device).numpy().tobytes()] if device.type == "cuda" else [])
 
 
 def _train(module: Module, mode: bool) -> bool:
@@ -115,10 +137,6 @@ def _train(module: Module, mode: bool) -> bool:
 
 def _has_dropout_on(module: Module) -> bool:
     return any(isinstance(part, _DropoutNd) and part.training and part.p > 0 for part in module.modules())
-
-
-def _updates_statistics(module: Module) -> bool:
-    return isinstance(module, _NormBase) and module.training and module.track_running_stats
 
 
 def _is_compiled(thing: Any) -> bool:

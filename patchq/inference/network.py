@@ -12,20 +12,30 @@ import torch
 from patchq.errors import ArgumentError
 from patchq.inference.inputs import Inputs
 from patchq.inference.model import Model
+from patchq.inference.outputs import has_threshold
+from patchq.inference.probabilities import Scale, scale_of
 from patchq.inference.windows import Window, Windows
+from patchq.refusals import refuse
 from patchq.voxels import dimensions
 
 
 class Network:
     """One model or an ensemble. Only one window's logits are summed at a time, however many models there are."""
 
-    def __init__(self, models: Sequence[Callable[..., Any]], device: Any, batch_size: int) -> None:
+    def __init__(self, models: Sequence[Callable[..., Any]], device: Any, batch_size: int, output: str) -> None:
         self._models, self.batch_size = list(map(Model, models)), batch_size
         self._devices = [_device_among(model.devices, device) for model in self._models]
         placed = [place for model, place in zip(self._models, self._devices, strict=True) if model.devices]
         self.device = (placed or self._devices)[0]
         self._devices = [own if m.devices else self.device for m, own in zip(self._models, self._devices, strict=True)]
         self._classes: int | None = None
+        self._output = output
+        self._scales: dict[int, Scale] = {}
+
+    @property
+    def threshold(self) -> float:
+        """The value above which a voxel is in a region. It is known after the first result."""
+        return 0.5 if set(self._scales.values()) == {"probabilities"} else 0
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -69,7 +79,7 @@ class Network:
 
     def _logits(self, number: int, inputs: torch.Tensor) -> torch.Tensor:
         (batch, _, *size), model = inputs.shape, self._models[number]
-        logits = model(inputs.to(self._devices[number], model.dtype))
+        logits = model(inputs := inputs.to(self._devices[number], model.dtype))
         if not isinstance(logits, torch.Tensor):
             found = f"a {type(logits).__name__}. Pass a function that picks them, such as lambda x: model(x)[0]"
         elif not logits.is_floating_point():
@@ -80,10 +90,34 @@ class Network:
             found = f"{logits.shape[1]} classes after {self._classes}. Every call must give the same number"
         else:
             self._classes = logits.shape[1]
-            return logits if type(logits) is torch.Tensor else logits.as_subclass(torch.Tensor)
+            logits = logits if type(logits) is torch.Tensor else logits.as_subclass(torch.Tensor)
+            return logits if number in self._scales else self._judged(number, inputs, logits)
         wanted = dimensions([batch, "classes", *size])  # type: ignore[list-item]
-        name = f"model[{number}]" if len(self._models) > 1 else "The model"
-        raise ArgumentError(f"{name} must return a tensor of {wanted} logits, and it returned {found}.")
+        raise ArgumentError(f"{self._name(number)} must return a tensor of {wanted} logits, and it returned {found}.")
+
+    def _judged(self, number: int, inputs: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """Return a model's first result, unless it holds probabilities that would be taken for logits."""
+        is_cut, is_alone = has_threshold(self._output, logits.shape[1]), len(self._models) == 1
+        if self._output == "values" or (self._output == "labels" and is_alone and not is_cut):
+            self._scales[number] = "logits"  # The result is the same on any scale.
+            return logits
+        logits = logits.clone()  # The model may use its memory again.
+        scale = self._scales[number] = scale_of(self._models[number], inputs, logits)
+        if scale == "unknown" and is_cut:
+            cause = "gives only values between 0 and 1, which seem to be probabilities, and would all be foreground"
+        elif scale == "probabilities" and self._output == "logits":
+            cause = 'ends in a sigmoid or a softmax, so it gives probabilities and not output="logits"'
+        elif {"logits", "probabilities"} <= set(self._scales.values()):
+            other = next(one for one, own in self._scales.items() if own not in (scale, "unknown"))
+            cause = f"gives {scale} and {self._name(other)} gives {self._scales[other]}, which cannot be averaged"
+        else:
+            return logits
+        fix = 'Return the logits, before any sigmoid or softmax, or pass output="values".'
+        refuse("probabilities", f"{self._name(number)} {cause}. {fix}", error=ArgumentError)
+        return logits
+
+    def _name(self, number: int) -> str:
+        return f"model[{number}]" if len(self._models) > 1 else "The model"
 
 
 def _device_among(devices: set[torch.device], given: Any) -> torch.device:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from patchq.adapter import Subject, grids
 from patchq.adapter.replay import Move, moves_of
@@ -16,22 +17,21 @@ from patchq.records import Grid, Metadata
 class Origin:
     """A subject before and after its dataset's transform. `source` is None if the dataset hides its subjects."""
 
-    def __init__(self, source: Subject | None, transformed: Metadata, copies_affine_first: bool) -> None:
+    def __init__(self, source: Subject | None, transformed: Metadata, transform: Any) -> None:
         self._history = transformed.history[0 if source is None else len(source.applied_transforms) :]
-        self._is_hidden, self._copies_affine_first = source is None, copies_affine_first
-        source = grids.subject_in_files(transformed) if source is None else source
+        self._is_hidden, self._copies_affine_first = source is None, grids.begins_with_copy_affine(transform)
+        source = grids.subject_in_files(transformed) if source is None else grids.as_monai_loads(source, transform)
+        self.source = source
         self._images, self._transformed = {} if source is None else images_of(source), transformed
         self._grid = functools.cache(lambda name: grids.grid_of(source, name))
         self.warnings: list[str] = []
 
     def way_back(self, names: list[str]) -> tuple[WayBack, Forms | None]:
         """Return the way back to the first of these images, and the forms that its result must be saved with."""
-        name, image = names[0], self._transformed.images[names[0]]
-        _, width, height, depth = image.shape
-        volume = Grid((width, height, depth), image.affine)
+        name, volume = names[0], self._grid_after(names[0])
         if name not in self._images and self._is_hidden and not self._history:
             return WayBack.of(volume, [], volume), forms_to_keep(*volume, [])
-        scan = name if name in self._images else self._made_from(name, volume)
+        scan = self.scan_of(name)
         for fault in grids.faults_in_history(self._history, [*names, scan]):
             raise SubjectError(fault)
         grid, moves = self._grid(scan), self._moves(scan, name)
@@ -45,6 +45,14 @@ class Origin:
                 "Make tio.CopyAffine the first step of the dataset's transform."
             )
         return WayBack.of(grid, moves, volume), forms_to_keep(*grid, paths_of(self._images[scan]))
+
+    def scan_of(self, name: str) -> str:
+        """Return the name of the image in `source` that a transformed image was made from."""
+        return name if name in self._images else self._made_from(name, self._grid_after(name))
+
+    def _grid_after(self, name: str) -> Grid:
+        _, width, height, depth = (image := self._transformed.images[name]).shape
+        return Grid((width, height, depth), image.affine)
 
     def _moves(self, scan: str, name: str) -> list[Move]:
         try:

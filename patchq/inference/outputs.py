@@ -32,14 +32,15 @@ class OutputKind:
         """The size of one voxel of the final result."""
         return self.background.nbytes
 
-    def warnings(self) -> list[str]:
-        """Return what is doubtful about the logits so far."""
-        return []
+
+def has_threshold(name: str, classes: int) -> bool:
+    """Tell whether each channel of this output is chosen by itself, and not by comparing the channels."""
+    return name == "regions" or (name == "labels" and classes == 1)
 
 
-def output_kind(name: str, classes: int, fill: Sequence[float] | None) -> OutputKind:
-    if name == "regions" or (name == "labels" and classes == 1):
-        return Regions(classes)
+def output_kind(name: str, classes: int, fill: Sequence[float] | None, threshold: float) -> OutputKind:
+    if has_threshold(name, classes):
+        return Regions(classes, threshold)
     if name == "labels":
         return Labels(classes)
     if fill is None:
@@ -70,19 +71,17 @@ class Labels(OutputKind):
 
 
 class Regions(OutputKind):
-    """Each channel is 1 where its logit is above 0. Eight channels share a byte for as long as the slab exists."""
+    """Each channel is 1 where it is above the threshold. Eight channels share a byte while the slab exists."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, threshold: float) -> None:
         self.background = torch.zeros(-(-classes // 8), dtype=torch.uint8, device="cpu")
-        self._classes, self._lowest, self._highest = classes, math.inf, -math.inf
+        self._classes, self._threshold = classes, threshold
 
     def of(self, logits: torch.Tensor) -> torch.Tensor:
-        _require_number(highest := float((logits := logits.contiguous()).amax()))
-        self._highest = max(self._highest, highest)
-        if self._lowest >= 0:
-            self._lowest = min(self._lowest, float(logits.amin()))
+        _require_number(float((logits := logits.contiguous()).amax()))
         # NumPy compares several times as fast as torch does on the CPU.
-        bits = (torch.from_numpy(logits.numpy() > 0) if logits.is_cpu else logits > 0).view(torch.uint8)
+        above = torch.from_numpy(logits.numpy() > self._threshold) if logits.is_cpu else logits > self._threshold
+        bits = above.view(torch.uint8)
         for bit in range(1, min(8, self._classes)):
             bits[::8][: len(bits[bit::8])].add_(bits[bit::8], alpha=1 << bit)
         return bits[::8]
@@ -98,15 +97,6 @@ class Regions(OutputKind):
     @property
     def voxel_bytes(self) -> int:
         return self._classes
-
-    def warnings(self) -> list[str]:
-        if not (0 <= self._lowest <= 0.5 and 0 < self._highest <= 1.001):
-            return []
-        return [
-            "All of the model's values lie between 0 and 1, so they seem to be probabilities. predict takes them for "
-            'logits, and gives 1 wherever they are above 0. Remove the model\'s sigmoid, or pass output="values" and '
-            "compare the result with 0.5."
-        ]
 
 
 class NotANumber(SubjectError, ArgumentError):

@@ -15,13 +15,13 @@ from patchq.files.array_reader import StoredVoxels
 from patchq.inference.inputs import Inputs
 from patchq.inference.mirror import spatial_axes
 from patchq.inference.network import Network
-from patchq.inference.outputs import Labels, OutputKind, output_kind
+from patchq.inference.outputs import OutputKind, output_kind
 from patchq.inference.regrid import regridded
 from patchq.inference.scans import Scan
 from patchq.inference.slab import Slab, blended, slab_shape
 from patchq.inference.windows import Window, Windows
 from patchq.launchers import ranks_on_node
-from patchq.machine import memory_limit, pretty_size
+from patchq.machine import memory_for_one_process, memory_limit, pretty_size
 from patchq.voxels import Triple, dimensions
 
 # cuBLAS and cuDNN take memory outside torch's allocator, and their failures arrive as a plain RuntimeError.
@@ -62,13 +62,13 @@ class Predictor:
         windows = Windows(scan.way.volume.shape, self.size, self.overlap, device)
         channels = sum(image.shape[0] for image in scan.images)
         batch = min(self.network.batch_size, len(windows)) * channels * math.prod(self.size)
-        _require_room(scan, batch, Labels(1))
+        self._require_room(scan, batch, output_kind(self.output, 1, None, 0))
         mirror = spatial_axes(self.mirror, scan.way.volume.affine)
         results = self.network.results(Inputs(scan.images, windows, device), windows, mirror)
         first = [next(results)]  # Only a call tells how many classes there are.
         shape = slab_shape(windows, classes := len(first[0][1]))
-        output = output_kind(self.output, classes, self.fill)
-        _require_room(scan, batch + math.prod(shape) * (device.type == "cpu"), output)
+        output = output_kind(self.output, classes, self.fill, self.network.threshold)
+        self._require_room(scan, batch + math.prod(shape) * (device.type == "cpu"), output)
 
         def counted() -> Iterator[tuple[Window, torch.Tensor]]:
             for done in range(len(windows)):
@@ -76,17 +76,24 @@ class Predictor:
                 progress((done + 1) / len(windows))
 
         result = regridded(blended(windows, counted(), Slab(shape, windows.axis, device)), scan.way, output)
-        return output.finished(result), self.network.warnings() + output.warnings()
+        return output.finished(result), self.network.warnings()
 
-
-def _require_room(scan: Scan, floats: int, output: OutputKind) -> None:
-    """Refuse a scan whose input, result and `floats` for blending exceed this rank's share of the node's memory."""
-    blending, result = 4 * floats, output.voxel_bytes * math.prod(scan.way.scan.shape)
-    held = [image for image in scan.images if not isinstance(image, StoredVoxels)]
-    needed = blending + result + sum(math.prod(image.shape) * image.dtype.itemsize for image in held)
-    if needed > (room := memory_limit() // ranks_on_node()):
-        smaller = "Use a smaller patch_size or batch_size, or a coarser Resample."
-        fix = smaller if blending > result else 'Use output="labels".'
+    def _require_room(self, scan: Scan, floats: int, output: OutputKind) -> None:
+        """Refuse a scan whose input, result and `floats` for blending exceed this rank's share of the memory."""
+        voxels = math.prod(scan.way.scan.shape)
+        blending, result = 4 * floats, output.voxel_bytes * voxels
+        held = sum(
+            math.prod(one.shape) * one.dtype.itemsize for one in scan.images if not isinstance(one, StoredVoxels)
+        )
+        room = min(memory_limit() // ranks_on_node(), held + memory_for_one_process())
+        if (needed := held + blending + result) <= room:
+            return
+        if held + voxels > room or (result >= blending and self.output == "labels"):
+            fix = "Cut the scan into parts, and predict each as a subject of its own."
+        elif result >= blending:
+            fix = 'Use output="labels", or cut the scan into parts.'
+        else:
+            fix = "Use a smaller patch_size or batch_size, or cut the scan into parts."
         raise error_like(
             SubjectError,
             MemoryError,

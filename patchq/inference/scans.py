@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from patchq.adapter.grids import begins_with_copy_affine
+from patchq.adapter import stores
+from patchq.adapter.draws import steps_that_draw
 from patchq.adapter.steps import name_of, steps_of
 from patchq.errors import naming_subject
 from patchq.files.array_reader import StoredVoxels
 from patchq.files.geometry import Forms
 from patchq.inference.origins import Origin
+from patchq.inference.own_steps import OwnSteps, visit_of
 from patchq.inference.way_back import WayBack
-from patchq.plan.visits import Visit
+from patchq.refusals import allowing
 from patchq.sampling.space import require_same_grid
 from patchq.stats import Metrics
 from patchq.visits.source import VolumeSource
@@ -48,16 +50,31 @@ class ScanReader:
 
     def __init__(self, source: VolumeSource, image_names: list[str], rank: int) -> None:
         self._source, self._image_names, self._rank = source, image_names, rank
+        self.allow = source.allow
+        self._own_steps = OwnSteps(source, image_names)
 
     def read(self, index: int) -> Scan:
         metrics, names, catalogue = Metrics(), self._image_names, self._source.catalogue
-        with naming_subject(lambda: self.name((index, 0))):
-            volume = self._source.load(Visit(index, (), quota=0, seed=0, key=(index,)), metrics).volume
+        with naming_subject(lambda: self.name((index, 0))), allowing(self.allow):
+            self._require_room(index)
+            with steps_that_draw() as drawing:
+                volume = self._source.load(visit_of(index), metrics).volume
             require_same_grid(volume, names)
-            transform = catalogue.locate(index)[0].transform
-            origin = Origin(catalogue.subjects[index], volume.metadata, begins_with_copy_affine(transform))
+            origin = Origin(catalogue.subjects[index], volume.metadata, catalogue.locate(index)[0].transform)
             way, forms = origin.way_back(names)
+            self._own_steps.require_repeatable(index, volume, drawing)
+            self._own_steps.require_in_place(index, volume, origin, way)
             return Scan([volume.voxels[name] for name in names], way, forms, metrics.warnings + origin.warnings)
+
+    def _require_room(self, index: int) -> None:
+        """Refuse a store that must be read whole and cannot be. A queue's advice would not fit `predict`."""
+        (base, _), subject = self._source.catalogue.locate(index), self._source.catalogue.subjects[index]
+        if base.stock and steps_of(base.transform):
+            for image in stores.stored_images(subject).values():
+                stores.opened(image).require_room(
+                    "It is read whole, because the dataset has a transform. Give predict a dataset without one, and "
+                    "normalise each window in the model."
+                )
 
     def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> Scan:
         """Read a scan in a worker, and put its loaded images in a slot."""

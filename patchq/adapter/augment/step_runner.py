@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torchio as tio
 
-from patchq.adapter import monai_steps, subjects
+from patchq.adapter import draws, monai_steps, subjects
 from patchq.adapter.augment import forms
 from patchq.adapter.augment.draw import happens, leaves
 from patchq.adapter.augment.lazy_subject import LazySubject
@@ -69,7 +69,9 @@ class StepRunner:
         with self._lazy.timed(name := name_of(step)):
             if self._shares_values:  # This step may change them in place.
                 subject, self._shares_values = subjects.deep_copy(subject), False
-            self._lazy.subject = subjects.require_subject(monai_steps.call(step, subject), f"The {role} {name}")
+            with draws.watched(step):
+                made = monai_steps.call(step, subject)
+            self._lazy.subject = subjects.require_subject(made, f"The {role} {name}")
         self._is_private = False
 
     def _make_private(self) -> None:
