@@ -95,7 +95,7 @@ class MonaiImages:
     def after(self, data: dict[str, Any]) -> None:
         """Notice the images that a step has given other axes."""
         self._as_stored = {
-            name: stored for name, stored in self._as_stored.items() if np.shape(data.get(name)) == stored[0]
+            name: stored for name, stored in self._as_stored.items() if np.shape(data.get(name, ())) == stored[0]
         }
 
     def is_stored(self, name: str) -> bool:
@@ -154,7 +154,9 @@ class MonaiImages:
         image = self._images[name]
         reader, files = subjects.own_reader(image) or ArrayReader(), subjects.paths_of(image)
         is_array = len(files) == 1 and is_array_file(files[0]) and isinstance(reader, ArrayReader)
-        return is_array and not reader.channels_last and tuple(reader.open(files[0]).shape) == np.shape(data.get(name))
+        return (
+            is_array and not reader.channels_last and tuple(reader.open(files[0]).shape) == np.shape(data.get(name, ()))
+        )
 
     def _put_channels_first(self, name: str, data: dict[str, Any]) -> None:
         if name in self._as_stored:

@@ -33,9 +33,13 @@ def leaves_of(step: Any) -> list[Any]:
     return [step]
 
 
+def _kinds_in(step: Any) -> set[str]:
+    return {kind for leaf in leaves_of(step) for kind in monai_kinds(leaf)}
+
+
 def takes_dicts(step: Any) -> bool:
     """Tell whether a step is one of MONAI's dictionary transforms, or a `Compose` of MONAI's that holds one."""
-    return bool(monai_kinds(step)) and any("MapTransform" in monai_kinds(leaf) for leaf in leaves_of(step))
+    return bool(monai_kinds(step)) and "MapTransform" in _kinds_in(step)
 
 
 def misplaced_objects(sampler: Any, transforms: list[Any]) -> Iterator[str]:
@@ -95,13 +99,15 @@ def _run(step: Any, data: dict[str, Any], images: MonaiImages) -> dict[str, Any]
         return data
     if type(step) is Compose:
         is_lazy = step.lazy is not False or any(getattr(one, "lazy", False) for one in leaves_of(step))
-        # Lazy steps share one resampling, so they run together, after the last step that loads.
-        loading = [number for number, child in enumerate(step.transforms, 1) if any(map(only_loads, leaves_of(child)))]
-        start = max(loading, default=0) if is_lazy else len(step.transforms)
+        # Lazy steps share one resampling, so they run together.
+        lazy = (n for n, child in enumerate(step.transforms) if is_lazy and "LazyTrait" in _kinds_in(child))
+        loading = (n for n, child in enumerate(step.transforms, 1) if any(map(only_loads, leaves_of(child))))
+        start = max([next(lazy, len(step.transforms)), *loading])
         for child in step.transforms[:start]:
             data = _run(child, data, images)
         if start == len(step.transforms):
             return data
+        images.before(step.transforms[start], data)
         result = step(dict(data), start=start)
     else:
         images.before(step, data)

@@ -20,6 +20,7 @@ from patchq.files.members import PICTURES, extension
 from patchq.voxels import Array
 
 NIFTI = (".nii", ".hdr", ".img")
+_PICTURE_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)  # BMP has the first, PNG two, and TIFF all.
 _FIX = "Save it as NIfTI (.nii.gz), which holds any result."
 
 
@@ -71,10 +72,7 @@ def _save_and_compare(voxels: Array, affine: Array, path: Path, squeeze: bool | 
     """Let ITK write a file, and keep it only if it reads the same. Its writers drop what their format cannot hold."""
     is_picture = (kind := extension(path)) in PICTURES
     if is_picture:
-        dtypes = {".bmp": [np.uint8], ".png": [np.uint8, np.uint16]}.get(
-            kind, [np.uint8, np.uint16, np.int16, np.float32]
-        )
-        voxels = _narrowed(voxels, path, *dtypes)
+        voxels = _narrowed(voxels, path, *_PICTURE_DTYPES[: {".bmp": 1, ".png": 2}.get(kind)])
     if kind in (".png", ".bmp") and voxels.shape[3] > 1:
         raise ArgumentError(
             f"{path} is not saved, since its format is 2D and the result has {voxels.shape[3]} slices. {_FIX}"

@@ -16,7 +16,7 @@ from patchq.inference.way_back import WayBack
 from patchq.voxels import Array
 
 _SAMPLES, _BINS = 4096, 16
-_MARKS = ((0.3, 0.4, 0.7), (0.75, 0.25, 0.4))  # As fractions of the volume. No flip or turn keeps them in place.
+_MARKS = ((0.2, 0.3, 0.75), (0.75, 0.2, 0.3))  # As fractions of the volume. No flip or turn keeps them in place.
 
 
 def is_misplaced(scan: Array, volume: Array, way: WayBack, transform: Callable[[Array], Array | None] | None) -> bool:
@@ -31,10 +31,15 @@ def is_misplaced(scan: Array, volume: Array, way: WayBack, transform: Callable[[
     here = max(_explained(values, channel, to_scan @ places) for channel in scan[:8])
     if here > 0.999:
         return False
+    near, far = [here], [0.0]
     for other in np.unique(np.round(list(_other_places(to_scan, np.array(scan.shape[1:]), shape)), 6), axis=0):
-        if (there := _explained(values, scan[0], other @ places)) > 0.7 and 1 - there < (1 - here) / 3:
-            return True
-    return here < 0.95 and transform is not None and all(_mark_moves(scan, volume, way, transform, at) for at in _MARKS)
+        # Libraries differ by up to half a voxel in where they put a resampled grid.
+        is_near = (np.abs((other - to_scan) @ places)[:3].max(axis=1) < 0.75 * _voxel_size(to_scan)).all()
+        (near if is_near else far).append(_explained(values, scan[0], other @ places))
+    if max(far) > 0.7 and 1 - max(far) < (1 - max(near)) / 3:
+        return True
+    is_unlike = max(near) < 0.95
+    return is_unlike and transform is not None and all(_mark_moves(scan, volume, way, transform, at) for at in _MARKS)
 
 
 def _explained(values: Array, scan: Array, places: Array) -> float:
@@ -55,15 +60,19 @@ def _explained(values: Array, scan: Array, places: Array) -> float:
 
 def _other_places(to_scan: Array, scan_shape: Array, shape: Array) -> Iterator[Array]:
     """Yield matrices from the volume to the scan: a voxel aside, and flipped or turned before or after the rest."""
-    voxel = np.maximum(np.abs(to_scan[:3, :3]).sum(axis=1), 1)
     for axis, sign in itertools.product(range(3), (1, -1)):
-        yield to_scan + np.outer(np.eye(4)[axis] * sign * voxel[axis], [0, 0, 0, 1])
+        yield to_scan + np.outer(np.eye(4)[axis] * sign * _voxel_size(to_scan)[axis], [0, 0, 0, 1])
     for order, signs in itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)):
         turn = np.eye(3)[list(order)] * signs
         yield _between(scan_shape, turn * scan_shape[:, None] / shape, shape)  # This also finds a resizing.
         yield to_scan @ _between(np.abs(turn) @ shape, turn, shape)
         yield _between(scan_shape, turn, scan_shape @ np.abs(turn)) @ to_scan
     yield _between(scan_shape, to_scan[:3, :3], shape)  # Cropped or padded on all sides.
+
+
+def _voxel_size(matrix: Array) -> Array:
+    """Return the size of the larger of two grids' voxels, in the voxels of the grid that `matrix` leads to."""
+    return np.asarray(np.maximum(np.abs(matrix[:3, :3]).sum(axis=1), 1))
 
 
 def _between(target: Array, steps: Array, source: Array) -> Array:
@@ -86,8 +95,8 @@ def _mark_moves(
     change = np.nan_to_num(np.abs(np.subtract(made, volume, dtype=np.float32))).max(axis=0)
     if (peak := change.max()) <= 0.1 * (float(np.nanmax(volume)) - float(np.nanmin(volume))):
         return False
-    voxel = np.maximum(np.abs(way.matrix[:3, :3]).sum(axis=1), 1)
+    voxel = _voxel_size(way.matrix)
     centre = (way.matrix @ [*(first + (np.array(marked[box].shape[1:]) - 1) / 2), 1])[:3]
     places = np.argwhere(change > peak / 2)
     is_one_spot = (np.ptp(places, axis=0) <= 4 * voxel).all()
-    return bool(is_one_spot and (np.abs(places.mean(axis=0) - centre) > 1.4 * voxel).any())
+    return bool(is_one_spot and np.linalg.norm((places.mean(axis=0) - centre) / voxel) > 1.5)

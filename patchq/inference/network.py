@@ -103,13 +103,15 @@ class Network:
             return logits
         logits = logits.clone()  # The model may use its memory again.
         scale = self._scales[number] = scale_of(self._models[number], inputs, logits)
-        if scale == "unknown" and is_cut:
-            cause = "gives only values between 0 and 1, which seem to be probabilities, and would all be foreground"
+        unlike = [one for one, own in self._scales.items() if (own == "logits") != (scale == "logits")]
+        if scale == "unknown" and (is_cut or self._output == "logits"):
+            cause = "gives only values between 0 and 1, which seem to be probabilities and would be taken for logits"
         elif scale == "probabilities" and self._output == "logits":
             cause = 'ends in a sigmoid or a softmax, so it gives probabilities and not output="logits"'
-        elif {"logits", "probabilities"} <= set(self._scales.values()):
-            other = next(one for one, own in self._scales.items() if own not in (scale, "unknown"))
-            cause = f"gives {scale} and {self._name(other)} gives {self._scales[other]}, which cannot be averaged"
+        elif unlike:
+            cause = f"and {self._name(unlike[0])} cannot be averaged, as one gives logits and the other probabilities"
+        elif is_cut and logits.shape[1] > 1 and logits.float().logsumexp(1).abs().max() < 1e-5:
+            cause = "ends in a log_softmax, so it gives log-probabilities, and none of them is above 0"
         else:
             return logits
         fix = 'Return the logits, before any sigmoid or softmax, or pass output="values".'

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from predictions import assert_chosen_from, blend, neighbourly, predicted, scan
 
-from patchq import ArgumentError, SubjectError, predict
+from patchq import ArgumentError, ArrayReader, SubjectError, predict
 from patchq.inference import predictor, regrid
 from patchq.inference.outputs import Labels
 
@@ -36,7 +36,7 @@ def test_it_equals_a_full_volume_blend(shape, size, overlap, batch_size, mirror,
     options = {"overlap": overlap, "batch_size": batch_size, "mirror": mirror}
     wanted = blend(model, subject.image.data, size, overlap, mirror)
     logits, labels = (predicted(model, subject, size, output=kind, **options) for kind in ("logits", "labels"))
-    assert (type(logits), type(labels), labels.shape) == (tio.ScalarImage, tio.LabelMap, (1, *shape))
+    assert isinstance(logits, tio.ScalarImage) and isinstance(labels, tio.LabelMap) and labels.shape == (1, *shape)
     torch.testing.assert_close(logits.data, wanted, atol=1e-5, rtol=1e-4)
     assert torch.equal(labels.data[0].long(), logits.data.argmax(0))
 
@@ -130,6 +130,7 @@ def test_no_label_is_chosen_from_nan(output):
         *({"fill": value, "output": "values"} for value in ("air", [], [0, None])),
         *({"device": value} for value in ("meta", "gpu")),
         {"batch_size": 0},
+        {"allow": ["anything"]},
         {"output": "probabilities"},
         {"num_workers": -1},
         {"shard": 2},
@@ -158,6 +159,19 @@ def test_what_cannot_fit_is_refused_with_its_size_after_one_call():
 def test_a_batch_that_cannot_fit_is_refused_before_any_call():
     with pytest.raises(SubjectError, match=r"(?i)subject 0.*needs .* TiB.*smaller patch_size"):
         predicted(lambda images: pytest.fail("The model was called."), scan(), 20_000)
+
+
+@pytest.mark.parametrize(
+    ("output", "transform", "advice"),
+    [("labels", None, "Cut the scan"), ("values", None, "Cut the scan"), ("labels", tio.Clamp(0), "without one")],
+)
+def test_the_advice_for_a_store_that_is_too_large_fits_the_call(output, transform, advice, tmp_path):
+    with pytest.importorskip("h5py").File(path := tmp_path / "huge.h5", "w") as file:
+        file.create_dataset("scan", (20_000,) * 3, "u1", chunks=(64,) * 3)
+    subject = tio.Subject(image=tio.ScalarImage(path, reader=ArrayReader()))
+    with pytest.raises(SubjectError, match=f"TiB.*{advice}") as caught:
+        predicted(lambda images: pytest.fail("The model was called."), subject, 64, transform, output=output)
+    assert isinstance(caught.value, MemoryError) and not re.search("output=|patch_transform", str(caught.value))
 
 
 def test_the_bar_counts_subjects(capsys):

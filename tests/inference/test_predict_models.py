@@ -1,6 +1,8 @@
 """What predict does to a model, the kinds of model that it takes, and what it copies to the model's device."""
 
+import copy
 import functools
+import itertools
 import logging
 import warnings
 import weakref
@@ -101,17 +103,29 @@ def test_a_deployed_model_gives_the_plain_ones_logits(kind, wrap):
 @pytest.mark.parametrize(
     ("kind", "layers"), [("exported", slice(0, 3, 2)), ("traced", slice(2))], ids=["dropout", "norm"]
 )
-def test_a_model_that_was_deployed_in_training_mode_is_mentioned(kind, layers):
-    with pytest.warns(UserWarning, match="before you export or trace it"):
-        predicted(deployed(kind, normalised()[layers]), scan(), batch_size=2)
+def test_a_model_that_was_deployed_in_training_mode_is_refused_and_keeps_its_statistics(kind, layers):
+    model = deployed(kind, normalised()[layers])
+    trained = copy.deepcopy(model.state_dict())
+    with pytest.raises(ArgumentError, match=r"training mode.*before you export or trace it"):
+        predicted(model, scan(), batch_size=2)
+    torch.testing.assert_close(model.state_dict(), trained, rtol=0, atol=0)
 
 
-def test_a_module_that_is_found_only_when_it_is_called_runs_in_eval_mode_and_is_mentioned():
-    model, subject = normalised(), scan()
-    proxy = weakref.proxy(model)
-    with pytest.warns(UserWarning, match="Sequential in training mode"):
-        found = predicted(lambda x: proxy(x), subject, output="logits")
-    assert all(part.training for part in model.modules()) and model[1].num_batches_tracked == 0
+def test_a_random_model_must_be_allowed_unless_its_draws_change_nothing():
+    subject, dropped = scan((6, 6, 6)), lambda x: torch.nn.functional.dropout(x, training=True)
+    with pytest.raises(ArgumentError, match=r'random.*allow=\["random step"\]'):
+        predicted(dropped, subject, output="values")
+    found = predicted(dropped, subject, output="values", allow=["random step"]).data
+    assert 0 < found.count_nonzero() < 216 and ((found == 0) | (found == 2 * subject.image.data)).all()
+    assert torch.equal(predicted(lambda x: x + 0 * torch.rand(1), subject, output="values").data, subject.image.data)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_module_that_is_found_only_when_it_is_called_runs_in_eval_mode():
+    model, later, subject, calls = normalised(), torch.nn.Dropout(), scan(), itertools.count()
+    proxies = weakref.proxy(model), weakref.proxy(later)
+    found = predicted(lambda x: proxies[0](proxies[1](x) if next(calls) else x), subject, output="logits")
+    assert all(part.training for part in model.modules()) and model[1].num_batches_tracked == 0 and later.training
     torch.testing.assert_close(found.data, blend(model.eval(), subject.image.data, (6, 6, 6)))
 
 

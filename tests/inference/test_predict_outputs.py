@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import warnings
 
 import nibabel as nib
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 import torchio as tio
 from predictions import blend, neighbourly, predicted, scan
 
-from patchq import ArgumentError, SubjectError, predict
+from patchq import ArgumentError, SubjectError
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 CROP, KEPT = tio.Crop((2, 0, 0, 3, 1, 1)), np.s_[:, 2:, :-3, 1:-1]
@@ -49,7 +48,7 @@ def test_regions_overlap_and_are_absent_where_the_scan_was_cropped():
     found = predicted(lambda x: x - levels, subject, 6, CROP, output="regions")
     wanted = torch.zeros(3, 13, 11, 9, dtype=torch.uint8)
     wanted[KEPT] = (subject.image.data > levels)[KEPT]
-    assert type(found) is tio.LabelMap and found.data.dtype == torch.uint8 and torch.equal(found.data, wanted)
+    assert isinstance(found, tio.LabelMap) and found.data.dtype == torch.uint8 and torch.equal(found.data, wanted)
 
 
 @pytest.mark.parametrize(
@@ -68,23 +67,13 @@ def test_fill_is_what_a_cropped_part_holds(output, fill, cropped):
     wanted = torch.tensor(cropped).float().view(2, 1, 1, 1).repeat(1, 13, 11, 9)
     wanted[KEPT] = subject.image.data[KEPT]
     found = predicted(lambda x: x, subject, 6, CROP, output=output, fill=fill)
-    assert type(found) is tio.ScalarImage
+    assert isinstance(found, tio.ScalarImage)
     torch.testing.assert_close(found.data, wanted, equal_nan=True)
 
 
 def test_a_fill_of_another_length_is_refused():
     with pytest.raises(ArgumentError, match=r"^fill has 2 numbers, and the model gives 3"):
         predicted(neighbourly(), scan(), output="values", fill=(0, 1))
-
-
-@pytest.mark.parametrize(("channels", "output"), [(1, "labels"), (3, "regions")])
-def test_probabilities_are_not_taken_for_logits_in_silence(channels, output):
-    with pytest.warns(UserWarning, match="Remove the model's sigmoid"):
-        predicted(torch.sigmoid, scan(channels=channels), output=output)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        predicted(torch.tanh, scan(channels=channels), output=output)
-        predicted(torch.sigmoid, scan(channels=channels), output="values")
 
 
 @pytest.mark.parametrize("target", [1, 1.7, 0.6])
@@ -123,13 +112,6 @@ def test_a_saved_result_lies_where_its_scan_does_in_every_reader(kind, output, t
     if kind != "plain":
         with pytest.warns(UserWarning, match="without the scan's sform or shear"):
             found.save(tmp_path / "result.nrrd")
-
-
-def test_a_random_monai_step_is_mentioned_at_the_call():
-    monai = pytest.importorskip("monai.transforms")
-    shift = monai.Compose([monai.ScaleIntensity(), monai.RandShiftIntensity(500)])
-    with pytest.warns(UserWarning, match="RandShiftIntensity.* is random"):
-        predict(neighbourly(), tio.SubjectsDataset([scan()], tio.Lambda(lambda data: shift(data).as_tensor())), 6)
 
 
 @pytest.mark.parametrize("heads", [2, 8, 9, 19])
