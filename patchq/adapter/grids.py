@@ -110,13 +110,11 @@ def loaded_voxels(subject: tio.Subject, name: str) -> torch.Tensor | None:
     return cast(torch.Tensor, voxels(subject[name]))
 
 
-def as_monai_loads(subject: tio.Subject, transform: Any) -> tio.Subject:
-    """Return a subject whose arrays have their channels where MONAI's first steps say that they are."""
-    if any(is_array_file(path) for image in images_of(subject).values() for path in paths_of(image)):
-        for step in itertools.takewhile(monai_steps.only_loads, _parts(transform)):
-            with checked_reads(Metrics()):
-                subject = monai_steps.call(step, subject)
-    return subject
+def steps_that_load_arrays(subject: tio.Subject, transform: Any) -> list[Any]:
+    """Return MONAI's loading steps at the start of a transform, if they may give an array other axes."""
+    steps = list(itertools.takewhile(monai_steps.only_loads, _parts(transform)))
+    files = (path for image in images_of(subject).values() for path in paths_of(image))
+    return steps if steps and any(map(is_array_file, files)) else []
 
 
 def unknown_steps(transform: Any) -> list[str]:

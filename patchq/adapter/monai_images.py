@@ -18,6 +18,8 @@ from patchq.files.arrays import is_array_file
 from patchq.files.headers import itk_header
 from patchq.files.members import PICTURES, Stamp, extension, stamps
 
+SPATIAL = ("monai.transforms.spatial", "monai.transforms.croppad")
+"""The modules of the steps that move voxels."""
 _SOURCE = "patchq_source"  # The key in a MetaTensor's metadata for the name of the image that it was made from.
 _NARROW = (torch.bool, torch.uint8, torch.int8, torch.int16)
 _ADD_CHANNELS = "Add EnsureChannelFirstd for it, after LoadImaged and before any spatial step."
@@ -82,7 +84,7 @@ class MonaiImages:
     def before(self, step: Any, data: dict[str, Any]) -> None:
         """Prepare for any other step. Users' functions get the floats that they were written for."""
         module, names = type(step).__module__, getattr(step, "keys", self._images)
-        if module.startswith(("monai.transforms.spatial", "monai.transforms.croppad")):
+        if module.startswith(SPATIAL):
             for name in (name for name in names if name in self._as_stored):
                 raise SubjectError(
                     f"{name!r} does not have its channels first, so {type(step).__name__} would take its first axis "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,8 +11,10 @@ import numpy as np
 import torchio as tio
 
 from patchq.adapter import subjects
-from patchq.adapter.monai_images import MonaiImages
+from patchq.adapter.monai_images import SPATIAL, MonaiImages
 from patchq.errors import SubjectError, described
+from patchq.isolation.object_graph import reachable
+from patchq.refusals import refuse
 
 _CROPPER_FIX = (
     "The queue's sampler cuts the patches. Remove it, and pass sampler=patchq.ForegroundSampler(spatial_size, "
@@ -62,6 +65,8 @@ def gives_dicts(dataset: Any) -> bool:
 def call(step: Any, subject: Any) -> Any:
     """Call a step on a subject, through a dictionary if the step needs one."""
     if not (takes_dicts(step) and isinstance(subject, tio.Subject)):
+        if isinstance(step, tio.Lambda) and isinstance(subject, tio.Subject):
+            _require_one_draw(step, subject)
         try:
             return step(subject)
         except Exception as error:
@@ -87,6 +92,25 @@ def call(step: Any, subject: Any) -> Any:
         ) from error
     finally:
         set_track_meta(was_tracking)
+
+
+def _require_one_draw(step: tio.Lambda, subject: tio.Subject) -> None:
+    """Refuse a random spatial transform that `tio.Lambda` calls for each image in turn."""
+    if "monai" in sys.modules and len(subjects.images_of(subject)) > 1 and (name := _random_move_in(step)):
+        refuse(
+            "random step",
+            f"tio.Lambda calls MONAI's {name} for each image in turn, so the images would no longer match. Use its "
+            "dictionary form, whose name ends in d, without tio.Lambda.",
+        )
+
+
+@functools.lru_cache(maxsize=16)  # It is asked for each patch.
+def _random_move_in(step: tio.Lambda) -> str | None:
+    from monai.transforms import Randomizable
+
+    held = reachable("", step.function, (Randomizable,), (tio.Subject, tio.Image))
+    kinds = (type(leaf) for _, found in held for leaf in leaves_of(found) if isinstance(leaf, Randomizable))
+    return next((kind.__name__ for kind in kinds if kind.__module__.startswith(SPATIAL)), None)
 
 
 def _run(step: Any, data: dict[str, Any], images: MonaiImages) -> dict[str, Any]:

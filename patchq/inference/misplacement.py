@@ -47,7 +47,8 @@ def _explained(values: Array, scan: Array, places: Array) -> float:
     is_used = np.isfinite(values) & ((places[:3].T >= -0.5) & (np.subtract(scan.shape, 0.5) >= places[:3].T)).all(1)
     if is_used.mean() < 0.25:
         return 0
-    found = np.nan_to_num(map_coordinates(scan, places[:3, is_used], np.float64, order=1, mode="nearest"))
+    found = map_coordinates(scan, places[:3, is_used], np.float64, order=1, mode="nearest")
+    found[~np.isfinite(found)] = 0
     if not np.ptp(values := values[is_used]):
         return float(not np.ptp(found))
     count = int(np.clip(np.prod(scan.shape) // 64, 1, _BINS))

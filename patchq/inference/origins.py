@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from patchq.adapter import Subject, grids
 from patchq.adapter.replay import Move, moves_of
@@ -17,10 +16,10 @@ from patchq.records import Grid, Metadata
 class Origin:
     """A subject before and after its dataset's transform. `source` is None if the dataset hides its subjects."""
 
-    def __init__(self, source: Subject | None, transformed: Metadata, transform: Any) -> None:
+    def __init__(self, source: Subject | None, transformed: Metadata, copies_affine_first: bool) -> None:
         self._history = transformed.history[0 if source is None else len(source.applied_transforms) :]
-        self._is_hidden, self._copies_affine_first = source is None, grids.begins_with_copy_affine(transform)
-        source = grids.subject_in_files(transformed) if source is None else grids.as_monai_loads(source, transform)
+        self._is_hidden, self._copies_affine_first = source is None, copies_affine_first
+        source = grids.subject_in_files(transformed) if source is None else source
         self.source = source
         self._images, self._transformed = {} if source is None else images_of(source), transformed
         self._grid = functools.cache(lambda name: grids.grid_of(source, name))

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchq.adapter import Subject, draws, grids, subjects
+from patchq.adapter import Subject, draws, grids, monai_steps, subjects
+from patchq.adapter.augment.step_runner import StepRunner
 from patchq.adapter.steps import steps_of
 from patchq.errors import first_few
 from patchq.inference.misplacement import is_misplaced
@@ -19,7 +20,7 @@ from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.refusals import is_allowed, refuse
 from patchq.stats import Metrics
-from patchq.visits.loading import SubjectReader, run_steps
+from patchq.visits.loading import SubjectReader
 from patchq.visits.source import VolumeSource
 from patchq.voxels import Array, tensor_of
 
@@ -34,7 +35,7 @@ class _WatchingReader(SubjectReader):
     """A reader that also notices the draws in a dataset's own `__getitem__`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _WatchingReader, (self.catalogue,)
+        return _WatchingReader, super().__reduce__()[1]
 
     @contextlib.contextmanager
     def loading(self, visit: Visit, metrics: Metrics, thorough: bool) -> Iterator[None]:
@@ -50,8 +51,16 @@ class OwnSteps:
     """Tests what the steps that patchq does not know have done to each subject."""
 
     def __init__(self, source: VolumeSource, image_names: list[str]) -> None:
-        source.reader = _WatchingReader(source.catalogue)
+        source.reader = _WatchingReader(*source.reader.__reduce__()[1])
         self._source, self._names, self._tries = source, image_names, _FIRST_TRIES
+
+    def untransformed(self, index: int) -> Subject | None:
+        """Return a subject before its transform. An array has its channels where MONAI's first steps say they are."""
+        (base, _), subject = self._source.catalogue.locate(index), self._source.catalogue.subjects[index]
+        for step in [] if subject is None else grids.steps_that_load_arrays(subject, base.transform):
+            with self._loading(index):
+                subject = monai_steps.call(step, subject)
+        return subject
 
     def require_repeatable(self, index: int, volume: Volume, drawing: list[str]) -> None:
         """Load a subject with other seeds if steps have drawn. A step may set its own seed, or not use its draws."""
@@ -71,7 +80,7 @@ class OwnSteps:
             return
         for name in self._names:
             scan = origin.scan_of(name)
-            with self._source.reader.loading(visit_of(index), Metrics(), thorough=False):
+            with self._loading(index):
                 voxels = grids.loaded_voxels(origin.source, scan)
 
             def transformed(marked: Array, name: str = name, scan: str = scan) -> Array | None:
@@ -91,13 +100,18 @@ class OwnSteps:
         self, index: int, source: Subject, voxels: dict[str, torch.Tensor], name: str, like: Volume
     ) -> Array | None:
         """Return an image that is made from these voxels, or None if they make a step fail or choose another grid."""
-        visit, steps = visit_of(index), steps_of(self._source.catalogue.locate(index)[0].transform)
-        with contextlib.suppress(Exception), self._source.reader.loading(visit, Metrics(), thorough=False):
+        with contextlib.suppress(Exception), self._loading(index):
             subjects.load(subject := subjects.deep_copy(source, torch.clone))
-            made = run_steps(subjects.with_voxels(subject, voxels), steps, visit, Metrics(), None).volume()
+            running = StepRunner(subjects.with_voxels(subject, voxels))
+            for step in steps_of(self._source.catalogue.locate(index)[0].transform):
+                running.apply(step)
+            made = running.volume()
             if np.allclose(made.metadata.images[name].affine, like.metadata.images[name].affine):
                 return _array(tensor_of(made.voxels[name]))
         return None
+
+    def _loading(self, index: int) -> contextlib.AbstractContextManager[None]:
+        return self._source.reader.loading(visit_of(index), Metrics(), thorough=False)
 
 
 def _array(voxels: torch.Tensor) -> Array:

@@ -11,6 +11,7 @@ import torch
 
 from patchq.adapter import stores
 from patchq.adapter.draws import steps_that_draw
+from patchq.adapter.grids import begins_with_copy_affine
 from patchq.adapter.steps import name_of, steps_of
 from patchq.errors import naming_subject
 from patchq.files.array_reader import StoredVoxels
@@ -60,7 +61,8 @@ class ScanReader:
             with steps_that_draw() as drawing:
                 volume = self._source.load(visit_of(index), metrics).volume
             require_same_grid(volume, names)
-            origin = Origin(catalogue.subjects[index], volume.metadata, catalogue.locate(index)[0].transform)
+            transform = catalogue.locate(index)[0].transform
+            origin = Origin(self._own_steps.untransformed(index), volume.metadata, begins_with_copy_affine(transform))
             way, forms = origin.way_back(names)
             self._own_steps.require_repeatable(index, volume, drawing)
             self._own_steps.require_in_place(index, volume, origin, way)

@@ -124,3 +124,11 @@ def test_a_dataset_or_a_cropper_gets_an_error_that_shows_the_way(subjects):
 def test_a_step_whose_result_would_be_wrong_is_named(subjects, step, message):
     with pytest.raises(SubjectError, match=message):
         make_queue(subjects, patch_transform=step)[0]
+
+
+def test_a_random_spatial_step_in_a_lambda_is_refused_and_an_intensity_step_is_not(subjects):
+    flip, shift = T.RandFlip(0.5), T.RandShiftIntensity((2, 2), prob=1)
+    with pytest.raises(SubjectError, match=r"Lambda calls MONAI's RandFlip.*dictionary form"):
+        whole_patch(subjects[:1], tio.Lambda(lambda data: flip(data).as_tensor()), SHAPE)
+    patch = whole_patch(subjects[:1], tio.Lambda(lambda data: shift(data).as_tensor(), [tio.INTENSITY]), SHAPE)
+    assert torch.equal(patch.image.data, subjects[0].image.data + 2)
