@@ -21,6 +21,7 @@ from patchq.voxels import Array
 
 NIFTI = (".nii", ".hdr", ".img")
 _PICTURE_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)  # BMP has the first, PNG two, and TIFF all.
+_WITH_CHANNELS = (".nrrd", ".nhdr", ".mha", ".mhd", ".h5", ".hdf5", ".vtk")
 _FIX = "Save it as NIfTI (.nii.gz), which holds any result."
 
 
@@ -32,7 +33,7 @@ def save(data: torch.Tensor, affine: Array, forms: Forms | None, path: Path, squ
         raise ArgumentError(f"The name {str(path)!r} is not valid UTF-8. Choose another name.")
     if kind in NIFTI and forms is not None:
         _save_with_forms(channels_last, forms, path)
-    elif kind in NIFTI:
+    elif kind in NIFTI and "".join(path.suffixes[-2:]).endswith((kind, f"{kind}.gz")):  # ITK may refuse capitals.
         io.write_image(data, affine, path, squeeze)
     elif kind in (".mgz", ".mgh"):
         narrowed = _narrowed(channels_last, path, np.uint8, np.int16, np.int32, np.float32)
@@ -77,10 +78,13 @@ def _save_and_compare(voxels: Array, affine: Array, path: Path, squeeze: bool | 
         raise ArgumentError(
             f"{path} is not saved, since its format is 2D and the result has {voxels.shape[3]} slices. {_FIX}"
         )
+    if len(voxels) > 1 and not (is_picture or kind in _WITH_CHANNELS):
+        raise ArgumentError(f"{path} is not saved, since its format cannot hold {len(voxels)} channels. {_FIX}")
     with tempfile.TemporaryDirectory(prefix=".patchq-", dir=path.parent) as folder:
         try:
             image = io.nib_to_sitk(voxels, affine, force_3d=not (is_picture if squeeze is None else squeeze))
-            sitk.WriteImage(image, str(draft := Path(folder, path.name)), True)
+            # Compressing a small DICOM file corrupts the process's memory.
+            sitk.WriteImage(image, str(draft := Path(folder, path.name)), is_picture or kind in _WITH_CHANNELS)
             found, found_affine = read_scan(draft)
         except Exception as error:  # Each writer fails in its own way.
             cause = described(error).splitlines()[-1]

@@ -58,3 +58,11 @@ def test_a_shear_is_kept_or_refused(tmp_path):
         assert np.allclose(tio.LabelMap(path).affine, found.affine, atol=1e-5)
     with pytest.raises(ArgumentError, match="shear"):
         found.save(tmp_path / "labels.vtk")
+
+
+def test_regions_are_saved_only_in_a_format_with_channels(tmp_path):
+    subject = tio.Subject(image=tio.ScalarImage(tensor=torch.randn(2, 8, 9, 5)))
+    (found := predicted(lambda x: x, subject, output="regions")).save(tmp_path / "regions.nrrd")
+    assert torch.equal(tio.LabelMap(tmp_path / "regions.nrrd").data, found.data)
+    with pytest.raises(ArgumentError, match="cannot hold 2 channels"):
+        found.save(tmp_path / "regions.mrc")
