@@ -12,7 +12,7 @@ import torchio as tio
 from patchq.adapter import subjects
 from patchq.adapter.convert import volume_of
 from patchq.adapter.datasets import BaseDataset
-from patchq.adapter.steps import name_of, steps_of
+from patchq.adapter.steps import MarkedDeterministic, name_of, steps_of
 from patchq.files import watching
 from patchq.files.array_reader import ArrayReader, StoredVoxels
 from patchq.files.axes import channels_seem_last, leaving_channels_to_a_step, refuse_channels_last
@@ -44,7 +44,7 @@ def _names_channel_axis(step: Any) -> bool:
         return isinstance(getattr(step.adjuster, "input_channel_dim", None), int)
     if "_loader" in held:
         return any(isinstance(getattr(one, "channel_dim", None), int) for one in getattr(step._loader, "readers", ()))
-    inner = held.get("transforms")
+    inner = [step.transform] if isinstance(step, MarkedDeterministic) else held.get("transforms")
     return isinstance(inner, list | tuple) and any(map(_names_channel_axis, inner))
 
 
@@ -62,8 +62,8 @@ def why_read_whole(
         fix = "move that work to patch_transform" if for_patches else "do that work in the model"
         return f"{base.getter_name} loads it. Use a tio.SubjectsDataset, and {fix}"
     if names := ", ".join(map(name_of, steps_of(base.transform))):
-        fix = f"Move {names} to patch_transform" if for_patches else f"Save the store with {names} applied, or split it"
-        return f"the dataset has a transform. {fix}"
+        fix = "Give predict a dataset without one, and normalise each window in the model"
+        return f"the dataset has a transform. {f'Move {names} to patch_transform' if for_patches else fix}"
     if not knows_sampler:
         return "the sampler is a class of your own. Use one of TorchIO's samplers, or patchq.ForegroundSampler"
     if not subjects.loads_as_usual(subject):

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
-from patchq.adapter import Subject, draws, grids, monai_steps, subjects
+from patchq.adapter import Subject, grids, monai_steps, subjects
 from patchq.adapter.augment.step_runner import StepRunner
 from patchq.adapter.steps import steps_of
 from patchq.errors import first_few
@@ -20,7 +18,6 @@ from patchq.plan.visits import Visit
 from patchq.records import Volume
 from patchq.refusals import is_allowed, refuse
 from patchq.stats import Metrics
-from patchq.visits.loading import SubjectReader
 from patchq.visits.source import VolumeSource
 from patchq.voxels import Array, tensor_of
 
@@ -31,27 +28,10 @@ def visit_of(index: int, seed: int = 0) -> Visit:
     return Visit(index, (), quota=0, seed=seed, key=(index,))
 
 
-class _WatchingReader(SubjectReader):
-    """A reader that also notices the draws in a dataset's own `__getitem__`."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WatchingReader, super().__reduce__()[1]
-
-    @contextlib.contextmanager
-    def loading(self, visit: Visit, metrics: Metrics, thorough: bool) -> Iterator[None]:
-        base, _ = self.catalogue.locate(visit.subject)
-        with (
-            super().loading(visit, metrics, thorough),
-            contextlib.nullcontext() if base.stock else draws.watched(base.dataset),
-        ):
-            yield
-
-
 class OwnSteps:
     """Tests what the steps that patchq does not know have done to each subject."""
 
     def __init__(self, source: VolumeSource, image_names: list[str]) -> None:
-        source.reader = _WatchingReader(*source.reader.__reduce__()[1])
         self._source, self._names, self._tries = source, image_names, _FIRST_TRIES
 
     def untransformed(self, index: int) -> Subject | None:

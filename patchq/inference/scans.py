@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from patchq.adapter import stores
 from patchq.adapter.draws import steps_that_draw
 from patchq.adapter.grids import begins_with_copy_affine
 from patchq.adapter.steps import name_of, steps_of
@@ -57,7 +56,6 @@ class ScanReader:
     def read(self, index: int) -> Scan:
         metrics, names, catalogue = Metrics(), self._image_names, self._source.catalogue
         with naming_subject(lambda: self.name((index, 0))), allowing(self.allow):
-            self._require_room(index)
             with steps_that_draw() as drawing:
                 volume = self._source.load(visit_of(index), metrics).volume
             require_same_grid(volume, names)
@@ -67,16 +65,6 @@ class ScanReader:
             self._own_steps.require_repeatable(index, volume, drawing)
             self._own_steps.require_in_place(index, volume, origin, way)
             return Scan([volume.voxels[name] for name in names], way, forms, metrics.warnings + origin.warnings)
-
-    def _require_room(self, index: int) -> None:
-        """Refuse a store that must be read whole and cannot be. A queue's advice would not fit `predict`."""
-        (base, _), subject = self._source.catalogue.locate(index), self._source.catalogue.subjects[index]
-        if base.stock and steps_of(base.transform):
-            for image in stores.stored_images(subject).values():
-                stores.opened(image).require_room(
-                    "It is read whole, because the dataset has a transform. Give predict a dataset without one, and "
-                    "normalise each window in the model."
-                )
 
     def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> Scan:
         """Read a scan in a worker, and put its loaded images in a slot."""

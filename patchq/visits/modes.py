@@ -93,9 +93,10 @@ class OpenVisit(abc.ABC):
 
         before, seeds = _shapes_of(subject), seeds_for(self.visit, Use.PATCH_TRANSFORM, number)
         timed = functools.partial(metrics.timing, "patch_transform")
-        with timed(), isolated(seeds, self._transform_generators), restored_afterwards(self._maker.patch_steps):
-            subject = _require_patch(augment(self._maker.patch_transform, subject, around, timed), "patch_transform")
-        with allowing(self._maker.source.allow):
+        with allowing(self._maker.source.allow), timed():
+            with isolated(seeds, self._transform_generators), restored_afterwards(self._maker.patch_steps):
+                made = augment(self._maker.patch_transform, subject, around, timed)
+                subject = _require_patch(made, "patch_transform")
             self._maker.source.reader.judge.require_finite(subject, after_users_code=self._maker.has_users_patch_step)
         reshaped = {name for name, _ in before ^ _shapes_of(subject)}
         return patch_of(self.visit.subject, subject, self.volume.metadata)._replace(reshaped=tuple(reshaped))

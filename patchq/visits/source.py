@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from patchq.adapter import stores, subjects
+from patchq.adapter import draws, stores, subjects
 from patchq.adapter.convert import whole_subject
 from patchq.adapter.steps import steps_of
 from patchq.cache.folder import Cache
@@ -120,7 +120,8 @@ class VolumeSource:
             if base.stock:
                 return LoadedVolume(self.reader.transformed(visit, metrics, demand, private=private))
             with metrics.timing("transform", base.getter_name):
-                subject = subjects.require_subject(base.dataset[index], "The dataset")
+                with draws.watched(base.dataset):
+                    subject = subjects.require_subject(base.dataset[index], "The dataset")
                 # The dataset may hand out a subject that it keeps.
                 subject = subjects.deep_copy(subject, torch.clone if private else None)
                 subjects.load(subject)
