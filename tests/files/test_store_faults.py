@@ -313,4 +313,5 @@ def test_only_a_queue_is_told_of_samplers_and_patch_transforms(tmp_path, in_boxe
     scan = subject(hdf5(tmp_path / "a.h5"))
     base = BaseDataset.of(tio.SubjectsDataset([scan], tio.Clamp(0, 1)))
     reason = why_read_whole(scan, base, knows_sampler=in_boxes, for_patches=False)
-    assert "Save" in reason and "sampler" not in reason and "patch_transform" not in reason
+    assert ("Give predict a dataset without one" if in_boxes else "Save a smaller part") in reason
+    assert "sampler" not in reason and "patch_transform" not in reason

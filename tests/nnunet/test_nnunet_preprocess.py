@@ -202,5 +202,8 @@ def test_fit_names_the_subject_that_is_wrong(plans):
         Preprocess.fit(subjects, ct=2)
     with pytest.raises(patchq.SubjectError, match=r"case02.*has no label map"):
         Preprocess.fit([subjects[0], tio.Subject(image=subjects[1]["image"])], ct=[0])
+    mixed = [subjects[0], tio.Subject(image=tio.ScalarImage(subjects[1]["image"].path[0]))]
+    with pytest.raises(patchq.SubjectError, match=r"case02.*has 1 channel, and .*dataset.json names 2"):
+        Preprocess.fit(mixed)
     with pytest.raises(patchq.SubjectError, match="Give all subjects the same channels"):
-        Preprocess.fit([subjects[0], tio.Subject(image=tio.ScalarImage(subjects[1]["image"].path[0]))])
+        Preprocess.fit(mixed, allow=["undeclared channels"])

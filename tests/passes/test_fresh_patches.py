@@ -237,6 +237,7 @@ class RandomLoop:
 ACTIONS = [name for name in vars(RandomLoop) if name not in ("start", "take", "planned") and not name.startswith("_")]
 
 
+@pytest.mark.filterwarnings("ignore:In epoch .* the ranks have from")
 def test_a_random_loop_neither_repeats_nor_loses_a_patch(workers):
     for seed in range(3 if workers else 30):
         loop = RandomLoop(seed, workers)
