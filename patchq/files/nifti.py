@@ -29,7 +29,7 @@ def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
         return None
     if header["magic"] != b"n+1" or not _HEADER <= (offset := float(header["vox_offset"])) < math.inf:
         return None
-    if header["intent_code"] >= _FIRST_VECTOR_INTENT or (facts := itk_header(path, "NiftiImageIO")) is None:
+    if header["intent_code"] >= _FIRST_VECTOR_INTENT or (facts := _as_itk_reads(path, header.binaryblock)) is None:
         return None
     if not (facts.GetNumberOfComponents() == 1 and 2 <= facts.GetDimension() <= 4 and min(facts.GetSpacing()) > 0):
         return None
@@ -49,6 +49,12 @@ def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
     if is_scaled:
         flat = _scaled(flat, slope, intercept)
     return np.moveaxis(flat.reshape((*size, 1, 1)[:4], order="F"), 3, 0), facts
+
+
+@functools.lru_cache(maxsize=512)
+def _as_itk_reads(path: Path, _header: bytes) -> sitk.ImageFileReader | None:
+    """ITK takes a millisecond to read a header, and the same bytes give the same result."""
+    return itk_header(path, "NiftiImageIO")
 
 
 def require_readable_scaling(path: Path) -> None:
