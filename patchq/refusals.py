@@ -71,11 +71,11 @@ def is_allowed(kind: str) -> bool:
     return kind in _rules.get().allowed
 
 
-@contextlib.contextmanager
-def allowing(kinds: frozenset[str]) -> Iterator[None]:
+def allowing(kinds: frozenset[str]) -> contextlib.AbstractContextManager[None]:
     """Allow these kinds too in a block."""
-    with _under(_rules.get()._replace(allowed=_rules.get().allowed | kinds)):
-        yield
+    if kinds <= (rules := _rules.get()).allowed:
+        return contextlib.nullcontext()
+    return _under(rules._replace(allowed=rules.allowed | kinds))
 
 
 @contextlib.contextmanager

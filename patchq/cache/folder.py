@@ -32,6 +32,8 @@ class CacheEntry:
     used: float
     """The latest time of use that is recorded in the folder."""
     indexes: dict[str, Any] = field(default_factory=dict)
+    was_in_memory: bool = False
+    """Whether the latest visit found all its boxes in the page cache."""
 
     @property
     def is_compressed(self) -> bool:

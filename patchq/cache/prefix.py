@@ -107,9 +107,8 @@ class CachedPrefix:
         images, met = images_of(subject).values(), [one.seen for one in (*self.fingerprints, fingerprint)]
         readers = [reader for reader in map(own_reader, images) if reader is not None]
         is_users = self.sees_attributes or bool(readers)  # Their code may use a file's path.
-        paths = functools.cache(lambda: ascii([list(map(os.path.abspath, paths_of(one))) for one in images]).encode())
         if not all(map(_is_its_content, images)) or (is_users and any(s.words & _ASKS_FOR_THE_FOLDER for s in met)):
-            fingerprint.add(paths())
+            fingerprint.add(_places_of(images))
         elif is_users:
             fingerprint.add(ascii([image["stem"] for image in images]).encode())
         if self.has_other_dtype(subject):
@@ -121,7 +120,7 @@ class CachedPrefix:
         name = fingerprint.digest()
         if not self.sees_attributes and all(type(reader) is ArrayReader for reader in readers):
             return Key(name, None, unjudged)
-        fingerprint.add(paths())
+        fingerprint.add(_places_of(images))
         return Key(name, fingerprint.digest())
 
     def keyed_code(self, subject: Subject) -> set[types.CodeType]:
@@ -203,6 +202,10 @@ class PrefixWatch:
             self._changed = changed.keys() | (self._changed if epoch == self._epoch else set())
             self._prefix, self._epoch, self.is_due = prefix, epoch, False
         return self._prefix
+
+
+def _places_of(images: Collection[Image]) -> bytes:
+    return ascii([list(map(os.path.abspath, paths_of(image))) for image in images]).encode()
 
 
 def _is_its_content(image: Image) -> bool:

@@ -21,10 +21,12 @@ def read_ahead(entry: CacheEntry, starts: Sequence[Triple], size: Triple) -> Non
     if not system.CAN_PREFETCH_FILES:
         return
     with contextlib.suppress(OSError), open(entry.path, "rb", buffering=0) as file:
-        runs = list(_runs(entry, starts, size))
-        if all(system.is_in_memory(file.fileno(), firsts[len(firsts) // 2] + length // 2) for firsts, length in runs):
+        probed = _runs(entry, starts[:1] if entry.was_in_memory else starts, size)
+        middles = (firsts[len(firsts) // 2] + length // 2 for firsts, length in probed)
+        entry.was_in_memory = all(system.is_in_memory(file.fileno(), middle) for middle in middles)
+        if entry.was_in_memory:
             return
-        spans: list[list[int]] = []
+        runs, spans = _runs(entry, starts, size), list[list[int]]()
         for first, end in sorted((first, first + length) for firsts, length in runs for first in firsts):
             if spans and first - spans[-1][1] <= _GAP:
                 spans[-1][1] = max(spans[-1][1], end)

@@ -21,7 +21,7 @@ from patchq.files import hdf5, watching
 from patchq.files.arrays import PLAIN_ARRAYS, is_array_file, open_array
 from patchq.files.axes import Arranged, arranged, channels_seem_last, chunks_of, refuse_channels_last
 from patchq.files.changes import Watch
-from patchq.files.members import extension
+from patchq.files.members import extension, has_known_members
 from patchq.files.zarr_stores import open_zarr
 from patchq.machine import memory_limit, pretty_size
 from patchq.refusals import is_allowed, recording, refuse
@@ -119,7 +119,7 @@ def further_files(reader: Any, path: Path) -> list[Path]:
 
     A `reader` of None is the one that `load_subjects` gives.
     """
-    if extension(path) in PLAIN_ARRAYS or not isinstance(reader, ArrayReader | None):
+    if has_known_members(path) or extension(path) in PLAIN_ARRAYS or not isinstance(reader, ArrayReader | None):
         return []
     if (reader is None and not is_array_file(path)) or not path.is_file():
         return []

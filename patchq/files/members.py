@@ -16,7 +16,6 @@ from patchq import system
 
 _NIFTI = re.compile(r"(.*)\.(nii|hdr|img)(\.gz)?", re.IGNORECASE | re.DOTALL)
 _DATA_FILE = re.compile(rb"^(?:data ?file *:|ElementDataFile *=) *(.*?)\r?$", re.IGNORECASE | re.MULTILINE)
-_OME_TIFF = re.compile(r"\.ome\.tiff?$", re.IGNORECASE)
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")  # Python keeps such bytes of a name as surrogates.
 
 _KNOWN = frozenset(
@@ -48,7 +47,7 @@ def members(path: Path) -> list[Path]:
         return [path, *_data_files(path)]
     if kind in (".par", ".rec", ".head", ".brik"):
         return sorted(path.parent.glob(glob.escape(path.name.rsplit(".", 1 + _zipped(path))[0]) + ".*"))
-    if _OME_TIFF.search(path.name):
+    if kind in (".tif", ".tiff") and path.stem.lower().endswith(".ome"):
         return _ome_files(path)
     if os.path.isdir(path):
         return sorted(file for file in path.iterdir() if file.is_file())

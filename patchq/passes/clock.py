@@ -146,7 +146,9 @@ class Clock:
         before = progress.start
         if progress.must_claim:
             self.claim(progress)
-        if not progress.served % (progress.batch_size or 1) and not (position := progress.position).redraw:
+        is_behind = progress.start.delivered + progress.served < self._redraws.furthest[3]
+        may_change = (is_behind or progress.start.redraw) and not progress.served % (progress.batch_size or 1)
+        if may_change and not (position := progress.position).redraw:
             if progress.can_redraw and self._redraws.has_overtaken(position):
                 self._move(progress, self._redraws.anew(progress.start))
             elif progress.start.redraw:

@@ -36,7 +36,9 @@ def crops(
 
 def padded(volume: Volume, rule: Uniform) -> dict[str, PaddedVoxels]:
     """Return a padded form of each image that is smaller than the rule's patches, if those can fit in memory."""
-    value, voxel = rule.pad_value, sum(one.shape[0] * one.dtype.itemsize for one in volume.metadata.images.values())
+    if (value := rule.pad_value) is None:
+        return {}
+    voxel = sum(one.shape[0] * one.dtype.itemsize for one in volume.metadata.images.values())
     if (size := voxel * math.prod(rule.size)) > memory_for_one_process():
         message = f"One patch of {dimensions(rule.size)} would take {pretty_size(size)}, which cannot fit in memory."
         raise error_like(SubjectError, MemoryError, f"{message} Give the sampler a smaller patch_size.")
@@ -46,7 +48,7 @@ def padded(volume: Volume, rule: Uniform) -> dict[str, PaddedVoxels]:
             _fill(name, volume.voxels[name], rule.pad_label if image.is_label else value, image.is_label),
         )
         for name, image in volume.metadata.images.items()
-        if value is not None and any(n < p for n, p in zip(image.shape[1:], rule.size, strict=True))
+        if any(n < p for n, p in zip(image.shape[1:], rule.size, strict=True))
     }
 
 
