@@ -25,7 +25,8 @@ def read_scan(path: Path) -> tuple[torch.Tensor, Any]:
     """Read a file as TorchIO does, but a picture's voxels as nnU-Net does. Checkpoints may hold its pickle."""
     if (picture := picture_in(path := Path(path))) is None:
         with name_for_itk(path) as name:
-            return read_image(name)  # type: ignore[no-any-return]
+            data, affine = read_image(name)
+        return data[None] if data.ndim == 3 else data, affine  # TorchIO would take a side of 3 voxels for colours.
     x, y, z = picture.spacing or (1.0, 1.0, 1.0)
     return torch.from_numpy(read_picture(path, picture)), np.diag([-x, -y, z, 1])
 

@@ -105,6 +105,14 @@ def is_stock(step: Any) -> bool:
     return type(step).__module__.startswith(("torchio.", "patchq.")) and not calls_others
 
 
+def may_blur_labels(step: Any) -> bool:
+    """Tell whether some part of a step is the user's own, or interpolates labels as it does intensities."""
+    return not all(
+        is_stock(part) and getattr(part, "label_interpolation", "nearest") in ("nearest", "label_gaussian")
+        for part in leaf_steps(step)
+    )
+
+
 def is_optional(step: Any) -> bool:
     """Tell whether some part of `step` runs only on some calls."""
     if isinstance(step, tio.OneOf) or getattr(step, "probability", 1) < 1:

@@ -8,7 +8,7 @@ from typing import Any
 from patchq.adapter import Subject
 from patchq.adapter.constants import constants_of
 from patchq.adapter.own_steps import FixedStep
-from patchq.adapter.steps import leaf_steps
+from patchq.adapter.steps import leaf_steps, may_blur_labels
 from patchq.adapter.subjects import images_of, is_loaded, own_reader, paths_of
 from patchq.cache import notes
 from patchq.cache.folder import Cache
@@ -60,6 +60,8 @@ def _is_made_as_before(source: Subject, steps: Sequence[Any]) -> bool:
     """Tell whether the earlier releases may have made the same voxels, as far as is known without reading them."""
     if not all(0 <= number < 128 for step in steps for part in leaf_steps(step) for number in constants_of(part)):
         return False  # Such a number may have overflowed.
+    if any(map(may_blur_labels, steps)):
+        return False
     lazy = [image for image in images_of(source).values() if not is_loaded(image)]
     return all(own_reader(one) is None and extension(path) in _READ_AS_BEFORE for one in lazy for path in paths_of(one))
 

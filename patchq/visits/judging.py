@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from patchq.adapter import Subject
 from patchq.adapter.convert import files_of, volume_of
-from patchq.adapter.subjects import images_of, is_loaded, own_reader, paths_of, voxels
+from patchq.adapter.subjects import images_of, is_label, is_loaded, own_reader, paths_of, voxels
 from patchq.datasets import described
 from patchq.datasets.catalogue import Catalogue
 from patchq.files.members import stamps
@@ -20,8 +20,9 @@ from patchq.records import Volume
 from patchq.refusals import is_allowed, refuse, report
 from patchq.visits import bad_values
 from patchq.visits.implausible import MASK, Declared, implausible_findings, mask_values
+from patchq.voxels import ArrayVoxels
 
-NAN = "NaN"
+NAN, FRACTIONAL = "NaN", "fractional label"
 
 _MOST_READ = 1 << 28
 
@@ -77,7 +78,7 @@ class Judge:
             values = bad_values.values_if_fractional(volume.voxels[name]) if image.is_label else None
             if values is not None and bad_values.are_whole_numbers(values, files_of(image)):
                 images[name]["data"] = voxels(images[name]).round() + 0  # The sum turns -0 into 0.
-                doubts.append(Doubt("fractional label", name, ""))
+                doubts.append(Doubt(FRACTIONAL, name, ""))
         # Beside a label map, a mask among the intensities is an ordinary input.
         has_no_target = len(images) > 1 and not volume.metadata.labels
         doubts += self.problems_in(volume_of(subject) if doubts else volume, index, masks=has_no_target)
@@ -111,6 +112,22 @@ class Judge:
         if after_users_code or not all(map(bad_values.is_finite_at_its_centre, images)):
             self.settle_nans(subject, [], after_users_code=True)
 
+    def require_whole_labels(self, subject: Subject, names: Iterable[str]) -> None:
+        """Refuse these label maps if a transform has mixed their classes. Round those that are only a little off."""
+        images = images_of(subject)
+        for name in (name for name in names if name in images and name != self.weights and is_label(images[name])):
+            data = voxels(images[name])
+            values = bad_values.values_if_fractional(ArrayVoxels.of(data)) if data.is_floating_point() else None
+            if values is not None and bad_values.are_whole_numbers(values, []):
+                images[name]["data"] = data.round() + 0
+            elif values is not None and len(data) == 1 and (values.round() == values).any():
+                refuse(
+                    FRACTIONAL,
+                    f"The transform has put fractions between the classes of the label {name!r}. Interpolate it by the "
+                    "nearest neighbour: label_interpolation='nearest' in TorchIO, or mode='nearest' for its key in "
+                    "MONAI. A lazy Compose takes that mode only from its overrides.",
+                )
+
     def still_there(self, volume: Volume, doubts: list[Doubt], index: int) -> list[Doubt]:
         """Return the doubts that the dataset's transform has not mended."""
         if not (open_doubts := [doubt for doubt in doubts if doubt.message and doubt.image in volume.voxels]):
@@ -128,7 +145,7 @@ class Judge:
             doubt
             for doubt in doubts
             if not (doubt.kind == MASK and doubt.image == self.probability_map)
-            and not (doubt.kind == "fractional label" and doubt.image == self.weights)
+            and not (doubt.kind == FRACTIONAL and doubt.image == self.weights)
             and not (doubt.kind == "undeclared label" and set(doubt.values) <= set(self.ignored))
         ]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from patchq.adapter import Image, Subject, stores, subjects
@@ -14,7 +14,7 @@ from patchq.adapter.convert import volume_of
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.resampling import require_sane_spacing, target_spacings
 from patchq.adapter.restoring import restored_afterwards, transforms_in
-from patchq.adapter.steps import MarkedDeterministic, is_deterministic, is_stock, leaf_steps, steps_of
+from patchq.adapter.steps import MarkedDeterministic, is_deterministic, is_stock, leaf_steps, may_blur_labels, steps_of
 from patchq.cache.prefix import CachedPrefix
 from patchq.datasets.catalogue import Catalogue
 from patchq.isolation.generators import GeneratorFinder
@@ -27,7 +27,7 @@ from patchq.refusals import Finding, allowing, recording
 from patchq.stats import Metrics
 from patchq.transforms.deferred import PatchDemand
 from patchq.visits.implausible import MASK
-from patchq.visits.judging import Doubt, Judge
+from patchq.visits.judging import FRACTIONAL, Doubt, Judge
 from patchq.visits.stored_warnings import StoredWarnings, noting
 
 
@@ -112,6 +112,7 @@ class SubjectReader:
             self.catalogue.subjects[visit.subject],
         )
         if (doubts := [doubt for doubt in doubts if doubt.message]) and source is not None:
+            fractional = {doubt.image for doubt in doubts if doubt.kind == FRACTIONAL}
             try:
                 subjects.load(source := subjects.shallow_copy(source))
             except Exception:  # Its dataset may load it in another way.
@@ -119,6 +120,7 @@ class SubjectReader:
             doubts = self.judge.still_there(
                 volume_of(subject), self.judge.as_read(source, visit.subject), visit.subject
             )
+            self.judge.require_whole_labels(subject, sorted(fractional & source.keys() - {one.image for one in doubts}))
         self.judge.refuse([doubt for doubt in doubts if source is not None or doubt.kind != MASK])
         return volume_of(subject)
 
@@ -146,8 +148,8 @@ class SubjectReader:
 
     def steps_that_see_nans(self, visit: Visit) -> int:
         """Return the number of the transform's steps up to the last one of the user's own."""
-        steps = enumerate(steps_of(self.catalogue.locate(visit.subject)[0].transform), 1)
-        return max((count for count, step in steps if not all(map(is_stock, leaf_steps(step)))), default=0)
+        steps = steps_of(self.catalogue.locate(visit.subject)[0].transform)
+        return _up_to_the_last(steps, lambda step: not all(map(is_stock, leaf_steps(step))))
 
     def if_sound(self, visit: Visit) -> Subject | None:
         """Read a subject. Return None if anything in it is mended or refused."""
@@ -179,6 +181,7 @@ class SubjectReader:
         The user's own steps see any NaNs, since they may be there to replace them. Later steps see none.
         """
         (base, _), seeing_nans = self.catalogue.locate(visit.subject), self.steps_that_see_nans(visit)
+        blurring = _up_to_the_last(steps_of(base.transform), may_blur_labels)
         if not (seeing_nans or first):
             self.judge.settle_nans(subject, doubts, after_users_code=False)
         running = StepRunner(subject, functools.partial(metrics.timing, "transform"), demand)
@@ -194,4 +197,13 @@ class SubjectReader:
                     self.judge.settle_nans(running.subject(), doubts if base.preloads else None, after_users_code=True)
                 elif number >= seeing_nans and base.preloads:
                     self.judge.require_finite(running.latest(), after_users_code=False)
+                if number + 1 == blurring and base.preloads:
+                    had_fractions = {doubt.image for doubt in doubts if doubt.kind == FRACTIONAL and doubt.message}
+                    names = subjects.images_of(self.catalogue.subjects[visit.subject]).keys() - had_fractions
+                    self.judge.require_whole_labels(running.subject(), sorted(names))
         return running
+
+
+def _up_to_the_last(steps: list[Any], is_wanted: Callable[[Any], bool]) -> int:
+    """Return the number of steps up to and including the last one that is wanted."""
+    return max((count for count, step in enumerate(steps, 1) if is_wanted(step)), default=0)

@@ -97,7 +97,10 @@ class OpenVisit(abc.ABC):
             with isolated(seeds, self._transform_generators), restored_afterwards(self._maker.patch_steps):
                 made = augment(self._maker.patch_transform, subject, around, timed)
                 subject = _require_patch(made, "patch_transform")
-            self._maker.source.reader.judge.require_finite(subject, after_users_code=self._maker.has_users_patch_step)
+            judge = self._maker.source.reader.judge
+            judge.require_finite(subject, after_users_code=self._maker.has_users_patch_step)
+            if self._maker.patch_steps_may_blur:
+                judge.require_whole_labels(subject, self.volume.metadata.labels)
         reshaped = {name for name, _ in before ^ _shapes_of(subject)}
         return patch_of(self.visit.subject, subject, self.volume.metadata)._replace(reshaped=tuple(reshaped))
 

@@ -24,7 +24,7 @@ def usual(**options):
         T.Orientationd(BOTH, "LPS", labels=None),
         T.Spacingd(BOTH, (1.2, 1.3, 2), mode=("bilinear", "nearest")),
     ]
-    return T.Compose(steps, **options)
+    return T.Compose(steps, overrides={"label": {"mode": "nearest"}}, **options)
 
 
 def whole_patch(subjects, transform, shape, **options):
@@ -42,6 +42,12 @@ def test_a_usual_pipeline_gives_monais_voxels_and_affine(subjects, lazy, wrap):
         assert type(patch[name]) is type(subjects[1][name]) and type(patch[name].data) is torch.Tensor
         assert torch.allclose(patch[name].data.float(), expected[name].as_tensor(), atol=1e-4)
         assert np.allclose(patch[name].affine, expected[name].affine, atol=1e-5)
+
+
+def test_a_lazy_pipeline_that_blurs_the_label_is_refused(subjects):
+    lazy = T.Compose([T.Spacingd(BOTH, 1.3, mode=("bilinear", "nearest"))], lazy=True)  # MONAI then ignores the modes.
+    with pytest.raises(SubjectError, match=r"fractions between the classes.*overrides"):
+        whole_patch(subjects[1:2], lazy, 4)
 
 
 def test_it_is_cached_when_it_is_marked(subjects, folder):

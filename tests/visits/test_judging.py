@@ -14,7 +14,7 @@ from caches import entries, hits
 from helpers import SHAPE, arrays, make_queue, python, stream
 from PIL import Image
 
-from patchq import ArgumentError, ArrayReader, ForegroundSampler, SubjectError, load_subjects
+from patchq import ArgumentError, ArrayReader, ForegroundSampler, Queue, SubjectError, load_subjects
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -350,3 +350,32 @@ def test_a_number_that_a_label_cannot_hold_never_becomes_another(place):
     assert classes(tio.CropOrPad(SHAPE, padding_mode=-1000)) == own
     with pytest.raises(SubjectError, match="'label' is uint8, which cannot hold the padding_mode=-1000"):
         classes(tio.CropOrPad(larger, padding_mode=-1000))
+
+
+@pytest.mark.parametrize("place", ["transform", "patch_transform"])
+def test_a_transform_that_mixes_a_labels_classes_is_refused(place):
+    def on_label(function):
+        return tio.Lambda(lambda data: function(data.float()), include=["label"])
+
+    mixed = on_label(lambda data: (data + data.roll(1, 1)) / 2)
+    with pytest.raises(SubjectError, match="fractions between the classes of the label 'label'"):
+        served(mixed, place)
+    assert 0.5 in served(mixed, place, allow=["fractional label"]).label.data
+    for innocent in (tio.Compose([mixed, on_label(torch.ceil)]), on_label(lambda data: data * 0.9 + 0.05)):
+        assert len(served(innocent, place).label.data.unique()) == len(np.unique(LABEL))
+    assert np.array_equal(served(on_label(lambda data: data * 0.99999), place).label.numpy()[0], LABEL)
+
+
+def test_a_dataset_of_its_own_that_mixes_a_labels_classes_is_refused(tmp_path):
+    dataset = OwnDataset([subject_of(tmp_path, label=LABEL.astype(np.float32))])
+    dataset.set_transform(tio.Resample(0.7, label_interpolation="linear"))
+    with pytest.raises(SubjectError, match="fractions between the classes"):
+        list(Queue(dataset, 1, 1, tio.UniformSampler(4)))
+
+
+def test_a_volume_with_three_slices_is_not_taken_for_colours(tmp_path):
+    warnings.filterwarnings("ignore", "Error loading image with SimpleITK")
+    nib.save(nib.MGHImage(IMAGE[:, :, :3], np.eye(4)), tmp_path / "a.mgz")
+    subject = tio.Subject(image=tio.ScalarImage(tmp_path / "a.mgz"))
+    (patch,) = Queue([subject], 1, 1, tio.UniformSampler((*SHAPE[:2], 3)))
+    assert np.array_equal(patch.image.numpy(), IMAGE[None, :, :, :3])
