@@ -10,19 +10,20 @@ import torch
 import torchio as tio
 
 from patchq.adapter.steps import applies_to, name_of
-from patchq.adapter.subjects import images_of, is_label, voxels
+from patchq.adapter.subjects import images_of, is_label
 from patchq.errors import SubjectError
 
 _WIDER = (torch.int16, torch.int32, torch.int64)
 
 
 def constants_of(step: Any) -> list[float]:
-    """Return the numbers that a step writes into voxels."""
+    """Return the numbers that a step writes into voxels, and that some integers cannot hold."""
     if isinstance(step, tio.Pad | tio.CropOrPad):
         numbers = [step.padding_mode]
     else:
         numbers = list(step.remapping.values()) if isinstance(step, tio.RemapLabels) else []
-    return [float(number) for number in numbers if isinstance(number, Real) and math.isfinite(number)]
+    reals = (float(number) for number in numbers if isinstance(number, Real))
+    return [number for number in reals if math.isfinite(number) and not 0 <= number < 128]
 
 
 def narrow_images(step: Any, subject: tio.Subject) -> dict[str, torch.dtype]:
@@ -34,7 +35,7 @@ def narrow_images(step: Any, subject: tio.Subject) -> dict[str, torch.dtype]:
     images = {name: image for name, image in images_of(subject).items() if applies_to(vars(step), name)}
     narrow = {}
     for name, image in images.items():
-        if _holds(dtype := voxels(image).dtype, numbers) or not (_pads(step, image) if pads else is_label(image)):
+        if _holds(dtype := image.data.dtype, numbers) or not (_pads(step, image) if pads else is_label(image)):
             continue
         if not (pads and is_label(image) and not all(map(is_label, images.values()))):
             narrow[name] = next((one for one in _WIDER if _holds(one, numbers)), torch.float64)

@@ -58,10 +58,8 @@ class UnjudgedEntries:
 
 def _is_made_as_before(source: Subject, steps: Sequence[Any]) -> bool:
     """Tell whether the earlier releases may have made the same voxels, as far as is known without reading them."""
-    if not all(0 <= number < 128 for step in steps for part in leaf_steps(step) for number in constants_of(part)):
-        return False  # Such a number may have overflowed.
-    if any(map(may_blur_labels, steps)):
-        return False
+    if any(may_blur_labels(step) or any(map(constants_of, leaf_steps(step))) for step in steps):
+        return False  # Its labels may be mixed, or a number may have overflowed.
     lazy = [image for image in images_of(source).values() if not is_loaded(image)]
     return all(own_reader(one) is None and extension(path) in _READ_AS_BEFORE for one in lazy for path in paths_of(one))
 

@@ -114,8 +114,8 @@ class Judge:
 
     def require_whole_labels(self, subject: Subject, names: Iterable[str]) -> None:
         """Refuse these label maps if a transform has mixed their classes. Round those that are only a little off."""
-        images = images_of(subject)
-        for name in (name for name in names if name in images and name != self.weights and is_label(images[name])):
+        images = {name: one for name, one in images_of(subject).items() if is_label(one) and is_loaded(one)}
+        for name in (name for name in names if name in images and name != self.weights):
             data = voxels(images[name])
             values = bad_values.values_if_fractional(ArrayVoxels.of(data)) if data.is_floating_point() else None
             if values is not None and bad_values.are_whole_numbers(values, []):

@@ -379,3 +379,10 @@ def test_a_volume_with_three_slices_is_not_taken_for_colours(tmp_path):
     subject = tio.Subject(image=tio.ScalarImage(tmp_path / "a.mgz"))
     (patch,) = Queue([subject], 1, 1, tio.UniformSampler((*SHAPE[:2], 3)))
     assert np.array_equal(patch.image.numpy(), IMAGE[None, :, :, :3])
+
+
+def test_images_that_the_transform_loads_are_judged_too(tmp_path):
+    steps = tio.Compose([lambda subject: subject, tio.RemapLabels({1: -1}), tio.Pad(1)])
+    dataset = tio.SubjectsDataset([subject_of(tmp_path, label=LABEL.astype(np.uint8))], steps, load_getitem=False)
+    (patch,) = Queue(dataset, 1, 1, tio.UniformSampler([size + 2 for size in SHAPE]))
+    assert (patch.label.data == -1).sum() == (LABEL == 1).sum() > 0
