@@ -14,6 +14,9 @@ from patchq.errors import SubjectError, error_like
 from patchq.machine import memory_for_one_process, pretty_size
 from patchq.refusals import refuse
 
+OTHER_UNITS = 30
+"""The factor between two scans' finest spacings, from which on one header must be in other units."""
+
 _COLLAPSED = 2  # Voxels along each axis.
 _MUCH_FINER = 100
 

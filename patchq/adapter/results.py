@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torchio as tio
 
-from patchq.adapter.saving import NIFTI, save
+from patchq.adapter.saving import save
 from patchq.files.geometry import Forms, agree, forms_to_keep
-from patchq.files.members import extension
+from patchq.files.members import NIFTI, extension
 from patchq.records import Grid
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 from pathlib import Path
 
@@ -16,10 +15,9 @@ from torchio.data import io
 from patchq.adapter.readers import read_scan
 from patchq.errors import ArgumentError, described
 from patchq.files.geometry import Forms, agree
-from patchq.files.members import PICTURES, extension
+from patchq.files.members import NIFTI, PICTURES, extension, has_plain_name
 from patchq.voxels import Array
 
-NIFTI = (".nii", ".hdr", ".img")
 _PICTURE_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)  # BMP has the first, PNG two, and TIFF all.
 _WITH_CHANNELS = (".nrrd", ".nhdr", ".mha", ".mhd", ".h5", ".hdf5", ".vtk")
 _FIX = "Save it as NIfTI (.nii.gz), which holds any result."
@@ -29,7 +27,7 @@ def save(data: torch.Tensor, affine: Array, forms: Forms | None, path: Path, squ
     """Save (C, W, H, D) voxels. `forms` are the matrices for a NIfTI file, if the affine is not enough."""
     kind, voxels = extension(path), data.numpy()
     channels_last = np.moveaxis(voxels, 0, -1)
-    if re.search("[\ud800-\udfff]", str(path.absolute())):  # ITK would abort the process.
+    if not has_plain_name(path.absolute()):  # ITK would abort the process.
         raise ArgumentError(f"The name {str(path)!r} is not valid UTF-8. Choose another name.")
     if kind in NIFTI and forms is not None:
         _save_with_forms(channels_last, forms, path)

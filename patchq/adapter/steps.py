@@ -105,6 +105,11 @@ def is_stock(step: Any) -> bool:
     return type(step).__module__.startswith(("torchio.", "patchq.")) and not calls_others
 
 
+def has_users_code(step: Any) -> bool:
+    """Tell whether some part of a step is the user's own."""
+    return not all(map(is_stock, leaf_steps(step)))
+
+
 def may_blur_labels(step: Any) -> bool:
     """Tell whether some part of a step is the user's own, or interpolates labels as it does intensities."""
     return not all(

@@ -26,6 +26,7 @@ IMAGE_FILE = re.compile(
     r"\.(nii|hdr|img|nrrd|nhdr|mha|mhd|mgz|mgh|mnc|gipl|mrc|vtk|dcm|tiff?|png|jpe?g|bmp)(\.gz)?$",
     re.IGNORECASE,
 )
+NIFTI = (".nii", ".hdr", ".img")
 PICTURES = (".png", ".bmp", ".jpg", ".jpeg", ".tif", ".tiff")
 """The formats that hold colours."""
 

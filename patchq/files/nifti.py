@@ -13,7 +13,7 @@ import SimpleITK as sitk
 from patchq.errors import SubjectError
 from patchq.files.gzipped import is_gzip, unpacked
 from patchq.files.headers import channels_in, itk_dtype, itk_header, nifti_header
-from patchq.files.members import Stamp, extension, members, stamps
+from patchq.files.members import NIFTI, Stamp, extension, members, stamps
 from patchq.voxels import Array
 
 _HEADER = 352
@@ -59,7 +59,7 @@ def _as_itk_reads(path: Path, _header: bytes) -> sitk.ImageFileReader | None:
 
 def require_readable_scaling(path: Path) -> None:
     """Refuse a scaled file with several values in a voxel. ITK scales only some, and may write outside its memory."""
-    if extension(path) in (".nii", ".hdr", ".img") and path.is_file() and _has_scaled_vectors(path, stamps(path)):
+    if extension(path) in NIFTI and path.is_file() and _has_scaled_vectors(path, stamps(path)):
         raise SubjectError(
             f"{path} has several values in each voxel and a scl_slope or scl_inter, which TorchIO's reader gets wrong. "
             "Load it with nibabel, and save its values as floats with no scaling."

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from patchq.adapter.resampling import OTHER_UNITS
 from patchq.errors import SubjectError, error_like
 from patchq.machine import memory_for_one_process, pretty_size
 from patchq.refusals import refuse
 from patchq.voxels import dimensions
 
-_OTHER_UNITS = 30  # The factor between two finest spacings, as in `check`.
 _OTHER_UNITS_ON_ONE_AXIS = 200  # Thick slices may be far more than 30 times as coarse as thin ones.
 _BYTES = 8  # For each new voxel: a float32, and its copy from the pass before.
 _FIX = "If a header is in other units than mm, correct it."
@@ -21,7 +21,7 @@ def require_same_units(shape: Sequence[int], own: Sequence[float], usual: Sequen
     if not (pairs := [(a, b) for a, b, length in zip(own, usual, shape, strict=True) if length > 1]):
         return
     finest = tuple(map(min, zip(*pairs, strict=True)))
-    if max(finest) / min(finest) >= _OTHER_UNITS or any(max(p) / min(p) >= _OTHER_UNITS_ON_ONE_AXIS for p in pairs):
+    if max(finest) / min(finest) >= OTHER_UNITS or any(max(p) / min(p) >= _OTHER_UNITS_ON_ONE_AXIS for p in pairs):
         refuse("spacing", f"Its spacing is {_shown(own)}, and {whose} is {_shown(usual)}. {_FIX}")
 
 

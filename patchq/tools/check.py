@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from patchq.adapter.resampling import OTHER_UNITS
 from patchq.adapter.steps import faults_on_patches
 from patchq.config.setup import Setup
 from patchq.datasets.listing import Listing, listings_of_files
@@ -32,7 +33,6 @@ from patchq.voxels import dimensions
 from patchq.workers.parallel_map import map_in_workers, spare_cores
 
 _SHOWN = 12
-_OTHER_UNITS = 30  # The factor between a spacing and the median, above which a header must be wrong.
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
 
 
@@ -203,7 +203,7 @@ def _note_odd_spacings(found: dict[int, Findings]) -> None:
     spacings = {index: one.spacing for index, one in found.items() if one.spacing}
     usual = statistics.median_low(spacings.values()) if spacings else 1
     for index, spacing in spacings.items():
-        if not 1 / _OTHER_UNITS < spacing / usual < _OTHER_UNITS:
+        if not 1 / OTHER_UNITS < spacing / usual < OTHER_UNITS:
             message = f"Its finest spacing is {spacing:.4g} mm, and the dataset's median is {usual:.4g} mm."
             found[index].problems.append(
                 Finding("spacing", f"{message} Correct its header, if that is in other units.")

@@ -13,13 +13,11 @@ import torch
 
 from patchq.files.array_reader import pieces_of
 from patchq.files.headers import nifti_header
-from patchq.files.members import extension
+from patchq.files.members import NIFTI, extension
 from patchq.refusals import Finding
 from patchq.voxels import Array, Voxels, values_of
 
 SERVED_AS_ZERO = "A NaN is served as 0. Replace them, if that is not right."
-
-_NIFTI = (".nii", ".hdr", ".img")
 
 _MOST_VALUES = 1 << 16
 _SCALING_ERROR = 0.25  # Stored in 8 bits, each of 128 classes is within this of its number.
@@ -47,7 +45,7 @@ def hidden_nans(files: Iterable[str]) -> Iterator[Finding]:
     """Find NaNs in NIfTI files with nibabel. ITK turns them into 0, so they cannot be seen after loading."""
     for file in dict.fromkeys(files):
         count = 0
-        if extension(Path(file)) in _NIFTI:
+        if extension(Path(file)) in NIFTI:
             with contextlib.suppress(Exception):  # TorchIO has read it, so nibabel's objections do not matter.
                 if (image := nibabel.load(file)).get_data_dtype().kind == "f":
                     count = int(np.count_nonzero(~np.isfinite(np.asarray(image.dataobj))))
@@ -56,7 +54,7 @@ def hidden_nans(files: Iterable[str]) -> Iterator[Finding]:
 
 
 def values_if_fractional(label: Voxels) -> Array | None:
-    """Return a label's distinct values, if any is not a whole number. Channels from 0 to 1 are soft classes."""
+    """Return a label's distinct values, if any is not a whole number."""
     values = None
     for data in pieces_of(label) if label.dtype.is_floating_point else ():
         array = values_of(data)
@@ -75,6 +73,7 @@ def are_whole_numbers(values: Array, files: list[Path]) -> bool:
 
 
 def fractional_label(name: str, label: Voxels, files: list[Path]) -> Iterator[Finding]:
+    """Yield a finding if a label has fractions. Several channels from 0 to 1 are soft classes, and are sound."""
     if (values := values_if_fractional(label)) is None or (label.shape[0] > 1 and 0 <= values[0] <= values[-1] <= 1):
         return
     cause = "It was interpolated or rescaled. Make it again from the original, with nearest-neighbour interpolation."

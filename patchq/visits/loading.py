@@ -14,7 +14,13 @@ from patchq.adapter.convert import volume_of
 from patchq.adapter.reader_hook import checked_reads
 from patchq.adapter.resampling import require_sane_spacing, target_spacings
 from patchq.adapter.restoring import restored_afterwards, transforms_in
-from patchq.adapter.steps import MarkedDeterministic, is_deterministic, is_stock, leaf_steps, may_blur_labels, steps_of
+from patchq.adapter.steps import (
+    MarkedDeterministic,
+    has_users_code,
+    is_deterministic,
+    may_blur_labels,
+    steps_of,
+)
 from patchq.cache.prefix import CachedPrefix
 from patchq.datasets.catalogue import Catalogue
 from patchq.isolation.generators import GeneratorFinder
@@ -149,7 +155,7 @@ class SubjectReader:
     def steps_that_see_nans(self, visit: Visit) -> int:
         """Return the number of the transform's steps up to the last one of the user's own."""
         steps = steps_of(self.catalogue.locate(visit.subject)[0].transform)
-        return _up_to_the_last(steps, lambda step: not all(map(is_stock, leaf_steps(step))))
+        return _up_to_the_last(steps, has_users_code)
 
     def if_sound(self, visit: Visit) -> Subject | None:
         """Read a subject. Return None if anything in it is mended or refused."""

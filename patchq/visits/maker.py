@@ -9,7 +9,7 @@ from typing import Any
 from patchq.adapter import Image, Subject
 from patchq.adapter.convert import with_item
 from patchq.adapter.restoring import transforms_in
-from patchq.adapter.steps import is_stock, leaf_steps, may_blur_labels, name_of, steps_of
+from patchq.adapter.steps import has_users_code, is_stock, leaf_steps, may_blur_labels, name_of, steps_of
 from patchq.adapter.subjects import images_of, own_reader
 from patchq.datasets.catalogue import NUM_SAMPLES
 from patchq.errors import naming_subject
@@ -36,7 +36,7 @@ class PatchMaker:
         self.rule = rule_for(self.sampler)
         """The sampler's rule. It is None for a sampler of unknown class, which is then called as it is."""
         self.patch_steps = transforms_in(self.patch_transform)
-        self.has_users_patch_step = not all(map(is_stock, leaf_steps(self.patch_transform)))
+        self.has_users_patch_step = has_users_code(self.patch_transform)
         self.patch_steps_may_blur = may_blur_labels(self.patch_transform)
         self.sampler_generators = GeneratorFinder("sampler", self.sampler, opaque=(Subject, Image))
         self.transform_generators = GeneratorFinder("patch_transform", self.patch_transform, opaque=(Subject, Image))
