@@ -35,7 +35,7 @@ benchmark: .venv/.installed-peers
 benchmark-quick: .venv/.installed-peers
 	$(BIN)/python -m benchmarks --quick
 
-COMPAT_TESTS := examples tests/test_systems.py tests/workers/test_stalls.py tests/legacy/test_released.py
+COMPAT_TESTS := examples tests/test_systems.py tests/workers/test_stalls.py tests/test_released.py
 FROM_CONDA.oldest := python=3.10 pytorch-cpu=2.1 "numpy<2"
 FROM_CONDA.newest := python=3.14 pytorch-cpu
 FROM_PIP.oldest := torchio==0.20.0 "numpy<2"

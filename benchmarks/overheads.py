@@ -8,22 +8,22 @@ from pathlib import Path
 
 from benchmarks.contestants import with_patchq
 from benchmarks.workloads import WORKLOADS, volumes
-from patchq.files.integrity import verify
-from patchq.files.members import is_shadowed
-from patchq.stats import Metrics, Tally
+from patchq.core.stats import Tally, VisitLog
+from patchq.data.files.integrity import verify
+from patchq.data.files.members import is_shadowed
 
 
 def main(folder: Path) -> None:
     """Each is timed alone, as the difference between two runs would drown in their noise."""
-    metrics, tally, sizes = Metrics(), Tally(), WORKLOADS["plain"]
+    log, tally, sizes = VisitLog(), Tally(), WORKLOADS["plain"]
 
     def bookkeeping() -> None:
         # A visit without a cache times five stages and each patch. A cached one times fewer.
         for _ in range(5 + sizes.per_volume):
-            with metrics.timing("read"):
+            with log.timing("read"):
                 pass
         for _ in range(sizes.per_volume // sizes.batch):
-            tally.metrics.add(metrics.take() or metrics)
+            tally.log.add(log.take() or log)
             tally.record(sizes.batch, time.perf_counter(), 1)
 
     for name in ("plain", "cached"):

@@ -15,8 +15,8 @@ import torchio as tio
 
 from benchmarks.contestants import torchio_parts
 from benchmarks.workloads import WORKLOADS, volumes
-from patchq.adapter.augment.step_runner import StepRunner
-from patchq.adapter.steps import leaf_steps
+from patchq.transforms.step_runner import StepRunner
+from patchq.transforms.steps import leaf_steps
 
 REPEATS = 3
 

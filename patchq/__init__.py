@@ -1,20 +1,20 @@
 """An exact, fast, DDP-aware patch queue for 3D medical segmentation: a drop-in for `torchio.Queue`."""
 
 from patchq import testing
-from patchq.datasets.listing import load_subjects
-from patchq.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
-from patchq.files.array_reader import ArrayReader
-from patchq.legacy import pickles as _pickles
+from patchq.core import pickles as _pickles
+from patchq.core.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
+from patchq.core.stats import Stats
+from patchq.data.datasets.listing import load_subjects
+from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.loader import SubjectsLoader
+from patchq.patches.sampling.foreground import ForegroundSampler
 from patchq.plan.schedule import Plan
 from patchq.plan.shards import ShardSampler, take_shard
 from patchq.plan.world import World
-from patchq.prediction import predict
+from patchq.prediction.predicting import predict
 from patchq.queue import Queue
-from patchq.sampling.foreground import ForegroundSampler
-from patchq.stats import Stats
-from patchq.tools.check import Report
-from patchq.visits.cacheable import cacheable
+from patchq.tools.check.report import Report
+from patchq.volumes.cache.cacheable import cacheable
 
 __version__ = "0.4.0"
 

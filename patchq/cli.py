@@ -15,19 +15,19 @@ from typing import Annotated, Any
 
 import typer
 
-from patchq.adapter import Subject
-from patchq.adapter.samplers import stock_sampler
-from patchq.adapter.subjects import images_of, is_label
-from patchq.cache import upkeep
-from patchq.datasets.cases import Choices
-from patchq.datasets.listing import listing_of
-from patchq.errors import PatchqError, printable
-from patchq.machine import pretty_size
+from patchq.core.errors import PatchqError, printable
+from patchq.core.machine import pretty_size
+from patchq.core.refusals import recording
+from patchq.data.datasets.cases import Choices
+from patchq.data.datasets.listing import listing_of
+from patchq.data.subjects import Subject
+from patchq.data.subjects.access import images_of, is_label
+from patchq.patches.sampling.foreground import ForegroundSampler
+from patchq.patches.sampling.torchio_samplers import stock_sampler
 from patchq.plan.world import World
 from patchq.queue import Queue, engine_of
-from patchq.refusals import recording
-from patchq.sampling.foreground import ForegroundSampler
-from patchq.tools.check import check as run_check
+from patchq.tools.check.report import check as run_check
+from patchq.volumes.cache import upkeep
 
 # Plain output, so that brackets in a file's name are never taken for markup.
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from patchq import adapter
-from patchq.adapter.batches import is_stock_collation
-from patchq.chain.batcher import collate
-from patchq.chain.chain import Batch, Batching
-from patchq.chain.device import Mover, on_a_thread, one_ahead, pinned, pinning_device
-from patchq.errors import ArgumentError, whole_number
-from patchq.passes.frameworks import accelerate, fabric
-from patchq.passes.frameworks.lightning import EpochSampler
-from patchq.passes.single_pass import one_by_one
+from patchq.core.errors import ArgumentError, whole_number
+from patchq.data import subjects
 from patchq.queue import Queue, engine_of
+from patchq.serving.batches.batcher import collate
+from patchq.serving.batches.chain import Batch, Batching
+from patchq.serving.batches.device import Mover, on_a_thread, one_ahead, pinned, pinning_device
+from patchq.serving.batches.layout import is_stock_collation
+from patchq.serving.epochs.single_pass import one_by_one
+from patchq.serving.frameworks import accelerate, fabric
+from patchq.serving.frameworks.lightning import EpochSampler
 
 
-class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
+class SubjectsLoader(subjects.SubjectsLoader):  # type: ignore[misc]
     """A `DataLoader` that gives a queue's patches in TorchIO's batch layout.
 
     Over a `Queue` it starts no workers of its own. The queue's workers make each batch before it is requested.
@@ -228,7 +228,7 @@ class SubjectsLoader(adapter.SubjectsLoader):  # type: ignore[misc]
         """Yield batches through a subclass's methods, in the trainer's process. Nothing is made ahead of its turn."""
 
         def collated(items: Any) -> Any:
-            are_subjects = all(isinstance(item, adapter.Subject) for item in items)
+            are_subjects = all(isinstance(item, subjects.Subject) for item in items)
             return collate(items) if are_subjects and is_stock_collation(self) else self.collate_fn(items)
 
         def alone(item: Any) -> Any:

@@ -11,18 +11,18 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import IterableDataset
 
-from patchq.adapter import Subject
-from patchq.errors import whole_number
-from patchq.machine import pretty_size
-from patchq.passes.engine import Engine
-from patchq.passes.frameworks import callers
-from patchq.passes.frameworks.lightning import calling_trainer
-from patchq.passes.overrides import Overrides, supply_for
+from patchq.core.errors import whole_number
+from patchq.core.machine import pretty_size
+from patchq.core.stats import Stats
+from patchq.data.subjects import Subject
 from patchq.plan.schedule import Plan
 from patchq.plan.state import State
 from patchq.plan.world import World
-from patchq.stats import Stats
-from patchq.tools.check import Report, check
+from patchq.serving.engine import Engine
+from patchq.serving.epochs.overrides import Overrides, supply_for
+from patchq.serving.frameworks import callers
+from patchq.serving.frameworks.lightning import calling_trainer
+from patchq.tools.check.report import Report, check
 from patchq.tools.explain import Explanation, explain
 from patchq.tools.max_memory import max_memory
 from patchq.tools.prepare import prepare

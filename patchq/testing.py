@@ -14,13 +14,13 @@ from unittest import mock
 import numpy as np
 import torch.distributed as dist
 
-from patchq.config.setup import Setup
-from patchq.datasets.catalogue import Catalogue
-from patchq.errors import ArgumentError, whole_number
+from patchq.core.errors import ArgumentError, whole_number
+from patchq.data.datasets.catalogue import Catalogue
 from patchq.plan.position import Position
 from patchq.plan.visits import Visit, Visits
 from patchq.plan.world import World, assume
 from patchq.queue import Queue, engine_of
+from patchq.serving.setup import Setup
 from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
 
 __all__ = ["assert_even_epoch", "simulate_epoch"]

@@ -17,10 +17,12 @@ from helpers import AFFINE, ROOT, START_METHODS, frozen, make_queue, make_subjec
 from typer.testing import CliRunner
 
 import patchq
-from patchq import SubjectsLoader, system
-from patchq.adapter.augment import forms
-from patchq.cache import code, locks
+from patchq import SubjectsLoader
 from patchq.cli import app
+from patchq.core import system
+from patchq.transforms.fast import forms
+from patchq.volumes.cache import locks
+from patchq.volumes.cache.keys import code
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fast forms", "ignore:.*workers on Windows")
 

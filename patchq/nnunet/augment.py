@@ -8,16 +8,16 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import torch
 
-from patchq.adapter import Subject
-from patchq.adapter.own_steps import SurroundedStep
-from patchq.adapter.subjects import images_of, is_label, with_voxels
-from patchq.errors import ArgumentError
-from patchq.inference.mirror import checked_axes, spatial_axes
+from patchq.core.errors import ArgumentError
+from patchq.core.voxels import Array, Box, Voxels, values_in
+from patchq.data.subjects import Subject
+from patchq.data.subjects.access import images_of, is_label, with_voxels
 from patchq.nnunet.draws import Recipe, draw
 from patchq.nnunet.intensity import change_intensities
 from patchq.nnunet.normalising import MASKED
 from patchq.nnunet.spatial import Cut
-from patchq.voxels import Array, Box, Voxels, values_in
+from patchq.prediction.mirror import checked_axes, spatial_axes
+from patchq.transforms.own_steps import SurroundedStep
 
 
 class Augment(SurroundedStep):

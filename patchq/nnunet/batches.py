@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchq.chain.allocation import ReusedBytes, in_bytes
-from patchq.errors import naming_subject
-from patchq.isolation.scope import isolated
+from patchq.core.errors import naming_subject
+from patchq.core.isolation.scope import isolated
+from patchq.core.voxels import ORIGIN, Array, Box
 from patchq.nnunet.draws import Draw, draw
 from patchq.nnunet.intensity import change_intensities, nearest_indices
 from patchq.nnunet.pipelines import Pipeline
 from patchq.nnunet.spatial import Cut
 from patchq.plan.shuffle import key_of, permuted
-from patchq.voxels import ORIGIN, Array, Box
+from patchq.serving.batches.allocation import ReusedBytes, in_bytes
 from patchq.workers.slots import SLOT_SIZE, InSlot, Slots
 
 _OUTSIDE = -1  # nnU-Net's label for voxels outside the scan.

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from patchq.adapter.subjects import images_of, paths_of
-from patchq.datasets.catalogue import Catalogue
-from patchq.datasets.described import description_of
-from patchq.datasets.description import Description
-from patchq.errors import ArgumentError
+from patchq.core.errors import ArgumentError
+from patchq.core.refusals import refuse
+from patchq.data.datasets.catalogue import Catalogue
+from patchq.data.datasets.described import description_of
+from patchq.data.datasets.description import Description
+from patchq.data.subjects.access import images_of, paths_of
 from patchq.nnunet.normalising import SCHEMES_BY_NAME
 from patchq.nnunet.plans import READERS
-from patchq.refusals import refuse
 
 
 class Described:

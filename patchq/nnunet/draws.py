@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from patchq.voxels import Array, Triple
+from patchq.core.voxels import Array, Triple
 
 
 class Odds(NamedTuple):

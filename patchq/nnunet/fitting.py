@@ -12,24 +12,24 @@ from typing import Any, NamedTuple
 import numpy as np
 from nibabel.orientations import io_orientation
 
-from patchq.adapter import stores
-from patchq.adapter.convert import volume_of, whole_subject
-from patchq.datasets.catalogue import IGNORE_LABEL, Catalogue
-from patchq.errors import ArgumentError, SubjectError, error_like, naming_subject
+from patchq.core.errors import ArgumentError, SubjectError, error_like, naming_subject
+from patchq.core.records import Volume
+from patchq.core.refusals import allowing
+from patchq.core.stats import VisitLog
+from patchq.core.voxels import Array, tensor_of, values_of
+from patchq.data.datasets.catalogue import IGNORE_LABEL, Catalogue
+from patchq.data.subjects.convert import volume_of, whole_subject
 from patchq.nnunet import limits, orienting
 from patchq.nnunet.described import Described
 from patchq.nnunet.draws import THICK
 from patchq.nnunet.normalising import CT_FIGURES, MASKED
 from patchq.nnunet.resizing import coarse_axis, nonzero_box
+from patchq.patches.sampling.space import require_same_grid
 from patchq.plan.visits import Visit
-from patchq.records import Volume
-from patchq.refusals import allowing
-from patchq.sampling.space import require_same_grid
-from patchq.stats import Metrics
-from patchq.tools.census import Census, Sample, samples_of
-from patchq.visits.source import VolumeSource
-from patchq.voxels import Array, tensor_of, values_of
-from patchq.workers.parallel_map import map_in_workers
+from patchq.tools.check.census import Census, Sample, samples_of
+from patchq.volumes import stores
+from patchq.volumes.source import VolumeSource
+from patchq.workers.ordered_map import map_in_workers
 from patchq.workers.pool import WorkerOptions
 
 _TOO_LARGE = "Preprocess works on whole scans. Crop or downsample it first, or normalise in patch_transform instead."
@@ -81,7 +81,7 @@ class _Measurer:
             if self._source.catalogue.locate(request)[0].stock:
                 for image in stores.stored_images(self._source.catalogue.subjects[request]).values():
                     stores.opened(image).require_room(_TOO_LARGE)
-            volume = self._source.load(Visit(request, (), 0, 0, (0,)), Metrics(), in_boxes=False).volume
+            volume = self._source.load(Visit(request, (), 0, 0, (0,)), VisitLog(), in_boxes=False).volume
             return self._measures(volume_of(orienting.aligned(whole_subject(volume))))
 
     def _measures(self, volume: Volume) -> _Measures:

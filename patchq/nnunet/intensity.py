@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from patchq.core.voxels import ORIGIN, Array, Box
 from patchq.nnunet import kernels
 from patchq.nnunet.draws import ChannelDraw
-from patchq.transforms.intensity import Noise
-from patchq.voxels import ORIGIN, Array, Box
+from patchq.transforms.kernels.intensity import Noise
 
 _TINY = 1e-7
 

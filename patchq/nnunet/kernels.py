@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from patchq.transforms.compiling import compiled, prefetch
-from patchq.transforms.pointwise import raise_to
-from patchq.voxels import Array, Triple
+from patchq.core.voxels import Array, Triple
+from patchq.transforms.kernels.compiling import compiled, prefetch
+from patchq.transforms.kernels.pointwise import raise_to
 
 f32, i32, u32, u64 = np.float32, np.int32, np.uint32, np.uint64
 

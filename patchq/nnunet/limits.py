@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from patchq.adapter.resampling import OTHER_UNITS
-from patchq.errors import SubjectError, error_like
-from patchq.machine import memory_for_one_process, pretty_size
-from patchq.refusals import refuse
-from patchq.voxels import dimensions
+from patchq.core.errors import SubjectError, error_like
+from patchq.core.machine import memory_for_one_process, pretty_size
+from patchq.core.refusals import refuse
+from patchq.core.voxels import dimensions
+from patchq.transforms.spacing import OTHER_UNITS
 
 _OTHER_UNITS_ON_ONE_AXIS = 200  # Thick slices may be far more than 30 times as coarse as thin ones.
 _BYTES = 8  # For each new voxel: a float32, and its copy from the pass before.

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from patchq.errors import SubjectError
+from patchq.core.errors import SubjectError
+from patchq.core.voxels import Array
 from patchq.nnunet import kernels
-from patchq.voxels import Array
 
 SCHEMES = {
     "CTNormalization": "ct",

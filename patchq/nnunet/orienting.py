@@ -12,16 +12,16 @@ import torch
 from nibabel import orientations
 from scipy.optimize import linear_sum_assignment
 
-from patchq.adapter import Subject, subjects
-from patchq.adapter.convert import files_of
-from patchq.adapter.reader_hook import checked_reads
-from patchq.files.arrays import is_array_file
-from patchq.files.geometry import agree
-from patchq.files.members import PICTURES, extension
+from patchq.core.records import ImageMetadata
+from patchq.core.stats import VisitLog
+from patchq.core.voxels import Array
+from patchq.data.files.geometry import agree
+from patchq.data.files.members import PICTURES, extension
+from patchq.data.files.stores.arrays import is_array_file
+from patchq.data.subjects import Subject, access
+from patchq.data.subjects.convert import files_of
+from patchq.data.subjects.reader_hook import checked_reads
 from patchq.nnunet.resizing import coarse_axis
-from patchq.records import ImageMetadata
-from patchq.stats import Metrics
-from patchq.voxels import Array
 
 NO_TURN = np.array([[0, 1], [1, 1], [2, 1]])
 
@@ -58,12 +58,12 @@ def turned(data: Array, turn: Array) -> Array:
 
 def aligned(subject: Subject) -> Subject:
     """Load a subject. An image that has the grid of `image`, with its axes stored in another way, gets those axes."""
-    images = subjects.images_of(subject := subjects.shallow_copy(subject))
-    with checked_reads(Metrics()):  # So that a direct call reads the files as a queue does.
-        subjects.load(subject)
+    images = access.images_of(subject := access.shallow_copy(subject))
+    with checked_reads(VisitLog()):  # So that a direct call reads the files as a queue does.
+        access.load(subject)
     for image in images.values() if "image" in images else ():
         scan = images["image"]
-        if (data := _on_grid(subjects.voxels(image), image.affine, scan.spatial_shape, scan.affine)) is not None:
+        if (data := _on_grid(access.voxels(image), image.affine, scan.spatial_shape, scan.affine)) is not None:
             image.set_data(data)
             image.affine = scan.affine.copy()
     return subject

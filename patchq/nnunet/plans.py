@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchq.datasets.description import json_object
-from patchq.errors import ArgumentError, error_like
+from patchq.core.errors import ArgumentError, error_like
+from patchq.data.datasets.description import json_object
 from patchq.nnunet.normalising import CT_FIGURES, MASKED, SCHEMES
 
 READERS = {

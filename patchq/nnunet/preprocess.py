@@ -13,20 +13,20 @@ import numpy as np
 import torch
 from nibabel import orientations
 
-from patchq.adapter import Subject, subjects
-from patchq.adapter.convert import volume_of
-from patchq.adapter.own_steps import FixedStep, record_crop
-from patchq.config.arguments import MOST_WORKERS
-from patchq.datasets.catalogue import replaceable_parts
-from patchq.errors import SubjectError, whole_number
-from patchq.isolation.scope import reproducible_arithmetic
+from patchq.core.errors import SubjectError, whole_number
+from patchq.core.isolation.scope import reproducible_arithmetic
+from patchq.core.records import ImageMetadata
+from patchq.core.refusals import allowed_kinds
+from patchq.core.voxels import Array, is_finite, tensor_of, values_of
+from patchq.data.datasets.catalogue import replaceable_parts
+from patchq.data.subjects import Subject, access
+from patchq.data.subjects.convert import volume_of
 from patchq.nnunet import limits, orienting, resizing
 from patchq.nnunet.fitting import fitted_settings, scan_in, spacing_of
 from patchq.nnunet.normalising import MASKED, normalise
 from patchq.nnunet.plans import settings_in
-from patchq.records import ImageMetadata
-from patchq.refusals import allowed_kinds
-from patchq.voxels import Array, is_finite, tensor_of, values_of
+from patchq.serving.arguments import MOST_WORKERS
+from patchq.transforms.own_steps import FixedStep, record_crop
 
 _RIPPLE = 5e-4  # Standard deviations.
 
@@ -115,7 +115,7 @@ class Preprocess(FixedStep):
         Example:
             >>> Preprocess.from_plans("nnUNetPlans.json")  # doctest: +ELLIPSIS
             Traceback (most recent call last):
-            patchq.errors.ArgumentError: nnUNetPlans.json does not exist...
+            patchq.core.errors.ArgumentError: nnUNetPlans.json does not exist...
         """
         return cls(**settings_in(Path(path).expanduser(), configuration))
 
@@ -168,7 +168,7 @@ class Preprocess(FixedStep):
         affine = affine @ np.vstack([np.column_stack([np.diag(scales), (scales - 1) / 2]), [0, 0, 0, 1]])
         tensors = {name: torch.from_numpy(data) for name, data in made.items()}
         tensors |= {name: tensors[name].to(image.dtype) for name, image in images.items() if image.is_label}
-        return record_crop(subjects.with_voxels(subject, tensors, affine), box, scan.shape[1:])
+        return record_crop(access.with_voxels(subject, tensors, affine), box, scan.shape[1:])
 
     def _turn(self, scan: ImageMetadata) -> Array:
         """Return, for each axis of the scan, its place in the result and its direction."""

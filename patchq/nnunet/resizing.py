@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from scipy import ndimage
 
+from patchq.core.voxels import ORIGIN, Array, Box
 from patchq.nnunet import kernels
 from patchq.nnunet.draws import THICK
 from patchq.nnunet.intensity import linear_taps
-from patchq.voxels import ORIGIN, Array, Box
 
 _BAND = 32  # New voxels that are made by one product of matrices.
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from patchq.core.voxels import Array, Box, Triple
 from patchq.nnunet import kernels
 from patchq.nnunet.draws import Draw
-from patchq.voxels import Array, Box, Triple
 
 
 class Cut(NamedTuple):

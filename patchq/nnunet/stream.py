@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchq import system
-from patchq.chain.allocation import ReusedBytes, in_bytes, pinned_for
+from patchq.core import system
 from patchq.nnunet.batches import BatchMaker
+from patchq.serving.batches.allocation import ReusedBytes, in_bytes, pinned_for
 from patchq.workers.pool import Pool, Ticket, WorkerOptions
 
 _AHEAD = 2  # Batches for each worker.

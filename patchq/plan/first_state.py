@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from patchq.isolation.generators import generators_in, restore_from_json, state_as_json
+from patchq.core.isolation.generators import generators_in, restore_from_json, state_as_json
 
 DATA = (Dataset,)
 """What a sampler may hold without drawing from it."""

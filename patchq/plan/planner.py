@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from patchq.errors import ArgumentError
+from patchq.core.errors import ArgumentError
 from patchq.plan.patch_sequence import Cycles, PatchSequence
 from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule

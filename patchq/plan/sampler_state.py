@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from patchq.isolation.generators import restore_from_json, state_as_json
+from patchq.core.isolation.generators import restore_from_json, state_as_json
 from patchq.plan.subject_order import SubjectOrder
 
 

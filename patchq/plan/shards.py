@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from patchq.errors import one_of, whole_number
+from patchq.core.errors import one_of, whole_number
 from patchq.plan.shuffle import Ints, key_of, permuted
 from patchq.plan.world import World
 

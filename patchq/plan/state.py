@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from patchq.errors import StateError, whole_number
+from patchq.core.errors import StateError, whole_number
 from patchq.plan.position import Position
 
 VERSION = 1

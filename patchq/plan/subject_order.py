@@ -11,10 +11,10 @@ import torch
 from torch.utils import data
 from torch.utils.data import DistributedSampler
 
-from patchq.errors import ArgumentError, error_like
-from patchq.isolation.generators import generators_in, noting_draws
-from patchq.isolation.scope import isolated, on_the_cpu
-from patchq.isolation.snapshot import Snapshot
+from patchq.core.errors import ArgumentError, error_like
+from patchq.core.isolation.generators import generators_in, noting_draws
+from patchq.core.isolation.scope import isolated, on_the_cpu
+from patchq.core.isolation.snapshot import Snapshot
 from patchq.plan.first_state import DATA, FirstState
 from patchq.plan.seeds import Use
 from patchq.plan.shards import ShardSampler, owned_by, share_of

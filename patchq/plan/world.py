@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from patchq.errors import ArgumentError, whole_number
-from patchq.launchers import rank_and_size
+from patchq.core.errors import ArgumentError, whole_number
+from patchq.core.launchers import rank_and_size
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from patchq.adapter.augment.forms import only_saves_a_copy, why_no_fast_form
-from patchq.adapter.augment.placement import can_see_volume, with_first_unfused_step
-from patchq.adapter.datasets import BaseDataset
-from patchq.adapter.monai_steps import takes_dicts
-from patchq.adapter.own_steps import FixedStep, SurroundedStep
-from patchq.adapter.steps import MarkedDeterministic, is_random, leaf_steps, name_of, steps_of
-from patchq.adapter.stores import stored_images, why_read_whole
-from patchq.cache.prefix import CachedPrefix
-from patchq.stats import text_table
-from patchq.visits.maker import PatchMaker
+from patchq.core.stats import text_table
+from patchq.data.subjects.base_dataset import BaseDataset
+from patchq.patches.maker import PatchMaker
+from patchq.transforms.fast.forms import only_saves_a_copy, why_no_fast_form
+from patchq.transforms.monai_steps import takes_dicts
+from patchq.transforms.own_steps import FixedStep, SurroundedStep
+from patchq.transforms.plan import can_see_volume, with_first_unfused_step
+from patchq.transforms.steps import MarkedDeterministic, is_random, leaf_steps, name_of, steps_of
+from patchq.volumes.cache.keys.prefix import CachedPrefix
+from patchq.volumes.stores import stored_images, why_read_whole
 
 
 class Row(NamedTuple):

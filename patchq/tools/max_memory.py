@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from patchq.adapter import Subject
-from patchq.config.budget import widest_footprint
-from patchq.config.setup import Setup
-from patchq.datasets.catalogue import Catalogue
+from patchq.core.stats import VisitLog
+from patchq.data.datasets.catalogue import Catalogue
+from patchq.data.subjects import Subject
+from patchq.patches.maker import PatchMaker
+from patchq.patches.modes import open_visit
 from patchq.plan.schedule import Schedule
 from patchq.plan.visits import Visit
-from patchq.stats import Metrics
-from patchq.visits.maker import PatchMaker
-from patchq.visits.modes import open_visit
-from patchq.visits.source import VolumeSource
+from patchq.serving.budget import widest_footprint
+from patchq.serving.setup import Setup
+from patchq.volumes.source import VolumeSource
 
 
 def max_memory(setup: Setup, schedule: Schedule, batch_size: int, subject: Subject | None) -> int:
@@ -27,6 +27,6 @@ def max_memory(setup: Setup, schedule: Schedule, batch_size: int, subject: Subje
     else:
         index, source = 0, VolumeSource(Catalogue([subject], 1), None)
         maker = PatchMaker(source, maker.sampler, maker.patch_transform, maker.rank)
-    metrics = Metrics()
-    (patch,) = open_visit(maker, Visit(index, [0], quota=1, seed=0, key=(0,)), metrics).patches([0], metrics)
+    log = VisitLog()
+    (patch,) = open_visit(maker, Visit(index, [0], quota=1, seed=0, key=(0,)), log).patches([0], log)
     return setup.budget().bound(schedule, batch_size, widest_footprint(setup.maker, patch))

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from patchq.adapter.convert import location_of, stem_of
-from patchq.config.setup import Setup
-from patchq.errors import ArgumentError, PatchqError, error_like
+from patchq.core.errors import ArgumentError, PatchqError, error_like
+from patchq.core.records import Patch, Volume
+from patchq.core.stats import VisitLog
+from patchq.core.voxels import Array, values_in
+from patchq.data.subjects.convert import location_of, stem_of
+from patchq.patches.modes import open_visit
+from patchq.patches.sampling.placing import followed_by
 from patchq.plan.schedule import Schedule
-from patchq.records import Patch, Volume
-from patchq.sampling.placing import followed_by
-from patchq.stats import Metrics
-from patchq.visits.modes import open_visit
-from patchq.voxels import Array, values_in
+from patchq.serving.setup import Setup
 
 try:
     from matplotlib import colormaps, pyplot
@@ -48,12 +48,12 @@ def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
     )
     for axes in grid.flat:
         axes.set_axis_off()
-    opened, metrics, overlay = None, Metrics(), _Overlay(followed_by(setup.maker.sampler))
+    opened, log, overlay = None, VisitLog(), _Overlay(followed_by(setup.maker.sampler))
     for place, turn in sorted(zip(places, itertools.count())):  # So that each volume is opened once.
         visit = visits[which := bisect.bisect_right(ends, place)]
         if opened is None or opened.visit is not visit:
-            opened = open_visit(setup.maker, visit, metrics)
-        (patch,) = opened.patches([visit.numbers[place - ends[which]]], metrics)
+            opened = open_visit(setup.maker, visit, log)
+        (patch,) = opened.patches([visit.numbers[place - ends[which]]], log)
         row, column = divmod(turn, columns)
         _draw(grid[2 * row, column], grid[2 * row + 1, column], patch, opened.volume, overlay)
     overlay.add_legend(figure)

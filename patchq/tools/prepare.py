@@ -7,15 +7,15 @@ from collections.abc import Callable
 import numpy as np
 from tqdm.auto import tqdm
 
-from patchq.config.setup import Setup
-from patchq.errors import ArgumentError, SubjectError
-from patchq.machine import pretty_size
+from patchq.core.errors import ArgumentError, SubjectError
+from patchq.core.machine import pretty_size
+from patchq.core.refusals import allowing
+from patchq.core.stats import VisitLog
+from patchq.patches.maker import VisitHandler
+from patchq.patches.modes import mode_for
 from patchq.plan.visits import Visit
-from patchq.refusals import allowing
-from patchq.stats import Metrics
-from patchq.visits.maker import VisitHandler
-from patchq.visits.modes import mode_for
-from patchq.workers.parallel_map import map_in_workers, spare_cores
+from patchq.serving.setup import Setup
+from patchq.workers.ordered_map import map_in_workers, spare_cores
 from patchq.workers.slots import Slots
 
 
@@ -24,20 +24,20 @@ class _Filler(VisitHandler):
 
     def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> tuple[int, list[str], str | None]:
         """Build an entry. Return its size, any warnings, and the error message if there was one."""
-        entries, metrics = self.maker.source.entries, Metrics()
+        entries, log = self.maker.source.entries, VisitLog()
         assert entries is not None
         try:
             with self.maker.naming_subject(request), allowing(self.maker.source.allow):
-                if stored := self.maker.source.in_stores(request, metrics, False, self.maker.rule is not None):
-                    mode_for(self.maker, request, stored, metrics)  # Only the sampler's index is stored.
-                loaded = stored or entries.get(request, metrics)
+                if stored := self.maker.source.in_stores(request, log, False, self.maker.rule is not None):
+                    mode_for(self.maker, request, stored, log)  # Only the sampler's index is stored.
+                loaded = stored or entries.get(request, log)
                 if loaded is None or loaded.entry is None:
-                    return 0, metrics.warnings, None
+                    return 0, log.warnings, None
                 if self.maker.rule is not None and not entries.prefix(request).ending:
-                    mode_for(self.maker, request, loaded, metrics)  # This stores the sampler's index.
+                    mode_for(self.maker, request, loaded, log)  # This stores the sampler's index.
         except SubjectError as error:
-            return 0, metrics.warnings, str(error)
-        return loaded.entry.file.identity[1], metrics.warnings, None
+            return 0, log.warnings, str(error)
+        return loaded.entry.file.identity[1], log.warnings, None
 
 
 def prepare(setup: Setup, warn: Callable[[str], None]) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from patchq.errors import first_few
+from patchq.core.errors import first_few
+from patchq.core.stats import text_table
 from patchq.plan.schedule import Plan
-from patchq.stats import text_table
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The arithmetic of the fast transforms, on plain arrays."""
+"""Everything about transforms: where each step runs, and the code that runs it."""

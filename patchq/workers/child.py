@@ -16,7 +16,7 @@ import SimpleITK as sitk
 import torch
 from threadpoolctl import threadpool_limits
 
-from patchq import system
+from patchq.core import system
 
 
 class Parent(NamedTuple):

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from patchq.errors import SubjectError, error_like
+from patchq.core.errors import SubjectError, error_like
 from patchq.workers import starting
 from patchq.workers.process import Handler, Message, WorkerSetup, work
 from patchq.workers.slots import Slots

@@ -15,7 +15,7 @@ import select
 import weakref
 from typing import Any
 
-from patchq.errors import WorkerError
+from patchq.core.errors import WorkerError
 from patchq.workers import starting
 from patchq.workers.producing import ALIVE, BLOCK, FAILED, FOLLOW, ITEM, LOG, START, TAKEN, Producer, produce
 from patchq.workers.shared_blocks import BlockBorrower

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.data._utils import worker as torch_worker
 
-from patchq import system
-from patchq.errors import SubjectError, with_traceback
+from patchq.core import system
+from patchq.core.errors import SubjectError, with_traceback
 from patchq.workers.child import Parent, detach_from_parent, listen
 from patchq.workers.slots import Slots
 

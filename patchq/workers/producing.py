@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from patchq import system
-from patchq.errors import WorkerError, error_like
+from patchq.core import system
+from patchq.core.errors import WorkerError, error_like
 from patchq.workers.child import Parent, detach_from_parent, listen
 from patchq.workers.shared_blocks import BlockLender, Bytes
 from patchq.workers.sockets import send_descriptor, socket_of

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from patchq import system
+from patchq.core import system
 from patchq.workers.slots import WORTH_SHARING
 
 Bytes = NDArray[np.uint8]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from patchq import system
+from patchq.core import system
 
 SLOT_SIZE = 1 << 32
 WORTH_SHARING = 1 << 16

@@ -12,7 +12,7 @@ import socket
 import struct
 from multiprocessing.connection import Connection
 
-from patchq.errors import WorkerError
+from patchq.core.errors import WorkerError
 
 
 def socket_of(connection: Connection) -> socket.socket:

@@ -14,7 +14,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from patchq.errors import WorkerError, error_like
+from patchq.core.errors import WorkerError, error_like
 from patchq.workers.child import Parent
 from patchq.workers.sockets import limit_waits
 

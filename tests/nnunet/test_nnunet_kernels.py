@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+from patchq.core.voxels import ORIGIN, Box
 from patchq.nnunet import kernels, resizing
 from patchq.nnunet.draws import Draw
 from patchq.nnunet.spatial import Cut
-from patchq.voxels import ORIGIN, Box
 
 shapes, seeds = st.tuples(*[st.integers(1, 19)] * 3), st.integers(0, 1 << 30)
 

@@ -11,12 +11,12 @@ from scipy import stats
 from scipy.spatial.transform import Rotation
 from stock import case, pipeline_for, run_with_draws
 
+from patchq.core.voxels import ORIGIN, Box
 from patchq.nnunet import draws
 from patchq.nnunet.draws import ChannelDraw, Recipe
 from patchq.nnunet.intensity import change_intensities
 from patchq.nnunet.pipelines import pipeline_of
 from patchq.nnunet.spatial import Cut
-from patchq.voxels import ORIGIN, Box
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 

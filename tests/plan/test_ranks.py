@@ -11,7 +11,7 @@ from helpers import make_queue, served
 from torch.utils.data import DistributedSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from patchq import World
-from patchq.launchers import ranks_on_node
+from patchq.core.launchers import ranks_on_node
 from patchq.plan.world import assume
 
 

@@ -5,13 +5,13 @@ import warnings
 
 import pytest
 import torchio as tio
-from adapter.test_volume_steps import has_fast_forms
 from helpers import make_queue, make_subjects
 from torch.utils.data import ConcatDataset
+from transforms.test_volume_steps import has_fast_forms
 
 from patchq import Queue, cacheable
-from patchq.adapter.augment.step_runner import StepRunner
 from patchq.queue import engine_of
+from patchq.transforms.step_runner import StepRunner
 
 FLIP, AFFINE, NOISE, GAMMA = tio.RandomFlip(), tio.RandomAffine(), tio.RandomNoise(), tio.RandomGamma()
 

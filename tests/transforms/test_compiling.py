@@ -8,7 +8,7 @@ import pytest
 from numba.core.caching import IndexDataCacheFile
 
 SOURCE = """
-from patchq.transforms.compiling import compiled
+from patchq.transforms.kernels.compiling import compiled
 
 @compiled
 def total(values):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from patchq.transforms import intensity, pointwise
-from patchq.voxels import ORIGIN, Box
+from patchq.core.voxels import ORIGIN, Box
+from patchq.transforms.kernels import intensity, pointwise
 
 
 def torchs_noise(count, seed):

@@ -26,8 +26,9 @@ from helpers import (
     worker_pids,
 )
 
-from patchq import ArgumentError, SubjectError, WorkerError, machine
-from patchq.config import budget
+from patchq import ArgumentError, SubjectError, WorkerError
+from patchq.core import machine
+from patchq.serving import budget
 from patchq.workers import pool, starting
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,1 @@
+"""What every other folder builds on: errors, records, voxels, statistics, and the facts of the system and the job."""

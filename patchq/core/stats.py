@@ -1,0 +1,194 @@
+"""Measure where a queue's time goes, and give advice."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import time
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from patchq.core import system
+
+STAGES = ("read", "transform", "sample", "patch_transform")
+
+_SHORT_WAIT = 0.05
+
+
+@dataclass
+class VisitLog:
+    """The time that making some patches took, and the warnings that it gave. It travels with the patches."""
+
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+    visits: Counter[str] = field(default_factory=Counter)
+    """The number of visits of each kind: a cache "hit", a "miss", or "uncached"."""
+    warnings: list[str] = field(default_factory=list)
+    """The warnings for the trainer's process to give. It gives each one once, however many workers report it."""
+    skipped: dict[int, str] = field(default_factory=dict)
+    """The subjects that were skipped, each with its warning."""
+    reads: dict[str, tuple[float, int | None, bool]] = field(default_factory=dict)
+    """The files that workers have read, as `data.files.watching` notes them."""
+    steps: dict[tuple[str, str], float] = field(default_factory=dict)
+    """The part of a stage's seconds that each of its transforms took, by stage and name."""
+
+    def take(self) -> VisitLog | None:
+        """Return what has been gathered, or None if there is nothing, and start again from zero."""
+        if not (self.visits or self.warnings or self.skipped or any(self.seconds.values())):
+            return None
+        gathered = copy.copy(self)
+        vars(self).update(vars(VisitLog()))
+        return gathered
+
+    @contextlib.contextmanager
+    def timing(self, stage: str, step: str | None = None) -> Iterator[None]:
+        """Add the block's time to `stage`, and to `step` if given. Time that inner blocks have counted is left out."""
+        start, charged = time.perf_counter(), sum(self.seconds.values())
+        try:
+            yield
+        finally:
+            own = time.perf_counter() - start - (sum(self.seconds.values()) - charged)
+            self.seconds[stage] += own
+            if step is not None:
+                self.steps[stage, step] = self.steps.get((stage, step), 0) + own
+
+    def add(self, other: VisitLog) -> None:
+        for stage, seconds in other.seconds.items():
+            self.seconds[stage] += seconds
+        for key, seconds in other.steps.items():
+            self.steps[key] = self.steps.get(key, 0) + seconds
+        self.visits.update(other.visits)
+        self.warnings += other.warnings
+        self.skipped |= other.skipped
+        for name, read in other.reads.items():  # The earlier of two is the one that may be stale.
+            self.reads[name] = min(read, self.reads.get(name, read), key=lambda one: one[0])
+
+
+@dataclass
+class Tally:
+    """The running totals of one pass, which `Stats` shows."""
+
+    epoch: int = 0
+    workers: int = 0
+    cached: bool = False
+    remedies: dict[str, str] = field(default_factory=dict)
+    """Safe advice for each slow step of the dataset's transform, by the step's name."""
+    log: VisitLog = field(default_factory=VisitLog)
+    patches: int = 0
+    batches: int = 0
+    waited: float = 0.0
+    fill: float = 0.0
+    """The sum, over the batches, of the share of the buffer that was full."""
+    began: float | None = None
+    elapsed: float = 0.0
+
+    def record(self, patches: int, asked_at: float, fill: float) -> None:
+        """Count a batch that is being handed over now."""
+        now = time.perf_counter()
+        if self.began is None:
+            self.began = asked_at
+        self.elapsed = now - self.began
+        self.waited += now - asked_at
+        self.patches += patches
+        self.batches += 1
+        self.fill += fill
+
+
+class Stats:
+    """This rank's timings for one epoch: `Queue.stats`. `print()` shows a table, and `to_dict()` suits loggers.
+
+    Attributes:
+        steps: Each transform's seconds.
+        advice: The one change that would help most.
+
+    Example:
+        >>> import patchq
+        >>> queue = patchq.Queue(patchq.load_subjects("data_samples")[:2], 16, 4, patchq.ForegroundSampler(8))
+        >>> patches = list(queue)
+        >>> queue.stats.to_dict()["patches"]
+        8
+    """
+
+    def __init__(self, tally: Tally | None = None) -> None:
+        self._tally = tally or Tally()
+
+    def to_dict(self) -> dict[str, float]:
+        """Return the figures as a flat dict of numbers. Shares are from 0 to 1."""
+        elapsed = self._tally.elapsed or float("inf")
+        return {
+            "epoch": self._tally.epoch,
+            "patches": self._tally.patches,
+            "patches_per_second": self._tally.patches / elapsed,
+            "wait_share": self._tally.waited / elapsed,
+            "buffer_fill": self._tally.fill / max(1, self._tally.batches),
+            "cache_hits": self._tally.log.visits["hit"],
+            "cache_misses": self._tally.log.visits["miss"],
+            "skipped_subjects": len(self._tally.log.skipped),
+            **{f"{stage}_seconds": seconds for stage, seconds in self._tally.log.seconds.items()},
+        }
+
+    @property
+    def steps(self) -> dict[str, dict[str, float]]:
+        """The seconds of each step by its name, slowest first, under "transform" and "patch_transform"."""
+        found: dict[str, dict[str, float]] = {"transform": {}, "patch_transform": {}}
+        for (stage, name), seconds in sorted(self._tally.log.steps.items(), key=lambda item: -item[1]):
+            found[stage][name] = seconds
+        return found
+
+    @property
+    def advice(self) -> str:
+        """The one change that would help most."""
+        figures, seconds, visits = self.to_dict(), self._tally.log.seconds, self._tally.log.visits
+        if not self._tally.patches:
+            return "Nothing has been served yet."
+        if figures["wait_share"] <= _SHORT_WAIT:
+            return "The trainer hardly waits, so nothing needs to change."
+        if visits["miss"] > visits["hit"]:
+            return "The cache is still filling. Call queue.prepare() before training, or judge the next epoch."
+        more = f"Raise num_workers from {self._tally.workers}, if there are cores to spare."
+        if not system.HAS_WORKERS:
+            more = "Run under WSL, where the queue can have workers."
+        stage = max(STAGES, key=seconds.__getitem__)
+        if stage == "read" and not self._tally.cached:
+            return "Reading files takes longest. Set cache_dir."
+        if stage in ("read", "transform") and self._tally.cached and visits["uncached"] > visits["hit"]:
+            return "Most subjects bypass the cache. Fix the cause that the queue's warning gave."
+        slowest = next(iter(self.steps.get(stage, ())), None)
+        if stage == "transform" and slowest is not None:
+            return f"The dataset's slowest step is {slowest}. {self._tally.remedies.get(slowest, more)}"
+        if sum(seconds.values()) < self._tally.waited / 2 and self._tally.cached:
+            return "The wait is mostly for copying patches. Keep cache_dir on a local disk, or use narrower dtypes."
+        if slowest is not None:
+            return f"The slowest step of patch_transform is {slowest}. {more}"
+        return f"The {stage.replace('_', ' ')} stage takes longest. {more}"
+
+    def __str__(self) -> str:
+        figures = self.to_dict()
+        rows = [
+            ("patches", f"{self._tally.patches}"),
+            ("patches a second", f"{figures['patches_per_second']:.1f}"),
+            ("trainer waited", f"{figures['wait_share']:.1%}"),
+            ("buffer fill", f"{figures['buffer_fill']:.0%}"),
+            ("cache hits", f"{figures['cache_hits']} of {self._tally.log.visits.total()}"),
+            ("skipped subjects", f"{len(self._tally.log.skipped)}"),
+        ]
+        for stage, seconds in self._tally.log.seconds.items():
+            rows.append((f"time in {stage.replace('_', ' ')}", f"{seconds:.2f} s"))
+            rows += [(f"  {name}", f"{part:.2f} s") for name, part in self.steps.get(stage, {}).items()]
+        return "\n".join([text_table([f"Epoch {self._tally.epoch}", ""], rows, right=[1]), self.advice])
+
+    __repr__ = __str__
+
+
+def text_table(headings: Sequence[str], rows: Sequence[Sequence[object]], right: Container[int] = ()) -> str:
+    """Return a table as plain text, with the columns in `right` aligned to the right. Brackets stay brackets."""
+    columns = (Column(heading, justify="right" if n in right else "left") for n, heading in enumerate(headings))
+    table, text = Table(*columns, box=None, pad_edge=False), io.StringIO()
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(file=text, width=200, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()) if rows else ""

@@ -1,0 +1,1 @@
+"""DICOM folders and files."""

@@ -1,0 +1,1 @@
+"""TIFF, PNG, BMP and JPEG."""

@@ -1,0 +1,91 @@
+"""Record which files a piece of work has read, so that work done ahead can be dropped if those files change."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from patchq.data.files import trees
+from patchq.data.files.members import stamps
+from patchq.data.files.stores.zarr_stores import is_zarr
+
+Reads = dict[str, tuple[float, int | None, bool]]
+"""For each file: the monotonic time before it was read, a digest of its stamps, and whether it is temporary.
+
+A file is temporary if it did not exist before the work, or did not exist after it. Its removal is not a change.
+"""
+
+_NOT_DATA = (".py", ".pyc", ".nbi", ".nbc", ".patchq", ".patchq.source", ".patchq.inputs", ".gitignore")
+"""The endings of files that are not watched: code, and the cache's own files, whose times change with use."""
+
+_FOR_WRITING = os.O_WRONLY | os.O_RDWR
+_CLOCK_TICK = 20_000_000  # Nanoseconds by which a file's time may lag.
+
+_reads: Reads | None = None
+_began = 0
+
+
+@contextlib.contextmanager
+def watching(reads: Reads) -> Iterator[None]:
+    """Record the files that Python opens for reading in this block, and those passed to `note`. Only workers use it."""
+    global _reads, _began
+    _watch_opens()
+    _reads, _began = reads, time.time_ns() - _CLOCK_TICK
+    try:
+        yield
+    finally:
+        _reads = None
+        reads.update({name: (*read[:2], True) for name, read in reads.items() if not os.path.lexists(name)})
+
+
+def note(path: str | Path) -> None:
+    """Record that an image's file is about to be read. Python does not see a read by a C library."""
+    if _reads is not None and (name := os.path.abspath(path)) not in _reads:
+        _reads[name] = 0, None, False  # Stamping may open the file, and come back here.
+        _reads[name] = time.monotonic(), _digest(name), _is_new(name)
+
+
+def have_changed(reads: Reads, before: float) -> bool:
+    """Tell whether any file that was read `before` this time has changed since."""
+    return any(
+        read_at < before and _digest(name) not in (digest, None if is_temporary else digest)
+        for name, (read_at, digest, is_temporary) in reads.items()
+    )
+
+
+def _digest(name: str) -> int | None:
+    try:
+        if is_zarr(Path(name)):
+            return hash(tuple(trees.store_stamps(Path(name))))
+        if os.path.isdir(name):
+            files = [stat for _, stat in trees.walk(Path(name)) if trees.is_file(stat)]
+            return hash(tuple((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in files))
+        return hash(tuple(stamp[1:] for stamp in stamps(Path(name))))  # Integers hash alike in every process.
+    except (OSError, ValueError):
+        return None
+
+
+def _is_new(name: str) -> bool:
+    try:
+        return os.lstat(name).st_ctime_ns >= _began
+    except (OSError, ValueError):
+        return False
+
+
+@functools.cache
+def _watch_opens() -> None:
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if event != "open" or _reads is None or isinstance(arguments[0], int) or arguments[2] & _FOR_WRITING:
+            return
+        name = os.fsdecode(arguments[0])
+        is_special = name.startswith(("/proc/", "/sys/")) or (os.path.exists(name) and not os.path.isfile(name))
+        if not (is_special or name.endswith(_NOT_DATA)):
+            note(name)
+
+    sys.addaudithook(hear)

@@ -1,0 +1,186 @@
+"""The wrapper around TorchIO's reader, which checks each file that a visit reads, and reads NIfTI faster.
+
+A dataset's own `__getitem__` or a transform may load images too, and all of them end in
+`Image.read_and_check`. So that method is replaced while a visit runs, and put back afterwards.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchio as tio
+from torchio.data import io
+
+from patchq.core import system
+from patchq.core.errors import PatchqError, SubjectError, error_like
+from patchq.core.refusals import refuse
+from patchq.core.stats import VisitLog
+from patchq.data.files import watching
+from patchq.data.files.dicom.reading import read_dicom
+from patchq.data.files.geometry import as_channel_of
+from patchq.data.files.integrity import verify
+from patchq.data.files.members import is_shadowed, members, with_plain_names
+from patchq.data.files.nifti import read_nifti, require_readable_scaling
+from patchq.data.files.pictures.reading import picture_in
+from patchq.data.files.stores.array_reader import ArrayReader
+from patchq.data.files.stores.arrays import is_array_file
+from patchq.data.files.stores.zarr_stores import is_zarr
+from patchq.data.files.streams import verify_checksums
+from patchq.data.subjects.access import added_to_files, assemble, fix_for_missing, is_label, own_reader, torchio_release
+from patchq.data.subjects.readers import read_scan
+
+ReadMethod = Callable[[tio.Image, Path], Any]
+
+
+@dataclass
+class _Reads:
+    """The settings and the results of one visit's file reads."""
+
+    log: VisitLog
+    thorough: bool
+    first_channel: tuple[Path, torch.Size, Any] | None = None
+    """The first file of the latest image that has several, with its shape and its affine."""
+    stated_grids: dict[torch.Size, Any] = field(default_factory=dict)
+    """The affine of each picture or array that states a spacing, by its shape."""
+    bare_masks: list[tuple[tio.Image, torch.Size]] = field(default_factory=list)
+    """The label maps that are pictures or arrays, and state no spacing."""
+
+    def as_channel(self, files: list[Path], path: Path, data: torch.Tensor, affine: Any) -> tuple[torch.Tensor, Any]:
+        """Put one of an image's files on the grid of the first."""
+        if path == files[0]:
+            self.first_channel = path, data.shape[1:], affine
+        elif self.first_channel is not None and self.first_channel[0] == files[0]:
+            voxels = as_channel_of(self.first_channel, path, data.numpy(), affine)
+            return torch.from_numpy(voxels), self.first_channel[2]
+        return data, affine
+
+    def share_spacing(self, image: tio.Image, path: Path, shape: torch.Size, affine: Any) -> Any:
+        """Return a file's affine. A mask that states no spacing gets that of its scan, whichever is read first."""
+        if (is_stated := _states_spacing(image, path, affine)) is False and is_label(image):
+            self.bare_masks.append((image, shape))
+            return self.stated_grids.get(shape, affine).copy()
+        if is_stated and not is_label(image) and shape not in self.stated_grids:
+            self.stated_grids[shape] = affine
+            for mask in (mask for mask, mask_shape in self.bare_masks if mask_shape == shape):
+                mask.affine = affine.copy()
+        return affine
+
+
+def _states_spacing(image: tio.Image, path: Path, affine: Any) -> bool | None:
+    """Tell whether a picture or an array has a spacing. Return None for any other file, and for a user's reader."""
+    if isinstance(reader := own_reader(image), ArrayReader):
+        return reader.spacing is not None or not np.array_equal(affine, np.eye(4))
+    if reader is not None or getattr(added_to_files(image), "spacing", None):
+        return None
+    if (picture := picture_in(path)) is not None:
+        return picture.spacing is not None
+    return not np.array_equal(affine, np.eye(4)) if is_array_file(path) else None
+
+
+_visit: ContextVar[_Reads | None] = ContextVar("checked_reads", default=None)
+"""The reads of the visit that this thread is loading. In other threads, the wrapper does nothing."""
+
+
+class _CheckedReader:
+    """The wrapper that replaces `Image.read_and_check`."""
+
+    swapping = threading.Lock()
+
+    def __init__(self, original: ReadMethod) -> None:
+        self.original = original
+        self.users = 0
+
+    def __get__(self, image: tio.Image | None, owner: type) -> Any:
+        return self if image is None else functools.partial(self, image)
+
+    def __call__(self, image: tio.Image, path: Path) -> Any:
+        if (visit := _visit.get()) is None:
+            return self.original(image, path)
+        try:
+            with visit.log.timing("read"):
+                data, affine = _read(self.original, image, Path(path), visit.thorough)
+        except PatchqError:
+            raise
+        except Exception as error:
+            fix = "Restore or convert the file." if os.path.exists(path) else fix_for_missing(image)
+            message = f"{path} cannot be read ({type(error).__name__}: {error}). {fix}"
+            raise error_like(SubjectError, type(error), message) from error
+        affine = visit.share_spacing(image, Path(path), data.shape[1:], affine)
+        if isinstance(image.path, list):
+            return visit.as_channel(image.path, Path(path), data, affine)
+        return data, affine
+
+
+@contextlib.contextmanager
+def checked_reads(log: VisitLog, thorough: bool = False) -> Iterator[None]:
+    """Verify and time each file that TorchIO reads in this block, and name the file in any error.
+
+    For an image with a reader of the user's own, the checksums are verified only if `thorough` is set.
+    """
+    with _CheckedReader.swapping:
+        found = tio.Image.read_and_check
+        wrapper = tio.Image.read_and_check = found if isinstance(found, _CheckedReader) else _CheckedReader(found)
+        wrapper.users += 1
+    token = _visit.set(_Reads(log, thorough))
+    try:
+        yield
+    finally:
+        _visit.reset(token)
+        with _CheckedReader.swapping:
+            wrapper.users -= 1
+            if not wrapper.users and tio.Image.read_and_check is wrapper:
+                tio.Image.read_and_check = wrapper.original
+
+
+def _read(original: ReadMethod, image: tio.Image, path: Path, thorough: bool) -> Any:
+    watching.note(path)
+    if own_reader(image) is not None:
+        if path.is_file():  # To a user's reader, a folder need not be DICOM, nor a path a file.
+            verify(path)
+            if thorough:
+                verify_checksums(path)
+        return original(image, path)
+    added = added_to_files(image)
+    if not (is_array_file(path) and (is_zarr(path) or path.is_file())):
+        if not path.is_dir():
+            verify(path)
+        require_readable_scaling(path)
+    elif added is None:
+        raise SubjectError(
+            f"{path} is an array, which TorchIO cannot read. Give its image reader=patchq.ArrayReader()."
+        )
+    reader = _read_stock if added is None else functools.partial(added, read=_read_stock)
+    return original(assemble(type(image), {**image}, {**vars(image), "reader": reader}), path)
+
+
+def _read_stock(path: Path) -> Any:
+    """Read a file as TorchIO does, but without its known mistakes. After TorchIO 1.2, TorchIO itself reads NIfTI."""
+    if (series := read_dicom(path)) is not None:
+        data, affine = io.sitk_to_nib(series, keepdim=True)
+        return torch.as_tensor(io.check_uint_to_int(data)), affine
+    if is_shadowed(path):
+        verify_checksums(path)  # Here, so that an error names the file and not its link.
+        with with_plain_names(files := members(path), always=True) as links:
+            return _read_stock(links[files.index(path)])
+    if torchio_release() <= (1, 2) and (found := read_nifti(path)) is not None:
+        data, facts = found
+        return torch.from_numpy(io.check_uint_to_int(data)), io.get_ras_affine_from_sitk(facts)
+    verify_checksums(path)
+    if (picture := picture_in(path)) is not None and len(picture.layout.shape) == 4:
+        for doubt in picture.doubts:
+            refuse("ambiguous", f"{path} {doubt}")
+    return read_scan(path)
+
+
+# Another thread may hold the lock at the moment of a fork.
+system.at_fork(after_in_child=lambda: setattr(_CheckedReader, "swapping", threading.Lock()))

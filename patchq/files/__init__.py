@@ -1,1 +1,0 @@
-"""Find the files that make up an image, and check that they are complete."""

@@ -1,1 +1,0 @@
-"""Code that serves only the pickles and the cache entries of earlier releases."""

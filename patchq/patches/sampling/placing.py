@@ -1,0 +1,74 @@
+"""Place the patches of the samplers that patchq knows, without calling those samplers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from patchq.core.errors import ArgumentError
+from patchq.core.records import Volume
+from patchq.core.stats import VisitLog
+from patchq.core.voxels import Triple
+from patchq.patches.sampling.centres import ByClass, Labelled, Uniform, Weighted
+from patchq.patches.sampling.foreground import ForegroundSampler, rule_of
+from patchq.patches.sampling.indexes import index_for
+from patchq.patches.sampling.space import common_shape, require_fit
+from patchq.patches.sampling.torchio_samplers import name_of_map, settings_of
+from patchq.plan.seeds import uniforms
+from patchq.plan.visits import Visit
+from patchq.transforms.methods import has_replaced_methods
+from patchq.volumes.cache.folder import Cache, CacheEntry
+
+
+def rule_for(sampler: Any) -> Uniform | None:
+    """Return the rule that `sampler` places patches by. Return None for an unknown class, even a subclass."""
+    if type(sampler) is ForegroundSampler and not has_replaced_methods(sampler):
+        return rule_of(sampler)
+    if (stock := settings_of(sampler)) is None:
+        return None
+    if stock.kind == "uniform":
+        return Uniform(stock.size)
+    if stock.kind == "weighted":
+        return Weighted(stock.size, stock.image_name)
+    if stock.probabilities is None:
+        return Labelled(stock.size, stock.image_name)
+    shares = {np.asarray(key).item(): float(share) for key, share in stock.probabilities.items()}
+    if not any(shares.values()) or not all(0 <= share < math.inf for share in shares.values()):
+        raise ArgumentError(f"label_probabilities must be 0 or more, and not all 0: {shares}.")
+    return ByClass(stock.size, stock.image_name, shares)
+
+
+def followed_by(sampler: Any) -> str | None:
+    """Return the name of the image that a sampler was told to use. This also works for a subclass of a known one."""
+    return getattr(sampler, "label_name", None) or name_of_map(sampler)
+
+
+class Placer:
+    """Draws the starts of one visit's patches."""
+
+    def __init__(
+        self,
+        rule: Uniform,
+        visit: Visit,
+        volume: Volume,
+        entry: CacheEntry | None,
+        cache: Cache | None,
+        log: VisitLog,
+    ) -> None:
+        self._rule, self._visit = rule, visit
+        self._shape = common_shape(volume)
+        require_fit(rule, self._shape)
+        if isinstance(rule, Weighted):
+            rule = rule.for_subject(volume.metadata)
+            self._image = volume.voxels[rule.image_name(volume.metadata)]
+            self._index = rule.narrowed(index_for(rule, self._image, entry, cache, log), volume.metadata)
+            log.warnings += rule.warnings_for(volume.metadata)
+
+    def starts(self, numbers: Sequence[int]) -> list[Triple]:
+        rule, patches = self._rule, uniforms(self._visit, numbers)
+        if isinstance(rule, Weighted):
+            return [rule.place(self._image, self._index, draws) for draws in patches]
+        return [rule.anywhere(self._shape, draws) for draws in patches]

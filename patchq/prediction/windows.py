@@ -1,0 +1,73 @@
+"""Place the windows of a volume, and give each of their voxels a weight."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from patchq.core.voxels import Triple, padding_for
+
+_DEVIATIONS = 8  # Standard deviations of the Gaussian across one window.
+
+
+class WindowSpan(NamedTuple):
+    """A window along one axis."""
+
+    start: int
+    """The window's first index. It is below 0 where the volume is padded."""
+    in_volume: slice
+    in_window: slice
+    unseen: slice
+    """The part of `in_volume` that no earlier span covers."""
+    weights: torch.Tensor
+    """The weight of each voxel in the volume. At each voxel the weights of all spans add up to 1."""
+
+
+Window = tuple[WindowSpan, ...]
+
+
+class Windows:
+    """The windows of one volume, in an order that finishes its planes along `axis` one after another."""
+
+    def __init__(self, shape: Triple, size: Triple, overlap: float, device: torch.device) -> None:
+        self.shape, self.size = shape, size
+        self.axis = min(range(3), key=lambda axis: size[axis] / shape[axis])
+        """The axis along which the slab moves. It is the one that makes the slab smallest."""
+        self._spans = [_on(device, _spans(n, width, overlap)) for n, width in zip(shape, size, strict=True)]
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self._spans))
+
+    def __iter__(self) -> Iterator[Window]:
+        for span in self._spans[self.axis]:
+            yield from itertools.product(*([span] if a == self.axis else self._spans[a] for a in range(3)))
+
+
+def _on(device: torch.device, spans: list[WindowSpan]) -> list[WindowSpan]:
+    """Move the weights of all these spans to the device in one copy."""
+    weights = torch.stack([span.weights for span in spans]).to(device)
+    return [span._replace(weights=own) for span, own in zip(spans, weights, strict=True)]
+
+
+def _spans(length: int, width: int, overlap: float) -> list[WindowSpan]:
+    """Return the fewest windows that overlap by at least this share, spread evenly from end to end."""
+    if length <= width:
+        ((before, _),) = padding_for([length], [width])
+        whole, ones = slice(0, length), torch.ones(length, dtype=torch.float32)
+        return [WindowSpan(-before, whole, slice(before, before + length), whole, ones)]
+    step = max(1, math.floor(round(width * (1 - overlap), 6)))
+    starts = np.linspace(0, length - width, -(-(length - width) // step) + 1).round().astype(int).tolist()
+    bell = np.exp(-0.5 * ((np.arange(width) - (width - 1) / 2) * _DEVIATIONS / width) ** 2)
+    total = np.zeros(length)
+    for start in starts:
+        total[start : start + width] += bell
+    places = [slice(start, start + width) for start in starts]
+    return [
+        WindowSpan(at.start, at, slice(0, width), slice(seen, at.stop), torch.from_numpy(bell / total[at]).float())
+        for at, seen in zip(places, [0, *(at.stop for at in places)], strict=False)
+    ]

@@ -1,0 +1,1 @@
+"""`check`, which finds all of a dataset's problems before training."""

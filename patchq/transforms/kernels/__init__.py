@@ -1,0 +1,1 @@
+"""The arithmetic of the fast transforms, on plain arrays."""

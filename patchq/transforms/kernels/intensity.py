@@ -1,0 +1,111 @@
+"""Noise, gamma, blur, a bias field and filters in k-space. None of them changes its (C, W, H, D) input."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from patchq.core.voxels import Array, Box, empty
+
+_PART = 1 << 18
+
+
+class Noise:
+    """The noise for one image. It is drawn whole, as torch draws it, so that the seed in a history reproduces it."""
+
+    def __init__(self, shape: tuple[int, ...], mean: float, std: float, seed: int) -> None:
+        self._shape, self._mean, self._std, self._seed = shape, mean, std, seed
+        self._kept: torch.Tensor | None = None
+        self.dtype = torch.get_default_dtype()
+
+    def add(self, data: torch.Tensor, box: Box) -> torch.Tensor:
+        if data.shape == self._shape:
+            drawn = self._draw()
+        else:
+            self._kept = self._draw() if self._kept is None else self._kept
+            drawn = self._kept[box.slices].clone(memory_format=torch.contiguous_format)
+        return data + drawn if data.dtype == torch.float64 else drawn.add_(data)
+
+    def _draw(self) -> torch.Tensor:
+        out = empty(self._shape, self.dtype)
+        if self.dtype != torch.float32 or out.numel() < _loops().GROUP or not _draws_as_torch_does():
+            return out.normal_(self._mean, self._std, generator=torch.Generator().manual_seed(self._seed))
+        _loops().fill_normal(self._seed, np.float32(self._mean), np.float32(self._std), out.numpy().reshape(-1))
+        return out
+
+
+@functools.cache
+def _draws_as_torch_does() -> bool:
+    """Tell whether the compiled noise equals torch's, which may differ between releases and processors."""
+    _loops().fill_normal(1, np.float32(0), np.float32(1), ours := np.empty(1001, np.float32))
+    theirs = torch.from_numpy(np.empty_like(ours)).normal_(generator=torch.Generator().manual_seed(1))
+    return np.allclose(ours, theirs.numpy(), rtol=0, atol=1e-5)
+
+
+def _loops() -> ModuleType:
+    """Import the compiled loops on first use, because Numba takes a second to import."""
+    from patchq.transforms.kernels import pointwise
+
+    return pointwise
+
+
+def gamma(data: torch.Tensor, exponents: Sequence[float]) -> torch.Tensor:
+    """Raise each channel to its power, keeping the signs."""
+    result = empty(data.shape, torch.float32)
+    for exponent, channel, out in zip(exponents, data.float().numpy(), result.numpy(), strict=True):
+        _loops().raise_to(channel.ravel(), np.float32(exponent), out.reshape(-1))
+    return result
+
+
+def blur(data: torch.Tensor, sigmas: Array) -> torch.Tensor:
+    """Apply a Gaussian filter. `sigmas` has each axis's standard deviation in voxels."""
+    if data.dtype != torch.float32 or max(data.shape) > 256 or not data.sum().isfinite():
+        return torch.from_numpy(ndimage.gaussian_filter(data.numpy(), (0, *sigmas)))
+    # SciPy's filter along each axis, as a matrix. That would spread a NaN, and is slow on long axes.
+    x, y, z = (
+        torch.from_numpy(ndimage.gaussian_filter(np.eye(n), (sigma, 0))).float()
+        for n, sigma in zip(data.shape[1:], sigmas, strict=True)
+    )
+    return (x @ (y @ (data @ z.T)).flatten(2)).view(data.shape)
+
+
+def bias_field(
+    data: torch.Tensor, box: Box, shape: Sequence[int], order: int, coefficients: Sequence[float]
+) -> torch.Tensor:
+    """Multiply a box by the exponential of a polynomial in coordinates that run from -1 to 1 over `shape`."""
+    exponents = [powers for powers in itertools.product(range(order + 1), repeat=3) if sum(powers) <= order]
+    polynomial = np.zeros((order + 1,) * 3)
+    polynomial[tuple(np.transpose(exponents))] = coefficients
+    x, y, z = (
+        np.vander(np.linspace(-1, 1, n)[span] * (n > 1), order + 1, increasing=True)
+        for n, span in zip(shape, box.slices[1:], strict=True)
+    )
+    rows = torch.from_numpy(np.einsum("abc,ia,jb->ijc", polynomial, x, y, optimize=True)).float()
+    return data * (rows @ torch.from_numpy(z.T).float()).exp_()
+
+
+def mixed_in_k_space(parts: Sequence[tuple[torch.Tensor, torch.Tensor]], axis: int) -> torch.Tensor:
+    """Return the real image whose centred spectrum is a weighted sum of the images' spectra.
+
+    The weights vary only along `axis`, so the other axes need no Fourier transform.
+    """
+    first = parts[0][0]
+    length, result = first.shape[1 + axis], empty(first.shape, torch.float32)
+    halves = []
+    for _, centred in parts:
+        weights = torch.fft.ifftshift(centred)
+        # Taking the real part gives a frequency and its negative the mean of their weights.
+        halves.append(((weights + weights.flip(0).roll(1)) / 2)[: length // 2 + 1].view(-1, *[1] * (2 - axis)))
+    across = 2 if axis == 0 else 1  # A few planes at a time stay in the processor's cache.
+    planes = max(1, _PART * first.shape[across] // first.numel())
+    pieces = [torch.split(data, planes, across) for data in (result, *(data for data, _ in parts))]
+    for out, *slabs in zip(*pieces, strict=True):
+        spectra = (torch.fft.rfft(slab.float(), dim=1 + axis) * half for slab, half in zip(slabs, halves, strict=True))
+        out.copy_(torch.fft.irfft(sum(spectra), length, 1 + axis))
+    return result

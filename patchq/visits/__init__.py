@@ -1,1 +1,0 @@
-"""Load one visit's volume, and make its patches."""

@@ -1,0 +1,1 @@
+"""From a subject to its transformed volume: reading, judging and caching."""

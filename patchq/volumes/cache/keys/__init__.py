@@ -1,0 +1,1 @@
+"""The names of the cache's entries. A name changes whenever its entry's voxels may change."""

@@ -1,0 +1,246 @@
+"""Find a visit's cache entry, or build it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from patchq.core.errors import SubjectError, naming_subject
+from patchq.core.records import Volume
+from patchq.core.refusals import allowing, is_allowed, refuse
+from patchq.core.stats import VisitLog
+from patchq.core.voxels import Voxels
+from patchq.data.subjects import access
+from patchq.data.subjects.convert import volume_of, with_paths_of, with_values_of
+from patchq.plan.visits import Visit
+from patchq.transforms.steps import name_of, steps_of
+from patchq.volumes.bad_values import count_not_finite
+from patchq.volumes.cache import stored_warnings
+from patchq.volumes.cache.codec import Codec
+from patchq.volumes.cache.compression import PackedVoxels
+from patchq.volumes.cache.container import Container, Identity, identity_of
+from patchq.volumes.cache.folder import Cache, CacheEntry
+from patchq.volumes.cache.keys.fingerprint import Fingerprint, HasChanged, NotCacheable
+from patchq.volumes.cache.keys.inputs import Inputs, inputs_in
+from patchq.volumes.cache.keys.prefix import CachedPrefix, Key, PrefixWatch
+from patchq.volumes.cache.keys.unjudged import UnjudgedEntries
+from patchq.volumes.judging import NAN, Doubt
+from patchq.volumes.loading import PrefixResult, SubjectReader
+
+
+class LoadedVolume(NamedTuple):
+    """A volume, and its cache entry if its voxels are mapped from one."""
+
+    volume: Volume
+    entry: CacheEntry | None = None
+    steps: int = 0
+    """The number of the transform's steps that have been applied, if the volume came through the cache."""
+    doubts: tuple[Doubt, ...] = ()
+    """The problems that the subject had as it was read."""
+    problems: tuple[Doubt, ...] = ()
+    """Those of them that it still has after these steps."""
+
+
+class EntryStore:
+    """Finds and builds the cache entries of one dataset."""
+
+    def __init__(self, reader: SubjectReader, cache: Cache, watches: list[PrefixWatch] | None = None) -> None:
+        self._reader, self._catalogue, self.cache = reader, reader.catalogue, cache
+        watches = watches or [PrefixWatch() for _ in self._catalogue.bases]
+        self._watches = dict(zip(self._catalogue.bases, watches, strict=True))
+        self._unjudged, self._inputs = UnjudgedEntries(cache), Inputs(cache.folder)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EntryStore, (self._reader, self.cache, list(self._watches.values()))
+
+    def reread(self) -> None:
+        for watch in self._watches.values():
+            watch.is_due = True
+        self._inputs = Inputs(self.cache.folder)
+
+    def review(self, epoch: int) -> None:
+        """Look at the transforms before new workers get them. Only this process can see that one keeps changing."""
+        for key, base in self._catalogue.bases.items():
+            if base.stock:
+                self._watches[key].prefix(base.transform, epoch, again=True)
+
+    def prefix(self, visit: Visit, *, again: bool = False) -> CachedPrefix:
+        """Return the steps that are cached.
+
+        They are fingerprinted once an epoch, and `again` before anything is stored.
+        """
+        base, _ = self._catalogue.locate(visit.subject)
+        return self._watches[id(base.dataset)].prefix(base.transform, visit.epoch, again=again)
+
+    def get(self, visit: Visit, log: VisitLog, *, private: bool = False) -> LoadedVolume | None:
+        """Return the visit's entry, and build it if needed. Return None if the subject cannot be cached."""
+        if (source := self._reader.stock_subject(visit)) is None:
+            return None
+        try:
+            if not self.prefix(visit).steps and all(map(access.is_loaded, access.images_of(source).values())):
+                return None
+            with log.timing("read"):
+                loaded = self._first_of(self._all_names(visit), visit, private)
+            if loaded is None:
+                key = self._key(visit, again=True)
+                with self.cache.locked(self.cache.keys(key.name)[0], log):
+                    found = {name: identity_of(self.cache.path(name)) for name in self._names(visit, key)}
+                    if (loaded := self._first_of(found, visit, private)) is None:
+                        built = self._build(visit, key, found, log, private)
+                        return built and self._judged(visit, built)
+        except NotCacheable as reason:
+            log.warnings.append(_not_cached(reason))
+            return None
+        finally:
+            log.warnings += [warning for watch in self._watches.values() for warning in watch.warnings]
+        assert loaded.entry is not None
+        stored_warnings.repeat(loaded.entry.file.value, lambda: self._catalogue.files(visit.subject), log)
+        for kind, message, cause in loaded.entry.file.value.get("refusals", ()):
+            refuse(kind, message, cause=cause)
+        log.visits["hit"] += 1
+        return self._judged(visit, loaded)
+
+    def open(self, visit: Visit, key: str, *, private: bool = False) -> LoadedVolume | None:
+        """Return the entry with `key` as the volume of `visit`, or None if there is no such entry."""
+        source, prefix = self._catalogue.subjects[visit.subject], self.prefix(visit)
+
+        def decode(file: Container) -> Volume:
+            version_1 = self._unjudged.version_1
+            objects = (lambda: version_1.objects(prefix)) if file.version == 1 else lambda: prefix.objects
+            return Codec(source, objects, file.blobs).decode_volume(file.value)
+
+        try:
+            entry = self.cache.open(key, decode, private)
+        except KeyError:  # It names a function that this process's prefix has since lost.
+            return None
+        if entry is None:
+            return None
+        volume = with_paths_of(source, entry.volume, entry.file.value.get("paths", {}))
+        if entry.is_compressed:
+            volume = volume._replace(voxels=self._repairable(visit, entry))
+        volume = volume if prefix.sees_attributes else with_values_of(source, volume)
+        doubts, problems = (
+            tuple(Doubt(*one) for one in entry.file.value.get(kind, ())) for kind in ("doubts", "problems")
+        )
+        return LoadedVolume(volume, entry, len(prefix.steps), doubts, problems)
+
+    def _judged(self, visit: Visit, loaded: LoadedVolume) -> LoadedVolume:
+        """Refuse the problems that were left after the cached steps, unless more steps follow that may mend them."""
+        if loaded.problems and loaded.steps == len(steps_of(self._catalogue.locate(visit.subject)[0].transform)):
+            judge = self._reader.judge
+            problems = [problem for problem in judge.counting(loaded.problems) if not is_allowed(problem.kind)]
+            judge.refuse(judge.still_there(loaded.volume, problems, visit.subject))  # The description may be mended.
+        return loaded
+
+    def _first_of(self, names: Iterable[str], visit: Visit, private: bool) -> LoadedVolume | None:
+        return next(filter(None, (self.open(visit, name, private=private) for name in names)), None)
+
+    def _key(self, visit: Visit, *, again: bool = False) -> Key:
+        return self.prefix(visit, again=again).key(self._catalogue.subjects[visit.subject], self.cache.folder)
+
+    def _all_names(self, visit: Visit) -> Iterator[str]:
+        """Yield each name that the entry may have. A name is worked out only if the one before it has missed."""
+        yield from self._names(visit, key := self._key(visit))
+        source, if_sound = self._catalogue.subjects[visit.subject], functools.partial(self._reader.if_sound, visit)
+        yield from self._unjudged.names(visit.subject, source, self.prefix(visit), key, if_sound)
+
+    def _names(self, visit: Visit, key: Key) -> Iterator[str]:
+        for name in self._plain_names(key):
+            yield from self.cache.keys(name)
+            yield from self.cache.keys(self._with_nans(visit, name))
+
+    def _plain_names(self, key: Key) -> Iterator[str]:
+        yield key.name
+        if key.in_place is not None and (inputs := self._inputs.noted(key.in_place)):
+            yield self._inputs.name(key.in_place, inputs)
+
+    def _with_nans(self, visit: Visit, name: str) -> str:
+        """Return the name for a subject with NaNs. Its voxels depend on whether and where they are replaced."""
+        replaced_after = min(self._reader.steps_that_see_nans(visit), len(self.prefix(visit).steps) + 1)
+        return Fingerprint(name.encode(), None if is_allowed(NAN) else replaced_after).digest()
+
+    def _name_for(self, visit: Visit, key: Key, made: PrefixResult) -> str:
+        """Return the name for a new entry. If it has inputs that its key lacks, leave the note that leads to it."""
+        name = key.name
+        if key.in_place is not None and made.trace is not None:
+            keyed = self.prefix(visit).keyed_code(self._catalogue.subjects[visit.subject])
+            if inputs := inputs_in(made.trace, keyed):
+                name = self._inputs.name(key.in_place, inputs)
+                inputs_in(made.trace, keyed)  # This raises if a file has changed while it was being hashed.
+                self._inputs.note(key.in_place, inputs)
+        images = map(access.voxels, access.images_of(made.subject).values())
+        has_nans = any(doubt.kind == NAN for doubt in made.doubts) or any(map(count_not_finite, images))
+        return self.cache.keys(self._with_nans(visit, name) if has_nans else name)[0]
+
+    def _build(
+        self, visit: Visit, key: Key, found: dict[str, Identity | None], log: VisitLog, private: bool
+    ) -> LoadedVolume | None:
+        """Preprocess the subject, and store it in place of any file that was `found`.
+
+        Return None if a step was random.
+        """
+        prefix, is_stored = self.prefix(visit), self.cache.writable
+        log.visits[kind := "miss" if is_stored else "uncached"] += 1
+        is_traced = is_stored and key.in_place is not None
+        made, loaded = self._reader.run_prefix(visit, prefix, log, thorough=is_stored, traced=is_traced), None
+        with log.timing("read"):
+            try:
+                if self._key(visit, again=True) != key:
+                    if self.prefix(visit).warning != prefix.warning:  # Later steps may draw from the same generator.
+                        log.visits[kind] -= 1
+                        return None
+                    raise HasChanged("its files or its transform changed while it was being preprocessed")
+                if is_stored:
+                    name = self._name_for(visit, key, made)
+                    self._store(visit, name, found.get(name), made, log, compress=bool(self.cache.compression))
+                    loaded = self.open(visit, name, private=private)
+            except NotCacheable as reason:
+                log.warnings.append(_not_cached(reason))
+            return loaded or LoadedVolume(
+                volume_of(made.subject), None, len(prefix.steps), tuple(made.doubts), tuple(made.problems)
+            )
+
+    def _store(
+        self, visit: Visit, key: str, found: Identity | None, made: PrefixResult, log: VisitLog, compress: bool
+    ) -> None:
+        if not self.cache.writable:
+            return
+        source, prefix, (subject, stored, *_) = self._catalogue.subjects[visit.subject], self.prefix(visit), made
+        codec = Codec(source, lambda: prefix.objects, [])
+        kept = subject if prefix.sees_attributes else access.only_images(subject, source)
+        steps = ", ".join(map(name_of, prefix.steps)) or "No transform"
+        value = {
+            "transform": f"{steps} ({prefix.digest[:8]}{', compressed' if compress else ''})",
+            "sources": self._catalogue.files(visit.subject),
+            "paths": {name: image["path"] for name, image in access.images_of(source).items()},
+            "warnings": stored if any(stored.values()) else None,
+            **{name: getattr(made, name) for name in ("doubts", "problems", "refusals") if getattr(made, name)},
+            **codec.encode_volume(kept, compress=compress),
+        }
+        self.cache.store(key, value, codec.blobs, log, found, codec.checked_in_use)
+
+    def _repairable(self, visit: Visit, entry: CacheEntry) -> dict[str, Voxels]:
+        """Return a compressed entry's voxels for one visit. They build the entry again if they meet a damaged block."""
+
+        @functools.cache
+        def rebuilt() -> Volume:
+            logging.getLogger("patchq").warning("%s has a damaged block, and is being built again.", entry.path)
+            with naming_subject(lambda: self._catalogue.name(visit.subject)), allowing(self._reader.allow):
+                log = VisitLog()
+                made = self._reader.run_prefix(visit, self.prefix(visit), log, thorough=True, traced=False)
+                if entry.key not in self._all_names(visit):
+                    raise SubjectError("Its files changed during a visit, and its cache entry is damaged. Run again.")
+                self._store(visit, entry.key, entry.file.identity, made, log, compress=True)
+            return volume_of(made.subject)
+
+        return {
+            name: PackedVoxels(voxels.packed, functools.partial(lambda own: rebuilt().voxels[own], name))
+            for name, voxels in entry.volume.voxels.items()
+            if isinstance(voxels, PackedVoxels)
+        }
+
+
+def _not_cached(reason: NotCacheable) -> str:
+    return f"A subject is not cached, because {reason}. {reason.fix}"

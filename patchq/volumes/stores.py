@@ -1,0 +1,90 @@
+"""Find a subject's images that stay in their stores, and are read box by box."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from patchq.core.records import Volume
+from patchq.data.files import watching
+from patchq.data.files.members import extension
+from patchq.data.files.stores.array_reader import ArrayReader, StoredVoxels
+from patchq.data.files.stores.axes import channels_seem_last, leaving_channels_to_a_step, refuse_channels_last
+from patchq.data.subjects import Image, Subject, access
+from patchq.data.subjects.base_dataset import BaseDataset
+from patchq.data.subjects.convert import volume_of
+from patchq.transforms.steps import MarkedDeterministic, name_of, steps_of
+
+
+def stored_images(subject: Subject | None) -> dict[str, Image]:
+    """Return the images that an `ArrayReader` has yet to read. A subclass with its own `__call__` does not count."""
+    images = {} if subject is None else access.images_of(subject)
+    unread = {name: one for name, one in images.items() if not access.is_loaded(one)}
+    return {name: one for name, one in unread.items() if type(one.reader).__call__ is ArrayReader.__call__}
+
+
+def opened(image: Image) -> StoredVoxels:
+    for path in (paths := access.paths_of(image)):
+        watching.note(path)
+    return StoredVoxels(image.reader, paths)
+
+
+def reading_for(base: BaseDataset) -> contextlib.AbstractContextManager[None]:
+    """Return the context to load a dataset's subjects in. One of its MONAI steps may say where the channels are."""
+    return leaving_channels_to_a_step() if _names_channel_axis(base.transform) else contextlib.nullcontext()
+
+
+def _names_channel_axis(step: Any) -> bool:
+    held = getattr(step, "__dict__", {})
+    if "adjuster" in held:
+        return isinstance(getattr(step.adjuster, "input_channel_dim", None), int)
+    if "_loader" in held:
+        return any(isinstance(getattr(one, "channel_dim", None), int) for one in getattr(step._loader, "readers", ()))
+    inner = [step.transform] if isinstance(step, MarkedDeterministic) else held.get("transforms")
+    return isinstance(inner, list | tuple) and any(map(_names_channel_axis, inner))
+
+
+def why_read_whole(subject: Subject, base: BaseDataset, *, knows_sampler: bool, for_patches: bool = True) -> str | None:
+    """Return why a subject's `stored_images` cannot be read box by box, with the fix. Return None if they can.
+
+    Only a queue reads `for_patches`. Any other caller has no sampler and no patch_transform, so the fixes differ.
+    """
+    images = stored_images(subject).values()
+    if not (for_patches or knows_sampler):
+        return "all its voxels are needed at once. Save a smaller part or a coarser level of it"
+    if not base.stock:
+        fix = "move that work to patch_transform" if for_patches else "do that work in the model"
+        return f"{base.getter_name} loads it. Use a tio.SubjectsDataset, and {fix}"
+    if names := ", ".join(map(name_of, steps_of(base.transform))):
+        fix = "Give predict a dataset without one, and normalise each window in the model"
+        return f"the dataset has a transform. {f'Move {names} to patch_transform' if for_patches else fix}"
+    if not knows_sampler:
+        return "the sampler is a class of your own. Use one of TorchIO's samplers, or patchq.ForegroundSampler"
+    if not access.loads_as_usual(subject):
+        return "its class loads images in its own way. Use TorchIO's classes, and override ArrayReader.open"
+    if any(image.check_nans for image in images):
+        return "check_nans is set. Leave it unset"
+    if any(extension(path) == ".npz" for image in images for path in access.paths_of(image)):
+        return "a .npz file cannot be read in pieces. Save it as .npy"
+    return None
+
+
+def volume_in_stores(subject: Subject, stored: Mapping[str, StoredVoxels]) -> Volume:
+    """Return a subject as a volume with these voxels. Its other images are loaded.
+
+    An array that states no spacing lies on the grid of an array of its shape that does, as a mask on its scan's.
+    """
+    subject = access.shallow_copy(subject)
+    grids = {voxels.shape[1:]: voxels.affine for voxels in reversed([*stored.values()]) if voxels.has_geometry}
+    shapes = {voxels.shape[1:] for voxels in stored.values()}
+    for name, voxels in stored.items():
+        if voxels.shape[:3] in shapes - {voxels.shape[1:]} and not channels_seem_last(voxels.shape):
+            refuse_channels_last(voxels.paths[0], voxels.shape)  # Only the other images' shape shows it.
+        subject[name].set_data(torch.zeros(1, 1, 1, 1, device="cpu"))
+        affine = voxels.affine if voxels.has_geometry else grids.get(voxels.shape[1:], voxels.affine).copy()
+        subject[name].affine, subject[name]._loaded = affine, True
+    access.load(subject)
+    return volume_of(subject, stored)
