@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchmarks.contestants import with_patchq
 from benchmarks.workloads import WORKLOADS, volumes
-from patchq.core.stats import Tally, VisitLog
+from patchq.core.stats import Tally
+from patchq.core.visit_log import VisitLog
 from patchq.data.files.integrity import verify
 from patchq.data.files.members import is_shadowed
 

@@ -2,6 +2,7 @@
 
 from patchq import testing
 from patchq.core import pickles as _pickles
+from patchq.core import released_pickles as _released_pickles
 from patchq.core.errors import ArgumentError, PatchqError, StateError, SubjectError, WorkerError
 from patchq.core.stats import Stats
 from patchq.data.datasets.listing import load_subjects
@@ -40,4 +41,6 @@ __all__ = [
     "testing",
 ]
 
-_pickles.register()
+_pickles.publish(__name__, *map(globals().get, __all__))
+globals().update(__getattr__=_pickles.find_held)  # Not by assignment, or type checkers would accept any name.
+_released_pickles.register(__name__)

@@ -167,7 +167,8 @@ class Queue(IterableDataset[Subject]):
         return {**vars(self), "_patchq": self._patchq.for_a_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _patchq=Engine(self, Overrides(type(self), Queue), state["_patchq"]))
+        vars(self).update(state)
+        self._patchq = Engine(self, Overrides(type(self), Queue), state["_patchq"])
 
     @property
     def shuffle_subjects(self) -> bool:

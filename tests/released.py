@@ -1,7 +1,7 @@
-"""What a release gave its users: signatures, streams, states, cache entries and pickles.
+"""What a release gave its users: signatures, states, cache entries and pickles.
 
-This file runs on today's code and on each release's, so it uses only public names. test_released.py compares the two.
-To add a release's fixtures, run it on that commit's code:
+This file runs on today's code and on each release's, so it uses only public names. test_released.py opens what it has
+stored. To add a release's fixtures, run it on that commit's code:
 
     git archive COMMIT patchq | tar -x -C OLD
     PYTHONPATH=OLD:tests python -P -c "import released; released.record('tests/fixtures/COMMIT')"
@@ -17,10 +17,10 @@ import pickle
 import platform
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 from unittest import mock
 
+import nibabel
 import numpy as np
 import torch
 import torchio as tio
@@ -35,6 +35,7 @@ from patchq.cli import app
 FIXTURES = ROOT / "tests/fixtures"
 LIBRARIES = ("torchio", "torch", "numpy", "scipy", "SimpleITK", "nibabel")
 COUNTS = [1, 2, 0, 4, 9, 3]
+_OPTIONS = {"foreground": 0.8, "class_weights": {2: 3}, "pad_value": -7}
 IS_FIRST_RELEASE = not hasattr(patchq, "predict")
 HAS_NNUNET = hasattr(patchq, "ArrayReader")  # Both came with the third release.
 
@@ -46,10 +47,8 @@ def environment():
 
 
 def digest(items):
-    """A digest of every bit, and one without what varies with TorchIO's version."""
-    whole = [frozen(item) for item in items]
-    parts = {"whole": whole, "portable": list(map(_without_torchios_habits, whole))}
-    return {name: hashlib.sha256(repr(part).encode()).hexdigest()[:24] for name, part in parts.items()}
+    """A digest of every bit that does not vary with TorchIO's version."""
+    return hashlib.sha256(repr([_without_torchios_habits(frozen(item)) for item in items]).encode()).hexdigest()[:24]
 
 
 def _without_torchios_habits(item):
@@ -58,13 +57,6 @@ def _without_torchios_habits(item):
     return kind, [
         (key, [row for row in value[1] if row[0] != "site"] if key == "image" else value) for key, value in items
     ]
-
-
-def portable(facts):
-    """The same facts with only the digests that hold under any version of the libraries."""
-    if isinstance(facts, dict):
-        return facts["portable"] if "portable" in facts else {key: portable(value) for key, value in facts.items()}
-    return list(map(portable, facts)) if isinstance(facts, list) else facts
 
 
 # Signatures
@@ -95,11 +87,7 @@ def _parameters(thing):
     return []
 
 
-# Streams
-
-
-class OwnSampler(tio.UniformSampler):
-    pass
+# Stored data
 
 
 class Doubler:
@@ -109,97 +97,39 @@ class Doubler:
         return subject
 
 
-def fail_on_three(subject):
-    if subject["index"] == 3:
-        raise ValueError("no")
-    return subject
-
-
-def varied_subjects(oblique=False):
+def varied_subjects():
     subjects = make_subjects(COUNTS)
-    tilt = np.eye(4) + np.pad(np.arange(9).reshape(3, 3) / 70, (0, 1)) * oblique
     for i, subject in enumerate(subjects):
         subject.update(name=f"s{i}", age=i / 2, vector=torch.ones(2) * i, meta={"year": 2000 + i}, tags=["x", i])
         data = subject.image.data.to(torch.float64 if i == 1 else torch.float32)
-        subject["image"] = tio.ScalarImage(tensor=data, affine=tilt @ AFFINE, site=i)
-        subject["label"] = tio.LabelMap(tensor=subject.label.data, affine=tilt @ AFFINE)
+        subject["image"] = tio.ScalarImage(tensor=data, affine=AFFINE, site=i)
+        subject["label"] = tio.LabelMap(tensor=subject.label.data, affine=AFFINE)
         subject.update_attributes()
     subjects[4]["only here"] = 1
     return subjects
 
 
-def template():
-    return tio.ScalarImage(tensor=torch.arange(30.0**3).reshape(1, 30, 30, 30), affine=AFFINE)
-
-
-EXACT = {
-    "uniform": dict,
-    "in order": lambda: {"shuffle_patches": False, "shuffle_subjects": False},
+# The cases only move voxels, and so give the same bits on any machine.
+STATES = {
     "label": lambda: {"sampler": tio.LabelSampler(3), "transform": tio.Flip(0)},
-    "classes": lambda: {"sampler": tio.LabelSampler(3, None, {0: 1, 1: 2, 2: 3})},
-    "weighted": lambda: {"sampler": tio.WeightedSampler((3, 3, 1), "label")},
-    "foreground": lambda: {"sampler": ForegroundSampler((4, 4, 14), foreground=0.7)},
-    "own sampler": lambda: {"sampler": OwnSampler(4), "patch_transform": tio.RandomFlip((0, 1, 2))},
-    "own transforms": lambda: {"transform": cacheable(Doubler(), 1), "patch_transform": Doubler()},
-    "random flip": lambda: {"transform": tio.Compose([tio.Pad(1), tio.RandomFlip((0, 1, 2))])},
     "shard": lambda: {"shard": World(1, 3)},
     "distributed": lambda: {"subject_sampler": DistributedSampler(COUNTS, 2, 1), "uneven": "pad"},
     "shard sampler": lambda: {"subject_sampler": ShardSampler(COUNTS, 2, 0, static=True), "uneven": "drop"},
     "random subjects": lambda: {"subject_sampler": RandomSampler(COUNTS)},
-    "skip": lambda: {"transform": fail_on_three, "on_error": "skip"},
 }
-"""Cases that only move voxels, and so give the same bits on any machine."""
-
-_OPTIONS = {"foreground": 0.8, "class_weights": {2: 3}, "pad_value": -7}
-LATER = {
-    "fixed length": lambda: {"patches_per_epoch": 45},
-    "fixed length, shard": lambda: {"patches_per_epoch": 47, "shard": World(2, 3)},
-    "weights": lambda: {"subject_weights": [3, 0, 0, 1, 2, 0.5], "patches_per_epoch": 30},
-    "weights, shard": lambda: {"subject_weights": [3, 0, 0, 1, 2, 0.5], "shard": World(1, 2)},
-    "evaluation": lambda: {"evaluation": True, "shard": World(1, 2), "patch_transform": tio.RandomFlip((0, 1, 2))},
-    "class weights": lambda: {"sampler": ForegroundSampler((4, 4, 14), **_OPTIONS)},
-}
-"""Likewise, with the arguments that the first release lacked."""
-if not IS_FIRST_RELEASE:
-    EXACT |= LATER
-
-_INTENSITY = [tio.RandomNoise(), tio.RandomGamma(), tio.RandomBlur(), tio.RandomBiasField()]
-_ELASTIC = tio.RandomElasticDeformation(5, 1)
-ROUNDED = {
-    "oblique": lambda: {"subjects": varied_subjects(oblique=True), "transform": tio.ZNormalization()},
-    "template": lambda: {"transform": tio.Compose([tio.Resample(template()), tio.Flip(0)])},
-    "on the volume": lambda: {"transform": tio.Compose([tio.ToCanonical(), tio.RandomAffine(), tio.RandomNoise()])},
-    "on the patch": lambda: {"patch_transform": tio.Compose([tio.RandomFlip(), tio.RandomAffine(), *_INTENSITY])},
-    "elastic": lambda: {"patch_transform": tio.OneOf([_ELASTIC, tio.RandomAffine(image_interpolation="bspline")])},
-}
-
-
-def streams_of(case, **options):
-    """Two epochs of patches, then two of batches."""
-    with warnings.catch_warnings(), make_queue(**{"subjects": varied_subjects(), **case(), **options}) as queue:
-        warnings.simplefilter("ignore")
-        return [[*source, *source] for source in (queue, SubjectsLoader(queue, 3))]
-
-
-def without_intensities(streams):
-    """The digests of the streams with their intensities set to 0, and those intensities."""
-    images = [item["image"]["data"] for items in streams for item in items]
-    values = torch.cat([data.flatten().double() for data in images]).tolist()
-    for data in images:
-        data.zero_()
-    return list(map(digest, streams)), values
-
-
-# Stored data
-
-STATES = ["label", "shard", "distributed", "shard sampler", "random subjects"]
 CACHED = {
-    "label": EXACT["label"],
+    "label": STATES["label"],
     "foreground": lambda: {"sampler": ForegroundSampler(4), "transform": tio.Pad(1)},
     "vouched": lambda: {"transform": cacheable(Doubler(), 1)},
 }
 if not IS_FIRST_RELEASE:  # Since then a key holds a file's content and not its place, so a fixture can have files.
-    STATES += ["fixed length", "fixed length, shard", "weights", "weights, shard", "evaluation"]
+    STATES |= {
+        "fixed length": lambda: {"patches_per_epoch": 45},
+        "fixed length, shard": lambda: {"patches_per_epoch": 47, "shard": World(2, 3)},
+        "weights": lambda: {"subject_weights": [3, 0, 0, 1, 2, 0.5], "patches_per_epoch": 30},
+        "weights, shard": lambda: {"subject_weights": [3, 0, 0, 1, 2, 0.5], "shard": World(1, 2)},
+        "evaluation": lambda: {"evaluation": True, "shard": World(1, 2), "patch_transform": tio.RandomFlip((0, 1, 2))},
+    }
     CACHED["files"] = lambda: {"subjects": _in_files(), "sampler": ForegroundSampler(4)}
     CACHED["compressed"] = lambda: {**CACHED["files"](), "transform": tio.Flip(0), "cache_compression": True}
 
@@ -230,7 +160,7 @@ def in_mid_epoch(case):
 
 def resumed(name, state, **options):
     """The rest of the state's epoch, and the next one."""
-    with queue_of(EXACT[name], **options) as queue:
+    with queue_of(STATES[name], **options) as queue:
         queue.load_state_dict(state)
         assert queue.state_dict() == state
         return digest([*queue, *queue])
@@ -240,17 +170,29 @@ def cached_queue(name, folder):
     return make_queue(**{"subjects": 2, **CACHED[name]()}, cache_dir=folder)
 
 
-def from_cache(name, folder, versions):
-    """An epoch from a copy of a cache that was written under these versions, and how many of its entries it used."""
+@contextlib.contextmanager
+def copy_of_cache(folder, versions):
+    """A copy of a cache that was written under these versions. In the block, the libraries claim to have them."""
     with contextlib.ExitStack() as stack:
         # TorchIO's version stays, since it also decides which of its code is called.
         for library in (name for name in LIBRARIES[1:] if versions[name] != environment()[name]):
             stack.enter_context(mock.patch(f"{library}.__version__", versions[library]))
-        copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "cache")
-        patches = list(queue := cached_queue(name, shutil.copytree(folder, copy)))
-        for image in (image for patch in patches for image in patch.get_images(intensity_only=False)):
-            image["path"] = Path(image["path"]).name  # The checkout may lie anywhere.
-        return digest(patches), queue.stats.to_dict()["cache_hits"]
+        yield shutil.copytree(folder, Path(stack.enter_context(tempfile.TemporaryDirectory()), "cache"))
+
+
+def from_cache(name, folder, versions):
+    """An epoch from a copy of a cache, and how many of its entries it used."""
+    with copy_of_cache(folder, versions) as copy:
+        patches = list(queue := cached_queue(name, copy))
+    for image in (image for patch in patches for image in patch.get_images(intensity_only=False)):
+        image["path"] = Path(image["path"]).name  # The checkout may lie anywhere.
+    return digest(patches), queue.stats.to_dict()["cache_hits"]
+
+
+def one_scan(name, folder):
+    """A queue over one of the scans that a release has cached without judging them."""
+    subjects = [tio.Subject(image=tio.ScalarImage(FIXTURES / "scans" / name))]
+    return patchq.Queue(subjects, 1, 1, tio.UniformSampler(2), cache_dir=folder)
 
 
 def first_keys_of(report):
@@ -282,12 +224,15 @@ def public_objects():
         return queue.stats
 
     everything = {"sampler": ForegroundSampler(4), "transform": cacheable(Doubler(), 1), "shard": World(1, 2)}
-    weighted = {**LATER["weights, shard"](), "cache_compression": True}
+
+    def weighted():
+        return {**STATES["weights, shard"](), "cache_compression": True}
+
     options = {"transform": tio.Compose([tio.Flip(0), tio.RandomFlip()]), "patch_transform": tio.RandomFlip()}
     later = {
-        "Queue with weights": (lambda: in_mid_epoch(lambda: weighted), served),
+        "Queue with weights": (lambda: in_mid_epoch(weighted), served),
         "Queue of an evaluation": (lambda: in_mid_epoch(lambda: {"evaluation": True}), served),
-        "Queue with a random subject sampler": (lambda: in_mid_epoch(EXACT["random subjects"]), served),
+        "Queue with a random subject sampler": (lambda: in_mid_epoch(STATES["random subjects"]), served),
         "ForegroundSampler with options": (lambda: ForegroundSampler((4, 4, 14), ignore=1, **_OPTIONS), sampled),
         "Explanation": (lambda: make_queue(**options).explain(), lambda rows: list(map(list, rows))),
         "Report with figures": (lambda: make_queue().check(), lambda report: json.dumps(report.to_dict())),
@@ -302,22 +247,27 @@ def public_objects():
             "Augment": (lambda: augment(mirror=(0,), keep_zeros=True), repr),
             "ArrayReader": (lambda: patchq.ArrayReader("raw", spacing=2, channels_last=True), repr),
             "Queue after a peek": (lambda: _peeked(queue_of(dict)), served),
-            "Queue after an epoch": (lambda: _after_an_epoch(queue_of(EXACT["shard"])), served),
+            "prediction": (_sheared_prediction, _as_saved),
+            "padded patch": (_padded_patch, lambda patch: digest([patch, patch.apply_inverse_transform()])),
+            "picture": (_picture_reader, lambda read: read(FIXTURES / "scans/picture.png")[0].flatten().tolist()),
+            "error of predict": (_error_of_predict, lambda error: [str(error), isinstance(error, KeyError)]),
+            "Queue after an epoch": (lambda: _after_an_epoch(queue_of(STATES["shard"])), served),
         }
     return ({} if IS_FIRST_RELEASE else later) | {
         "Queue": (lambda: in_mid_epoch(lambda: everything), served),
-        "Queue with a subject sampler": (lambda: in_mid_epoch(EXACT["distributed"]), served),
+        "Queue with a subject sampler": (lambda: in_mid_epoch(STATES["distributed"]), served),
         "Queue with a loaded state": (lambda: _loaded(in_mid_epoch(dict).state_dict()), served),
         "SubjectsLoader": (lambda: SubjectsLoader(in_mid_epoch(dict), 2, prefetch_factor=3), served),
         "ForegroundSampler": (lambda: ForegroundSampler(4, "label", foreground=0.9), sampled),
         "ShardSampler": (lambda: ShardSampler(range(10), 3, 1, seed=4), list),
-        "ShardSampler of a queue": (lambda: in_mid_epoch(EXACT["shard sampler"]).subject_sampler, _next_epoch),
+        "ShardSampler of a queue": (lambda: in_mid_epoch(STATES["shard sampler"]).subject_sampler, _next_epoch),
         "World": (lambda: World(1, 3), repr),
         "cacheable": (lambda: cacheable(Doubler(), "a"), lambda step: digest(map(step, make_subjects(2)))),
         "functions": (lambda: [patchq.load_subjects, cacheable, patchq.take_shard], _are_public),
         "Plan": (lambda: make_queue().plan(), repr),
         "Stats": (stats, lambda stats: [stats.to_dict(), str(stats)]),
         "Report": (lambda: make_queue(sampler=tio.UniformSampler(11)).check(), first_keys_of),
+        "error classes": (lambda: [getattr(patchq, name) for name in patchq.__all__ if "Error" in name], _are_public),
         "error": (raised, lambda error: [str(error), isinstance(error, TypeError), type(error).__name__]),
     }
 
@@ -336,6 +286,38 @@ def _after_an_epoch(queue):
 def _preprocessed(step):
     images = [step(subject)["image"] for subject in _in_files()]
     return [str(step), *([list(image.shape), round(float(image.data.abs().mean()), 3)] for image in images)]
+
+
+def _sheared_prediction():
+    """Such a result has a class of patchq's, and keeps its scan's sform."""
+    affine = np.array([[1, 0.5, 0, 3], [0, 2, 0, 4], [0, 0, 3, 5], [0, 0, 0, 1]])
+    scan = tio.ScalarImage(tensor=torch.arange(64.0).reshape(1, 4, 4, 4) % 3 - 1, affine=affine)
+    ((_, image),) = patchq.predict(lambda x: torch.cat([-x, x], 1), [tio.Subject(image=scan)], 4, progress=False)
+    return image
+
+
+def _as_saved(image):
+    with tempfile.TemporaryDirectory() as folder:
+        image.save(f"{folder}/result.nii")
+        saved = nibabel.load(f"{folder}/result.nii")
+        return [saved.get_sform().tolist(), np.asarray(saved.dataobj).ravel().tolist()]
+
+
+def _padded_patch():
+    """Its history holds the value that each channel was padded with."""
+    subject = tio.Subject(image=tio.ScalarImage(tensor=torch.arange(1.0, 17).reshape(2, 2, 2, 2)))
+    return patchq.Queue([subject], 1, 1, ForegroundSampler(4, foreground=0, pad_value="minimum"))[0]
+
+
+def _picture_reader():
+    return patchq.load_subjects([{"image": str(FIXTURES / "scans/picture.png")}])[0]["image"].reader
+
+
+def _error_of_predict():
+    try:
+        patchq.predict(torch.nn.Identity(), make_subjects(1), 4, image_name="ct")
+    except patchq.PatchqError as error:
+        return error
 
 
 def _loaded(state):
@@ -362,57 +344,30 @@ def pickle_of(name, folder):
     return Path(folder, f"{name.replace(' ', '_').replace(',', '')}.pickle")
 
 
-def store(folder):
-    """Write cache entries and pickles. Return the states, and the versions that all this was made under."""
-    (folder / "cache").mkdir(parents=True)
-    for name in CACHED:
-        with tempfile.TemporaryDirectory() as cache:
-            list(cached_queue(name, cache))
-            for entry in Path(cache).glob("*.patchq"):
-                shutil.copyfile(entry, folder / "cache" / entry.name)
-    for name, (make, _) in public_objects().items():
-        pickle_of(name, folder).write_bytes(pickle.dumps(make()))
-    return {"environment": environment(), "states": {name: in_mid_epoch(EXACT[name]).state_dict() for name in STATES}}
-
-
-def opened(folder, stored):
-    """What this code makes of all that `store` wrote and returned."""
-    shows = {name: show for name, (_, show) in public_objects().items()}
-    cached = {name: from_cache(name, folder / "cache", stored["environment"]) for name in CACHED}
-    return {
-        "resumed": {name: resumed(name, state) for name, state in stored["states"].items()},
-        "pickles": {name: show(pickle.loads(pickle_of(name, folder).read_bytes())) for name, show in shows.items()},
-        "cached": {name: patches for name, (patches, _) in cached.items()},
-        "hits": {name: hits for name, (_, hits) in cached.items()},
-    }
-
-
 def record(folder):
-    """Write a release's fixtures, with the facts that hold on any machine."""
-    write_facts(Path(folder), store(Path(folder)))
-
-
-def write_facts(folder, stored):
-    streams = {name: list(map(digest, streams_of(case))) for name, case in EXACT.items()}
-    facts = {**stored, "signatures": signatures(), **portable({"streams": streams, **opened(folder, stored)})}
-    del facts["hits"]
+    """Write a release's cache entries and pickles, and the facts about them that hold on any machine."""
+    (cache := Path(folder, "cache")).mkdir(parents=True)
+    scans = () if IS_FIRST_RELEASE else ("sound.nrrd", "masked.nrrd", "uneven.dcm")
+    for name in (*CACHED, *scans):
+        with tempfile.TemporaryDirectory() as filled:
+            list((cached_queue if name in CACHED else one_scan)(name, filled))
+            for entry in Path(filled).glob("*.patchq"):
+                shutil.copyfile(entry, cache / entry.name)
+    shown = {}
+    for name, (make, show) in public_objects().items():
+        pickle_of(name, folder).write_bytes(pickle.dumps(make()))
+        shown[name] = show(pickle.loads(pickle_of(name, folder).read_bytes()))
+    states = {name: in_mid_epoch(case).state_dict() for name, case in STATES.items()}
+    facts = {
+        "environment": environment(),
+        "states": states,
+        "signatures": signatures(),
+        "resumed": {name: resumed(name, state) for name, state in states.items()},
+        "pickles": shown,
+        "cached": {name: from_cache(name, cache, environment())[0] for name in CACHED},
+    }
     lines = [
         f' "{kind}": {{\n' + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items()) + "\n }"
         for kind, rows in facts.items()
     ]
-    (folder / "facts.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def record_here(folder, fixtures):
-    """Store data with the installed libraries. Write what this code makes of that data, and of its old `fixtures`."""
-    folder, fixtures = Path(folder), Path(fixtures)
-    stored = store(folder)
-    facts = {
-        **stored,
-        **opened(folder, stored),
-        "streams": {name: list(map(digest, streams_of(case))) for name, case in (EXACT | ROUNDED).items()},
-        "on the patch": without_intensities(streams_of(ROUNDED["on the patch"])),
-        "fixtures": opened(fixtures, json.loads((fixtures / "facts.json").read_text())),
-        "package": patchq.__file__,
-    }
-    (folder / "facts.json").write_text(json.dumps(facts))
+    Path(folder, "facts.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

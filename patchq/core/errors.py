@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from patchq.core.pickles import held_in_pickles
+
 E = TypeVar("E", bound="PatchqError")
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -47,7 +49,7 @@ class ArgumentError(PatchqError, ValueError):
         >>> import patchq
         >>> patchq.World(rank=2, size=2)
         Traceback (most recent call last):
-        patchq.core.errors.ArgumentError: The rank must be below the world size, 2, not 2.
+        patchq.ArgumentError: The rank must be below the world size, 2, not 2.
     """
 
 
@@ -59,7 +61,7 @@ class StateError(PatchqError, ValueError):
         >>> queue = patchq.Queue(patchq.load_subjects("data_samples"), 16, 2, patchq.ForegroundSampler(8))
         >>> queue.load_state_dict({"epoch": 3})
         Traceback (most recent call last):
-        patchq.core.errors.StateError: This is not a patchq state. Pass what state_dict() returned.
+        patchq.StateError: This is not a patchq state. Pass what state_dict() returned.
     """
 
 
@@ -97,6 +99,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+@held_in_pickles
 def error_like(error: type[E], built_in: type[BaseException], message: str) -> E:
     """Make an `error` that is also an instance of `built_in`, or of its nearest built-in parent."""
     nearest = next((kind for kind in _BUILT_INS if issubclass(built_in, kind)), Exception)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from patchq.core.pickles import held_in_pickles
 from patchq.core.voxels import ORIGIN, Array, Triple, Voxels, copy_box, tensor_of
 
 
@@ -60,6 +61,7 @@ class Metadata:
         return sum(image.nbytes for image in self.images.values())
 
 
+@held_in_pickles
 class Grid(NamedTuple):
     """The shape and the affine that place an image's voxels in the world."""
 

@@ -2,70 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import io
 import time
-from collections import Counter
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 
 from patchq.core import system
-
-STAGES = ("read", "transform", "sample", "patch_transform")
+from patchq.core.visit_log import STAGES, VisitLog
 
 _SHORT_WAIT = 0.05
-
-
-@dataclass
-class VisitLog:
-    """The time that making some patches took, and the warnings that it gave. It travels with the patches."""
-
-    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
-    visits: Counter[str] = field(default_factory=Counter)
-    """The number of visits of each kind: a cache "hit", a "miss", or "uncached"."""
-    warnings: list[str] = field(default_factory=list)
-    """The warnings for the trainer's process to give. It gives each one once, however many workers report it."""
-    skipped: dict[int, str] = field(default_factory=dict)
-    """The subjects that were skipped, each with its warning."""
-    reads: dict[str, tuple[float, int | None, bool]] = field(default_factory=dict)
-    """The files that workers have read, as `data.files.watching` notes them."""
-    steps: dict[tuple[str, str], float] = field(default_factory=dict)
-    """The part of a stage's seconds that each of its transforms took, by stage and name."""
-
-    def take(self) -> VisitLog | None:
-        """Return what has been gathered, or None if there is nothing, and start again from zero."""
-        if not (self.visits or self.warnings or self.skipped or any(self.seconds.values())):
-            return None
-        gathered = copy.copy(self)
-        vars(self).update(vars(VisitLog()))
-        return gathered
-
-    @contextlib.contextmanager
-    def timing(self, stage: str, step: str | None = None) -> Iterator[None]:
-        """Add the block's time to `stage`, and to `step` if given. Time that inner blocks have counted is left out."""
-        start, charged = time.perf_counter(), sum(self.seconds.values())
-        try:
-            yield
-        finally:
-            own = time.perf_counter() - start - (sum(self.seconds.values()) - charged)
-            self.seconds[stage] += own
-            if step is not None:
-                self.steps[stage, step] = self.steps.get((stage, step), 0) + own
-
-    def add(self, other: VisitLog) -> None:
-        for stage, seconds in other.seconds.items():
-            self.seconds[stage] += seconds
-        for key, seconds in other.steps.items():
-            self.steps[key] = self.steps.get(key, 0) + seconds
-        self.visits.update(other.visits)
-        self.warnings += other.warnings
-        self.skipped |= other.skipped
-        for name, read in other.reads.items():  # The earlier of two is the one that may be stale.
-            self.reads[name] = min(read, self.reads.get(name, read), key=lambda one: one[0])
 
 
 @dataclass
@@ -115,6 +64,12 @@ class Stats:
 
     def __init__(self, tally: Tally | None = None) -> None:
         self._tally = tally or Tally()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self._tally) | {"log": vars(self._tally.log)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._tally = replace(Tally(**state), log=VisitLog(**state["log"]))
 
     def to_dict(self) -> dict[str, float]:
         """Return the figures as a flat dict of numbers. Shares are from 0 to 1."""

@@ -15,7 +15,7 @@ from nibabel.orientations import io_orientation
 from patchq.core.errors import ArgumentError, SubjectError, error_like, naming_subject
 from patchq.core.records import Volume
 from patchq.core.refusals import allowing
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Array, tensor_of, values_of
 from patchq.data.datasets.catalogue import IGNORE_LABEL, Catalogue
 from patchq.data.subjects.convert import volume_of, whole_subject

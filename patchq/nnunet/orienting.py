@@ -13,7 +13,7 @@ from nibabel import orientations
 from scipy.optimize import linear_sum_assignment
 
 from patchq.core.records import ImageMetadata
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Array
 from patchq.data.files.geometry import agree
 from patchq.data.files.members import PICTURES, extension

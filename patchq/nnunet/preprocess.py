@@ -115,7 +115,7 @@ class Preprocess(FixedStep):
         Example:
             >>> Preprocess.from_plans("nnUNetPlans.json")  # doctest: +ELLIPSIS
             Traceback (most recent call last):
-            patchq.core.errors.ArgumentError: nnUNetPlans.json does not exist...
+            patchq.ArgumentError: nnUNetPlans.json does not exist...
         """
         return cls(**settings_in(Path(path).expanduser(), configuration))
 

@@ -14,7 +14,7 @@ from patchq.core.errors import SubjectError
 from patchq.core.isolation.scope import isolated, reproducible_arithmetic
 from patchq.core.records import Patch, Volume
 from patchq.core.refusals import allowing
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import ORIGIN, ArrayVoxels, Box, PaddedVoxels, Triple, Voxels, copy_box
 from patchq.data.files.stores.array_reader import StoredVoxels
 from patchq.data.subjects import Subject

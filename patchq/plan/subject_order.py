@@ -30,15 +30,6 @@ _length_ranges: dict[object, tuple[int, int]] = {}
 class SubjectOrder:
     """Draws a subject sampler once an epoch."""
 
-    drawn_for: tuple[int, int] | None = None
-    """The seed and the rank that the draws in `drawn` belong to."""
-    history: tuple[range, ...] = ()
-    """The epochs of all draws so far, in order. It is kept only for a sampler whose draws depend on earlier ones."""
-    generator_paths: frozenset[str] = frozenset()
-    _first: FirstState | None = None
-    _as_drawn: tuple[int, Snapshot] | None = None
-    """The epoch of the latest draw, and the sampler just after it."""
-
     def __init__(self, sampler: Any) -> None:
         self.sampler = sampler
         kind = type(sampler)
@@ -50,9 +41,14 @@ class SubjectOrder:
         self.predictable = self.splits or self.constant
         self.drawn: dict[int, Ints] = {}
         """The latest draws of a sampler that is not predictable, by epoch."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_as_drawn": None, "_first": None}
+        self.drawn_for: tuple[int, int] | None = None
+        """The seed and the rank that the draws in `drawn` belong to."""
+        self.history: tuple[range, ...] = ()
+        """The epochs of all draws so far, in order. It is kept only if the sampler's draws depend on earlier ones."""
+        self.generator_paths: frozenset[str] = frozenset()
+        self._first: FirstState | None = None
+        self._as_drawn: tuple[int, Snapshot] | None = None
+        """The epoch of the latest draw, and the sampler just after it."""
 
     def __len__(self) -> int:
         if not isinstance(self.sampler, Sized):

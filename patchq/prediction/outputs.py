@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from patchq.core.errors import ArgumentError, SubjectError
+from patchq.core.pickles import held_in_pickles
 from patchq.core.voxels import empty
 
 _RULED_OUT = -100.0  # A logit whose softmax beside 0, and whose sigmoid, is 0 for any purpose.
@@ -99,6 +100,7 @@ class Regions(OutputKind):
         return self._classes
 
 
+@held_in_pickles
 class NotANumber(SubjectError, ArgumentError):
     """The model gave NaN. The cause may be in the subject or in the model."""
 

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from patchq.core import system
 from patchq.core.errors import ArgumentError, SubjectError, one_of, whole_number
+from patchq.core.pickles import held_in_pickles
 from patchq.core.refusals import allowed_kinds, allowing, refuse
 from patchq.data.datasets.catalogue import Catalogue, replaceable_parts
 from patchq.data.subjects import Image
@@ -38,6 +39,7 @@ _BAR = "{l_bar}{bar}| {n:.1f}/{total_fmt} subjects [{elapsed}<{remaining}]"
 _Model = Callable[[torch.Tensor], torch.Tensor]
 
 
+@held_in_pickles
 class _NoSuchImage(ArgumentError, SubjectError, KeyError):
     """No subject has `image_name`. It has the classes of the error for a single subject too, which programs catch."""
 

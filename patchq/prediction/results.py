@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torchio as tio
 
+from patchq.core.pickles import held_in_pickles
 from patchq.core.records import Grid
 from patchq.data.files.geometry import Forms, agree, forms_to_keep
 from patchq.data.files.members import NIFTI, extension
@@ -19,7 +20,7 @@ from patchq.prediction.saving import save
 
 
 class _KeepsForms:
-    """The `save` method of a result. Checkpoints may hold its pickle."""
+    """The `save` method of a result."""
 
     scan: tuple[Grid, Forms] | None = None
     """The scan's grid with its qform and sform, if one affine without shear cannot say all that they do."""
@@ -41,10 +42,12 @@ class _KeepsForms:
             )
 
 
+@held_in_pickles
 class LabelMapWithForms(_KeepsForms, tio.LabelMap):  # type: ignore[misc]
     """A label map that is saved with all its classes, and with its scan's qform and sform."""
 
 
+@held_in_pickles
 class ScalarImageWithForms(_KeepsForms, tio.ScalarImage):  # type: ignore[misc]
     """An image that is saved with its scan's qform and sform."""
 

@@ -11,7 +11,7 @@ import torch
 
 from patchq.core.errors import naming_subject
 from patchq.core.refusals import allowing
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import ORIGIN, Array, ArrayVoxels, Voxels, copy_box
 from patchq.data.files.geometry import Forms
 from patchq.data.files.stores.array_reader import StoredVoxels

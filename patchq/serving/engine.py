@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
@@ -70,7 +69,7 @@ class Engine:
         self.runners, self.notices = Runners(), Notices()
         self.framework: Framework | None = None
         """The training framework that has taken a loader over the queue."""
-        self._clock: Clock = saved.get("clock") or Clock()
+        self._clock = Clock()
         self._resumer = Resumer(self._clock, saved.get("state"))
         self._peers = Peers(saved.get("name") or name_in_job())
         self._weights = ChangedWeights(saved.get("first_weights", []))
@@ -80,12 +79,16 @@ class Engine:
         self.worker_init_fn: Callable[[int], None] | None = saved.get("worker_init_fn")
         self.batch_size: int = saved.get("batch_size", 1)
         """The largest batch size that the queue has been asked for. `get_max_memory` uses it."""
-        self._order: WatchedOrder | None = saved.get("order")
+        self._order: WatchedOrder | None = None
         self._frozen: tuple[list[Any], Setup] | None = None
         self._places: int | None = saved.get("places")
         self._is_new = False
         """Whether an argument has changed since the last pass began."""
         self._cursor: tuple[Pass, Iterator[Subject]] | None = None
+        if saved:
+            self._clock.restore(saved["clock"])
+        if saved.get("order") and (order := self._subject_order()) is not None:
+            order.restore(saved["order"])
 
     @property
     def stats(self) -> Stats:
@@ -96,11 +99,12 @@ class Engine:
         return self._queue.shard is not None or self._queue.subject_sampler is not None
 
     def for_a_copy(self) -> dict[str, Any]:
-        """Return the state that a copy or a pickle of the queue keeps."""
+        """Return what a copy or a pickle of the queue keeps besides its arguments. It names no class of patchq's."""
         state = None if self._clock.reached.at_start else self._resumer.state(self.setup(), self._extras)
         plain = {name: getattr(self, name) for name in (*_SET_BY_LOADER, "batch_size")}
         plain |= {"name": self._peers.name, "first_weights": self._weights.first, "places": self._places}
-        return {**plain, "order": self._order, "clock": copy.copy(self._clock), "state": state}
+        order = None if (known := self._subject_order()) is None else known.saved()
+        return {**plain, "order": order, "clock": self._clock.saved(), "state": state}
 
     def setup(self) -> Setup:
         """Return the setup for the current arguments.

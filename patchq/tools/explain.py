@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from patchq.core.pickles import held_in_pickles
 from patchq.core.stats import text_table
 from patchq.data.subjects.base_dataset import BaseDataset
 from patchq.patches.maker import PatchMaker
@@ -17,6 +18,7 @@ from patchq.volumes.cache.keys.prefix import CachedPrefix
 from patchq.volumes.stores import stored_images, why_read_whole
 
 
+@held_in_pickles
 class Row(NamedTuple):
     """One step, where it runs, and the reason."""
 
@@ -25,6 +27,7 @@ class Row(NamedTuple):
     reason: str
 
 
+@held_in_pickles
 class Explanation(tuple[Row, ...]):
     """The rows of all steps, in the order in which the steps run. It prints as a table."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.data.datasets.catalogue import Catalogue
 from patchq.data.subjects import Subject
 from patchq.patches.maker import PatchMaker

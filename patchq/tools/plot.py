@@ -10,7 +10,7 @@ import numpy as np
 
 from patchq.core.errors import ArgumentError, PatchqError, error_like
 from patchq.core.records import Patch, Volume
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Array, values_in
 from patchq.data.subjects.convert import location_of, stem_of
 from patchq.patches.modes import open_visit

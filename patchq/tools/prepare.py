@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from patchq.core.errors import ArgumentError, SubjectError
 from patchq.core.machine import pretty_size
 from patchq.core.refusals import allowing
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.patches.maker import VisitHandler
 from patchq.patches.modes import mode_for
 from patchq.plan.visits import Visit

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from patchq.core.errors import first_few
+from patchq.core.pickles import held_in_pickles
 from patchq.core.stats import text_table
 from patchq.plan.schedule import Plan
 
 
+@held_in_pickles
 @dataclass(frozen=True)
 class RankEpoch:
     """The subjects, patches and steps of one rank in one epoch."""

@@ -8,6 +8,7 @@ from typing import Any
 import torchio as tio
 from torchio.transforms.augmentation import RandomTransform
 
+from patchq.core.isolation.modules import root_of
 from patchq.data.subjects.monai_objects import monai_kinds
 from patchq.transforms.methods import has_replaced_methods, is_patched_class
 from patchq.transforms.own_steps import FixedStep
@@ -92,7 +93,7 @@ def is_deterministic(step: Any) -> bool:
     """Tell whether `step` is known to be deterministic, or its user has marked it so."""
     if isinstance(step, MarkedDeterministic):
         return True
-    if is_random(step) or not type(step).__module__.startswith(("torchio.", "patchq.")) or is_patched_class(type(step)):
+    if is_random(step) or not _is_torchios_or_ours(step) or is_patched_class(type(step)):
         return False
     if isinstance(step, FixedStep):
         return True
@@ -102,7 +103,11 @@ def is_deterministic(step: Any) -> bool:
 def is_stock(step: Any) -> bool:
     """Tell whether a step or a reader is TorchIO's or patchq's own, and is not there to call a user's function."""
     calls_others = isinstance(step, MarkedDeterministic | tio.Lambda | tio.Compose | tio.OneOf)
-    return type(step).__module__.startswith(("torchio.", "patchq.")) and not calls_others
+    return _is_torchios_or_ours(step) and not calls_others
+
+
+def _is_torchios_or_ours(step: Any) -> bool:
+    return root_of(type(step).__module__) in ("torchio", "patchq")
 
 
 def has_users_code(step: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from patchq.core.errors import SubjectError, naming_subject
 from patchq.core.records import Volume
 from patchq.core.refusals import allowing, is_allowed, refuse
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Voxels
 from patchq.data.subjects import access
 from patchq.data.subjects.convert import volume_of, with_paths_of, with_values_of

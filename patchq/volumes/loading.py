@@ -13,7 +13,7 @@ from patchq.core.isolation.scope import isolated, reseed
 from patchq.core.isolation.tracing import Trace, tracing
 from patchq.core.records import Volume
 from patchq.core.refusals import Finding, allowing, recording
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.data.datasets.catalogue import Catalogue
 from patchq.data.subjects import Image, Subject, access
 from patchq.data.subjects.convert import volume_of

@@ -12,7 +12,7 @@ import torch
 
 from patchq.core.errors import ArgumentError
 from patchq.core.refusals import allowing
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import copied
 from patchq.data.datasets.catalogue import Catalogue
 from patchq.data.subjects import access

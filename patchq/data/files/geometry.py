@@ -12,6 +12,7 @@ import numpy as np
 from nibabel import orientations
 
 from patchq.core.errors import SubjectError
+from patchq.core.pickles import held_in_pickles
 from patchq.core.refusals import refuse
 from patchq.core.voxels import Array, dimensions
 from patchq.data.files.headers import nifti_header
@@ -20,6 +21,7 @@ from patchq.data.files.members import extension
 _ROUNDING = 0.1  # Voxels. A qform's quaternion, in float32, can move the far corner by hundredths.
 
 
+@held_in_pickles
 class Forms(NamedTuple):
     """The two matrices of a NIfTI header. A code of 0 says that the matrix is not set."""
 

@@ -13,6 +13,7 @@ import torch
 import torchio as tio
 from torchio.data.io import read_image
 
+from patchq.core.pickles import held_in_pickles
 from patchq.core.records import ImageMetadata, Metadata, Patch, Volume
 from patchq.core.voxels import Array, ArrayVoxels, Layout, Triple, Voxels, padding_for, tensor_of
 from patchq.data.subjects import access
@@ -146,9 +147,10 @@ def in_same_space(one: ImageMetadata, other: ImageMetadata) -> bool:
     return True
 
 
+@held_in_pickles
 @dataclass(frozen=True)
 class ChannelFloors:
-    """A `padding_mode` that raises each channel to at least its value. A patch's history may hold its pickle."""
+    """A `padding_mode` that raises each channel to at least its value."""
 
     values: tuple[float, ...]
 

@@ -24,7 +24,7 @@ from torchio.data import io
 from patchq.core import system
 from patchq.core.errors import PatchqError, SubjectError, error_like
 from patchq.core.refusals import refuse
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.data.files import watching
 from patchq.data.files.dicom.reading import read_dicom
 from patchq.data.files.geometry import as_channel_of

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torchio.data.io import ensure_4d, read_image
 
+from patchq.core.pickles import held_in_pickles
 from patchq.data.files.members import name_for_itk
 from patchq.data.files.pictures.reading import picture_in, read_picture
 from patchq.data.files.pictures.tiffs import STACK
@@ -21,8 +22,9 @@ from patchq.data.files.stores.arrays import is_array_file
 Spacing = tuple[float, float, float]
 
 
+@held_in_pickles
 def read_scan(path: Path) -> tuple[torch.Tensor, Any]:
-    """Read a file as TorchIO does, but a picture's voxels as nnU-Net does. Checkpoints may hold its pickle."""
+    """Read a file as TorchIO does, but a picture's voxels as nnU-Net does."""
     if (picture := picture_in(path := Path(path))) is None:
         with name_for_itk(path) as name:
             data, affine = read_image(name)
@@ -39,9 +41,10 @@ def _as_a_stack(path: Path, data: torch.Tensor) -> torch.Tensor:
     return data.permute(np.argsort(picture.layout.order).tolist()).permute(STACK)
 
 
+@held_in_pickles
 @dataclass(frozen=True)
 class Reader:
-    """Reads an image or an array, and then adds the spacing or the zeros. Checkpoints may hold its pickle."""
+    """Reads an image or an array, and then adds the spacing or the zeros."""
 
     parts: tuple[Path | None, ...]
     """The image's files in order, with None for a channel of zeros. If all are None, the path gives only the grid."""

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Voxels, tensor_of
 from patchq.data.files.stores.array_reader import StoredVoxels
 from patchq.data.files.trees import store_stamps

@@ -10,7 +10,7 @@ import numpy as np
 
 from patchq.core.errors import ArgumentError
 from patchq.core.records import Volume
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Triple
 from patchq.patches.sampling.centres import ByClass, Labelled, Uniform, Weighted
 from patchq.patches.sampling.foreground import ForegroundSampler, rule_of

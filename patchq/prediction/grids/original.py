@@ -15,7 +15,7 @@ import torchio as tio
 
 from patchq.core.machine import memory_for_one_process
 from patchq.core.records import Grid, Metadata
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.data.files.headers import itk_header
 from patchq.data.files.pictures.reading import itk_misreads
 from patchq.data.files.stores.arrays import is_array_file

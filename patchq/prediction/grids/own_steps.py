@@ -10,7 +10,7 @@ import torch
 from patchq.core.errors import first_few
 from patchq.core.records import Volume
 from patchq.core.refusals import is_allowed, refuse
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Array, tensor_of
 from patchq.data.subjects import Subject, access
 from patchq.plan.visits import Visit

@@ -10,7 +10,7 @@ import torch
 
 from patchq.core.errors import SubjectError
 from patchq.core.records import Patch
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule
 from patchq.serving.batches.allocation import Allocate

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from patchq.core.records import Patch
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.patches.maker import PatchMaker
 from patchq.patches.modes import CachedCrops, open_visit
 from patchq.plan.visits import Visit, Visits

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Iterator
 
 from patchq.core.errors import SubjectError, error_like
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.plan.planner import stand_ins
 from patchq.plan.schedule import Schedule
 from patchq.plan.visits import Visit

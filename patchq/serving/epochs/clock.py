@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
-from patchq.core.stats import Stats
 from patchq.plan.position import EPOCHS_END, Position
 from patchq.plan.state import Past
 from patchq.serving.epochs.epoch_settings import EpochSettings
@@ -13,6 +13,7 @@ from patchq.serving.epochs.redraws import Redraws, mark_of
 
 _NO_ROUND = (-1, 0)
 _MANY_PEEKS = 100
+_PLAIN = ("last_set", "sets_often", "times_set", "last_replay", "furthest")
 
 
 class Clock:
@@ -34,10 +35,24 @@ class Clock:
         self._as_set = Position(0), Redraws()
         """The position and the redraws when the clock was last set or loaded. A replay goes back to them."""
 
-    def __getstate__(self) -> dict[str, object]:
-        latest = replace(self._leading, settings=None, stats=Stats(), interrupted=None)
-        self.close(latest)  # A copy has none of the original's iterators.
-        return {**vars(self), "latest": latest}
+    def saved(self) -> dict[str, Any]:
+        """Return the clock as plain values, which a queue's pickle holds."""
+        self.close(latest := replace(self._leading))  # A copy has none of the original's iterators.
+        positions = {"next": self._next, "pending": self._pending, "as_set": self._as_set[0]}
+        return {
+            "latest": latest.saved(),
+            **{name: position and asdict(position) for name, position in positions.items()},
+            **{name: getattr(self, f"_{name}") for name in _PLAIN},
+            "redraws": asdict(self._redraws),
+            "redraws_as_set": asdict(self._as_set[1]),
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.latest = Progress.restored(saved["latest"])
+        self._next, self._pending = (saved[name] and Position(**saved[name]) for name in ("next", "pending"))
+        self._as_set = Position(**saved["as_set"]), Redraws(**saved["redraws_as_set"])
+        self._redraws = Redraws(**saved["redraws"])
+        vars(self).update({f"_{name}": saved[name] for name in _PLAIN})
 
     @property
     def current(self) -> Position:

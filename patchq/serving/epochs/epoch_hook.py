@@ -26,12 +26,13 @@ class EpochWatch:
         self.sampler = sampler
         self.calls = 0
         self.epoch = 0
-        self._attribute: object = 0
-        self._begin()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._begin()
+        self.attribute: object = 0
+        """The sampler's `epoch` when it was last seen."""
+        _watches[id(sampler)] = self
+        owner: Any = next(kind for kind in type(sampler).__mro__ if "set_epoch" in vars(kind))
+        if inspect.isfunction(method := vars(owner)["set_epoch"]):
+            with contextlib.suppress(TypeError):  # A class that cannot be changed can only be polled.
+                owner.set_epoch = _Hook(method)
 
     def __call__(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
         result = self.set_quietly(epoch, *args, **kwargs)
@@ -40,23 +41,14 @@ class EpochWatch:
 
     def set_quietly(self, epoch: int, *args: Any, **kwargs: Any) -> Any:
         result = type(self.sampler).set_epoch(self.sampler, epoch, *args, **kwargs)
-        self._attribute = getattr(self.sampler, "epoch", None)
+        self.attribute = getattr(self.sampler, "epoch", None)
         return result
 
     def poll(self) -> None:
         """Count it as a call if the sampler's epoch was assigned directly, or was set before the watch began."""
-        if isinstance(getattr(self.sampler, "__dict__", {}).get("set_epoch"), EpochWatch):
-            del self.sampler.set_epoch  # The first release put its watch there, and its pickles have it.
         epoch = getattr(self.sampler, "epoch", None)
-        if isinstance(epoch, int | np.integer) and epoch != self._attribute and epoch >= 0:
-            self._attribute, self.epoch, self.calls = epoch, int(epoch), self.calls + 1
-
-    def _begin(self) -> None:
-        _watches[id(self.sampler)] = self
-        owner: Any = next(kind for kind in type(self.sampler).__mro__ if "set_epoch" in vars(kind))
-        if inspect.isfunction(method := vars(owner)["set_epoch"]):
-            with contextlib.suppress(TypeError):  # A class that cannot be changed can only be polled.
-                owner.set_epoch = _Hook(method)
+        if isinstance(epoch, int | np.integer) and epoch != self.attribute and epoch >= 0:
+            self.attribute, self.epoch, self.calls = epoch, int(epoch), self.calls + 1
 
 
 class _Hook:
@@ -80,6 +72,18 @@ class WatchedOrder(SubjectOrder):
         has_epoch = hasattr(type(sampler), "set_epoch")
         self._watch = (_watches.get(id(sampler)) or EpochWatch(sampler)) if has_epoch else None
         self._calls_seen = 0
+
+    def saved(self) -> dict[str, Any]:
+        """Return what is known beyond the sampler itself, as plain values, which a queue's pickle holds."""
+        draws = {name: getattr(self, name) for name in ("drawn", "drawn_for", "history", "generator_paths")}
+        watch = self._watch and (self._watch.epoch, self._watch.attribute, self._watch.calls != self._calls_seen)
+        return {"draws": draws | {"drawn": dict(self.drawn)}, "watch": watch}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved["draws"])
+        if self._watch is not None:
+            self._watch.epoch, self._watch.attribute, is_requested = saved["watch"]
+            self._calls_seen = self._watch.calls - is_requested
 
     def requested_epoch(self) -> int | None:
         """Return the epoch that the user has set on the sampler since the last call, or None."""

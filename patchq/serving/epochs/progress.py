@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from patchq.core.stats import Stats
 from patchq.plan.position import Position
@@ -58,6 +59,15 @@ class Progress:
     """How often the clock had been set, when this pass last gave a batch while the set epoch was waiting."""
     interrupted: Progress | None = None
     """The pass that was still open when this one began."""
+
+    def saved(self) -> dict[str, Any]:
+        """Return the record as plain values, without the objects that belong to a running pass."""
+        plain = {name: value for name, value in vars(self).items() if name not in ("settings", "stats", "interrupted")}
+        return plain | {"start": asdict(self.start), "state": self.state.name}
+
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> Progress:
+        return replace(cls(**saved), start=Position(**saved["start"]), state=PassState[saved["state"]])
 
     @property
     def position(self) -> Position:

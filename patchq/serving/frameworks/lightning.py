@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from patchq.core.errors import StateError
+from patchq.core.pickles import held_in_pickles
 from patchq.plan.world import World
 from patchq.serving.batches.chain import Batching
 from patchq.serving.frameworks.base import Framework, Stream
 from patchq.serving.frameworks.callers import caller
 
 
+@held_in_pickles
 class EpochSampler:
     """The `sampler` of a loader over a queue. Frameworks call its `set_epoch`, which passes the epoch on."""
 

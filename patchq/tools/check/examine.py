@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from patchq.core.errors import SubjectError, described
 from patchq.core.records import Volume
 from patchq.core.refusals import Finding, recording
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import contiguous, tensor_of
 from patchq.data.files.stores.array_reader import ArrayReader, StoredVoxels, pieces_of
 from patchq.data.subjects.access import (

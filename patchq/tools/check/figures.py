@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from patchq.core.pickles import held_in_pickles
 from patchq.core.stats import text_table
 
 _CLASSES_SHOWN = 20
 
 
+@held_in_pickles
 @dataclass(frozen=True)
 class Spread:
     """The minimum, median and maximum over the subjects, for each spatial axis."""
@@ -19,6 +21,7 @@ class Spread:
     max: list[float]
 
 
+@held_in_pickles
 @dataclass(frozen=True)
 class ChannelFigures:
     """The intensities of one channel, over the foreground voxels of all subjects together."""
@@ -30,6 +33,7 @@ class ChannelFigures:
     percentile_99_5: float
 
 
+@held_in_pickles
 @dataclass(frozen=True)
 class ClassFigures:
     """The voxels and the subjects that have one label value, or one channel of a label with several channels."""
@@ -39,6 +43,7 @@ class ClassFigures:
     subjects: int
 
 
+@held_in_pickles
 @dataclass(frozen=True)
 class ImageFigures:
     """The statistics of one image or label map, over all subjects."""

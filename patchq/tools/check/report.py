@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from patchq.core.errors import first_few, printable
 from patchq.core.machine import pretty_size
+from patchq.core.pickles import held_in_pickles
 from patchq.core.refusals import Finding
 from patchq.core.voxels import dimensions
 from patchq.data.datasets.listing import Listing, listings_of_files
@@ -36,6 +37,7 @@ _SHOWN = 12
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
 
 
+@held_in_pickles
 @dataclass(frozen=True)
 class Problem:
     """One thing that is wrong, with a subject or with the whole run."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from patchq.core.errors import ArgumentError
 from patchq.core.isolation.generators import noting_draws
 from patchq.core.isolation.tracing import is_tracing, tracing
+from patchq.core.pickles import held_in_pickles
 from patchq.data.datasets.catalogue import files_in
 from patchq.data.subjects import Image, Subject
 from patchq.transforms import monai_steps
@@ -17,6 +18,7 @@ from patchq.transforms.steps import MarkedDeterministic, is_random, name_of, ran
 from patchq.volumes.cache.keys.fingerprint import Fingerprint
 
 
+@held_in_pickles
 class TransformDigest(NamedTuple):
     """The fingerprint of a transform that is marked as deterministic."""
 
@@ -25,6 +27,7 @@ class TransformDigest(NamedTuple):
     opaque: list[str]
 
 
+@held_in_pickles
 class Cacheable(MarkedDeterministic):
     """A transform that its user has marked as deterministic, with the version that the user gave it."""
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from patchq.core import system
 from patchq.core.records import Volume
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.volumes.cache import container, disk, locks
 from patchq.volumes.cache.container import Bytes, Container, Identity
 from patchq.volumes.cache.notes import USE_NOTED_EVERY

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 
 StoredWarnings = dict[str, list[str]]
 """patchq's warnings about the files, and the `RuntimeWarning`s that TorchIO and NumPy gave about the voxels."""

@@ -14,7 +14,7 @@ from layouts import scaled, whole
 from scipy.spatial.transform import Rotation
 
 from patchq import SubjectError
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.data.files.gzipped import unpacked
 from patchq.data.subjects.reader_hook import checked_reads
 

@@ -12,7 +12,7 @@ import torch
 from patchq.core.errors import SubjectError, with_traceback
 from patchq.core.isolation.tracing import tracing
 from patchq.core.records import Patch
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import ORIGIN, Array, ArrayVoxels, Triple, Voxels, copy_box
 from patchq.data.files import watching
 from patchq.patches.maker import PatchMaker, VisitHandler

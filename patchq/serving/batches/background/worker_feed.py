@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from patchq.core.errors import SubjectError
 from patchq.core.records import Patch
-from patchq.core.stats import VisitLog
+from patchq.core.visit_log import VisitLog
 from patchq.plan.visits import Visit, Visits
 from patchq.serving.batches.background.jobs import CachedBoxes, Job, JobHandler
 from patchq.serving.batches.background.pickling import Parcel

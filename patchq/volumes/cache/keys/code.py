@@ -16,6 +16,7 @@ from patchq.volumes.cache.keys.sources import content_of, stamps_of
 LOOKS_UP_NAMES = frozenset({"getattr", "vars", "__dict__"})
 """Code with one of these names may use any value of a module."""
 
+_IN_STORED_KEYS = {"patchq.nnunet.Preprocess": "patchq.nnunet.preprocess.Preprocess"}
 _ADDS_TO_A_COLLECTION = ("append", "extend", "add", "update")
 _MADE_IN_C = (types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType)
 _NO_PART_OF_A_CALL = re.compile(r"__(init|post_init|repr|str|eq|hash|[gs]etstate|setattr|delattr|replace|annotate.*)__")
@@ -25,7 +26,8 @@ def full_name(value: Any) -> str:
     if isinstance(value, types.ModuleType):
         return value.__name__
     module = getattr(value, "__module__", None) or getattr(value, "__objclass__", type(value)).__module__
-    return f"{module}.{getattr(value, '__qualname__', getattr(value, '__name__', ''))}"
+    name = f"{module}.{getattr(value, '__qualname__', getattr(value, '__name__', ''))}"
+    return _IN_STORED_KEYS.get(name, name)
 
 
 def is_named_in_library(value: Any) -> bool:
