@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,13 +20,14 @@ from patchq.nnunet.pipelines import Pipeline
 from patchq.nnunet.spatial import Cut
 from patchq.plan.shuffle import key_of, permuted
 from patchq.serving.batches.allocation import ReusedBytes, in_bytes
-from patchq.workers.slots import SLOT_SIZE, InSlot, Slots
+from patchq.workers.ordered_map import Put, Task
+from patchq.workers.slots import InSlot
 
 _OUTSIDE = -1  # nnU-Net's label for voxels outside the scan.
 
 
 @dataclass(frozen=True)
-class BatchMaker:
+class BatchMaker(Task):
     """Makes batches from nnU-Net's preprocessed cases. A *position* counts the patches of the whole job."""
 
     dataset: Any
@@ -101,14 +101,11 @@ class BatchMaker:
     def _name_of(self, keys: list[str]) -> str:
         return f"Case {' or '.join(dict.fromkeys(keys))} in {self.dataset.source_folder}"
 
-    # The methods of a pool's handler.
+    def sent(self, arrays: list[Array], put: Put) -> list[InSlot | Array]:
+        return list(put(arrays))
 
-    def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> list[InSlot | Array]:
-        position, slot = request
-        return list(slots.put(slot * SLOT_SIZE, self.make(position)))
-
-    def name(self, request: tuple[int, int]) -> str:
-        return self._name_of(self.keys(request[0]))
+    def name(self, position: int) -> str:
+        return self._name_of(self.keys(position))
 
     def user_objects(self) -> list[tuple[str, Any]]:
         return [(type(self.dataset).__name__, self.dataset)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections import Counter
@@ -29,7 +30,7 @@ from patchq.plan.visits import Visit
 from patchq.tools.check.census import Census, Sample, samples_of
 from patchq.volumes import stores
 from patchq.volumes.source import VolumeSource
-from patchq.workers.ordered_map import map_in_workers
+from patchq.workers.ordered_map import OrderedMap, Task
 from patchq.workers.pool import WorkerOptions
 
 _TOO_LARGE = "Preprocess works on whole scans. Crop or downsample it first, or normalise in patch_transform instead."
@@ -64,7 +65,7 @@ def scan_in(volume: Volume) -> Array:
     return values_of(tensor_of(volume.voxels["image"]))
 
 
-class _Measurer:
+class _Measurer(Task):
     """Measures one subject, in a worker or in this process."""
 
     def __init__(self, source: VolumeSource, needs_foreground: bool) -> None:
@@ -73,10 +74,7 @@ class _Measurer:
     def name(self, request: int) -> str:
         return self._source.catalogue.name(request)
 
-    def user_objects(self) -> list[tuple[str, Any]]:
-        return []
-
-    def run(self, request: int, slots: Any, cancelled: Callable[[], bool]) -> _Measures:
+    def make(self, request: int) -> _Measures:
         with naming_subject(lambda: self.name(request)), allowing(self._source.allow):
             if self._source.catalogue.locate(request)[0].stock:
                 for image in stores.stored_images(self._source.catalogue.subjects[request]).values():
@@ -115,20 +113,21 @@ def fitted_settings(subjects: Any, ct: Collection[int] | None, workers: int, all
 
 
 def _measured(measurer: _Measurer, subjects: Any, ct: Collection[int], workers: int) -> tuple[list[_Measures], Census]:
-    indices, census, found = range(len(subjects)), Census(), {}
-    for ticket in map_in_workers(measurer, indices, workers, WorkerOptions(dataset=subjects)):
-        index, answer = ticket.request, ticket.result()
-        if ct and max(ct) >= answer.channels:
-            facts = f"ct lists channel {max(ct)}, and {measurer.name(index)} has {answer.channels}."
-            raise error_like(ArgumentError, IndexError, f"{facts} They count from 0.")
-        if ct and answer.foreground is None:
-            raise SubjectError(f"{measurer.name(index)}: {_NO_FIGURES.format('it has no label map')}")
-        census.add({} if answer.foreground is None else {"image": answer.foreground})
-        found[index] = answer._replace(foreground=None)
-    if (odd := next((index for index in indices if found[index].channels != found[0].channels), None)) is not None:
+    census, found = Census(), []
+    tickets = OrderedMap(measurer, range(len(subjects)), workers, WorkerOptions(dataset=subjects))
+    with contextlib.closing(tickets):
+        for index, answer in enumerate(ticket.result() for ticket in tickets):
+            if ct and max(ct) >= answer.channels:
+                facts = f"ct lists channel {max(ct)}, and {measurer.name(index)} has {answer.channels}."
+                raise error_like(ArgumentError, IndexError, f"{facts} They count from 0.")
+            if ct and answer.foreground is None:
+                raise SubjectError(f"{measurer.name(index)}: {_NO_FIGURES.format('it has no label map')}")
+            census.add({} if answer.foreground is None else {"image": answer.foreground})
+            found.append(answer._replace(foreground=None))
+    if (odd := next((index for index, one in enumerate(found) if one.channels != found[0].channels), None)) is not None:
         counts = " and ".join(f"{measurer.name(index)} has {found[index].channels}" for index in (0, odd))
         raise SubjectError(f"{counts} channels. Give all subjects the same channels.")
-    return [found[index] for index in indices], census
+    return found, census
 
 
 def _fitted_grid(found: list[_Measures], reading: str, name: Callable[[int], str]) -> dict[str, Any]:

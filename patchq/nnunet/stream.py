@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
 import torch
 
-from patchq.core import system
+from patchq.core.voxels import Array
 from patchq.nnunet.batches import BatchMaker
-from patchq.serving.batches.allocation import ReusedBytes, in_bytes, pinned_for
-from patchq.workers.pool import Pool, Ticket, WorkerOptions
-
-_AHEAD = 2  # Batches for each worker.
+from patchq.serving.batches.allocation import Allocate, ReusedBytes, in_bytes, pinned_for
+from patchq.workers.ordered_map import OrderedMap
+from patchq.workers.pool import WorkerOptions
+from patchq.workers.slots import InSlot, Slots
 
 
 class BatchStream:
@@ -37,12 +37,10 @@ class BatchStream:
         self.maker, self._positions, self._number = maker, positions, number
         self.position, self._first_row, self._job_size = positions[number], rows.start, job_size
         self.generator = self.data_loader = maker.placer  # nnU-Net's loaders have one of these two names for it.
-        self.num_processes = workers if system.HAS_WORKERS else 0
+        self._workers = workers
         self._allocate = pinned_for(device) if device.type == "cuda" else in_bytes(ReusedBytes().allocate)
-        self._pool: Pool | None = None
-        self._tickets: deque[Ticket] = deque()
-        self._helper, self._early = ThreadPoolExecutor(1, "patchq-batches"), deque[Future[list[torch.Tensor]]]()
-        self._dispatch()
+        self._batches: OrderedMap | None = self._start()
+        self.num_processes = self._batches.workers
 
     def __iter__(self) -> BatchStream:
         return self
@@ -51,50 +49,33 @@ class BatchStream:
         if self.position != self._positions[self._number]:  # Another stream has served the batches that wait here.
             self.close()
             self.position = self._positions[self._number]
-        first = self.position + self._first_row
+        self._batches = self._batches or self._start()
         try:
-            data, *targets = self._received() if self.num_processes else map(torch.from_numpy, self.maker.make(first))
+            made = next(self._batches).result()
         except BaseException:
             self.close()
             raise
+        data, *targets = made if self.num_processes else map(torch.from_numpy, made)
+        keys = np.array(self.maker.keys(self.position + self._first_row))
         self.position = self._positions[self._number] = self.position + self._job_size
-        self._dispatch()
-        target = targets[0] if self.maker.pipeline.scales is None else targets
-        return {"data": data, "target": target, "keys": np.array(self.maker.keys(first))}
+        return {"data": data, "target": targets[0] if self.maker.pipeline.scales is None else targets, "keys": keys}
 
     def close(self) -> None:
         """End the workers. The next batch starts them again."""
-        while self._early:
-            self._early.pop().exception()
-        if self._pool is not None:
-            self._pool.close()
-        self._pool, self._tickets = None, deque()
+        if self._batches is not None:
+            self._batches.close()
+        self._batches = None
 
     _finish = close  # Trainers call this before they make new loaders.
 
-    def _dispatch(self) -> None:
-        """Keep the workers busy. If the next batch is ready, fetch it while the trainer works on this one."""
-        if not self.num_processes:
-            return
-        pool = self._pool = self._pool or Pool(self.maker, self.num_processes, WorkerOptions())
-        pool.poll(block=False)
-        while (waiting := len(self._tickets)) < (most := _AHEAD * self.num_processes):
-            position = self.position + waiting * self._job_size
-            request = position + self._first_row, position // self._job_size % most
-            self._tickets.append(pool.submit(min(range(self.num_processes), key=pool.backlog), request))
-        if self._tickets[0].done and not self._early:
-            self._early.append(self._helper.submit(self._fetched, self._tickets[0]))
+    def _start(self) -> OrderedMap:
+        positions = itertools.count(self.position + self._first_row, self._job_size)
+        receive = functools.partial(_received, self._allocate)
+        return OrderedMap(self.maker, positions, self._workers, WorkerOptions(), ahead=2, receive=receive, early=True)
 
-    def _received(self) -> list[torch.Tensor]:
-        self._dispatch()
-        assert self._pool is not None
-        self._pool.wait_for(ticket := self._tickets.popleft())
-        return self._early.pop().result() if self._early else self._fetched(ticket)
 
-    def _fetched(self, ticket: Ticket) -> list[torch.Tensor]:
-        assert self._pool is not None
-        arrays = ticket.result()
-        outputs = self._allocate([(array.shape, getattr(torch, array.dtype.name)) for array in arrays])
-        for array, output in zip(arrays, outputs, strict=True):
-            self._pool.slots.take(array, output.bits)
-        return [output.tensor for output in outputs]
+def _received(allocate: Allocate, arrays: list[InSlot | Array], slots: Slots) -> list[torch.Tensor]:
+    outputs = allocate([(array.shape, getattr(torch, array.dtype.name)) for array in arrays])
+    for array, output in zip(arrays, outputs, strict=True):
+        slots.take(array, output.bits)
+    return [output.tensor for output in outputs]

@@ -22,6 +22,7 @@ from patchq.transforms.kernels.deferred import PatchDemand
 from patchq.transforms.restoring import transforms_in
 from patchq.transforms.steps import has_users_code, is_stock, leaf_steps, may_blur_labels, name_of, steps_of
 from patchq.volumes.source import VolumeSource
+from patchq.workers.ordered_map import Task
 
 
 class PatchMaker:
@@ -92,13 +93,13 @@ class PatchMaker:
         return naming_subject(lambda: self.name(visit))
 
 
-class VisitHandler:
-    """The base of the handlers that work on visits in a pool's processes."""
+class VisitTask(Task):
+    """The base of the tasks whose requests are visits."""
 
     def __init__(self, maker: PatchMaker) -> None:
         self.maker = maker
 
-    def name(self, request: Any) -> str:
+    def name(self, request: Visit) -> str:
         return self.maker.name(request)
 
     def user_objects(self) -> list[tuple[str, Any]]:

@@ -35,7 +35,7 @@ ProgressCallback = Callable[[float], None]
 
 
 @dataclass(frozen=True)
-class Predictor:
+class ScanPredictor:
     """Predicts scans with one network and one set of window settings."""
 
     network: Network

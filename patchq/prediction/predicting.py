@@ -26,7 +26,7 @@ from patchq.plan.world import World
 from patchq.prediction.grids.original import ONLY_PREPROCESSING, faults_in_transform, may_add_images, random_steps
 from patchq.prediction.mirror import checked_axes
 from patchq.prediction.network import Network
-from patchq.prediction.one_scan import Predictor
+from patchq.prediction.one_scan import ScanPredictor
 from patchq.prediction.results import image_on
 from patchq.prediction.scans import ScanReader, scans_in_order
 from patchq.serving.arguments import MOST_WORKERS
@@ -124,7 +124,7 @@ def predict(
             raise ArgumentError(f"{name} must be {wanted}, not {value!r}.")
     allowed = allowed_kinds(allow)
     network = Network(models, device, whole_number("batch_size", batch_size, 1), output)
-    predictor = Predictor(network, patch_size_of(patch_size), float(overlap), checked_axes(mirror), output, fills)
+    predictor = ScanPredictor(network, patch_size_of(patch_size), float(overlap), checked_axes(mirror), output, fills)
     workers = whole_number("num_workers", num_workers, 0, MOST_WORKERS)
     if workers and not system.HAS_WORKERS:
         warnings.warn(system.NO_WORKERS, stacklevel=2)
@@ -170,7 +170,13 @@ def _source_of(
 
 
 def _predictions(
-    predictor: Predictor, reader: ScanReader, indices: range, workers: int, options: WorkerOptions, *, shows_bar: bool
+    predictor: ScanPredictor,
+    reader: ScanReader,
+    indices: range,
+    workers: int,
+    options: WorkerOptions,
+    *,
+    shows_bar: bool,
 ) -> Generator[tuple[int, Image], None, None]:
     scans, notices = scans_in_order(reader, indices, workers, options), Notices()
     bar = tqdm(total=len(indices), desc="Predicting", bar_format=_BAR, miniters=0, leave=False, disable=not shows_bar)
@@ -180,14 +186,14 @@ def _predictions(
             bar.n = done + share
             bar.update(0)
 
-        scan = next(scans)
+        scan = next(scans).result()
         for warning in scan.warnings:
             notices.warn(warning)
         try:
             with allowing(reader.allow):
                 result, doubts = predictor.predict(scan, show)
         except SubjectError as error:  # The model's own errors pass as they are.
-            error.args = (f"{reader.name((indices[done], 0))}: {error}",)
+            error.args = (f"{reader.name(indices[done])}: {error}",)
             raise
         for warning in doubts:
             notices.warn(warning)

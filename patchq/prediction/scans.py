@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +21,9 @@ from patchq.prediction.grids.way_back import WayBack
 from patchq.transforms.noticing_draws import steps_that_draw
 from patchq.transforms.steps import name_of, steps_of
 from patchq.volumes.source import VolumeSource
-from patchq.workers.pool import Pool, WorkerOptions
+from patchq.workers.ordered_map import OrderedMap, Put, Task
+from patchq.workers.pool import WorkerOptions
 from patchq.workers.slots import InSlot, Slots
-
-_SLOT_STRIDE = 1 << 40  # A volume may be larger than a patch's slot.
 
 
 class Scan(NamedTuple):
@@ -45,7 +42,7 @@ class _SentImage(NamedTuple):
     dtype: torch.dtype
 
 
-class ScanReader:
+class ScanReader(Task):
     """Loads and transforms subjects as a queue does. In a worker, it leaves the voxels in a slot."""
 
     def __init__(self, source: VolumeSource, image_names: list[str], rank: int) -> None:
@@ -53,9 +50,9 @@ class ScanReader:
         self.allow = source.allow
         self._own_steps = OwnSteps(source, image_names)
 
-    def read(self, index: int) -> Scan:
+    def make(self, index: int) -> Scan:
         log, names, catalogue = VisitLog(), self._image_names, self._source.catalogue
-        with naming_subject(lambda: self.name((index, 0))), allowing(self.allow):
+        with naming_subject(lambda: self.name(index)), allowing(self.allow):
             with steps_that_draw() as drawing:
                 volume = self._source.load(visit_of(index), log).volume
             require_same_grid(volume, names)
@@ -66,48 +63,28 @@ class ScanReader:
             self._own_steps.require_in_place(index, volume, origin, way)
             return Scan([volume.voxels[name] for name in names], way, forms, log.warnings + origin.warnings)
 
-    def run(self, request: tuple[int, int], slots: Slots, cancelled: Callable[[], bool]) -> Scan:
-        """Read a scan in a worker, and put its loaded images in a slot."""
-        index, slot = request
-        scan = self.read(index)
+    def sent(self, scan: Scan, put: Put) -> Scan:
         loaded = (copy_box(one, ORIGIN, one.shape).array for one in scan.images if not isinstance(one, StoredVoxels))
-        sent = slots.put(slot * _SLOT_STRIDE, loaded)
+        sent = put(loaded)
         images: Any = [
             one if isinstance(one, StoredVoxels) else _SentImage(next(sent), one.dtype) for one in scan.images
         ]
         return scan._replace(images=images)
 
-    def name(self, request: tuple[int, int]) -> str:
-        return f"{self._source.catalogue.name(request[0])} on rank {self._rank}"
+    def name(self, index: int) -> str:
+        return f"{self._source.catalogue.name(index)} on rank {self._rank}"
 
     def user_objects(self) -> list[tuple[str, Any]]:
         bases = self._source.catalogue.bases.values()
         return [(name_of(step), step) for base in bases for step in steps_of(base.transform)]
 
 
-def scans_in_order(
-    reader: ScanReader, indices: Sequence[int], workers: int, options: WorkerOptions
-) -> Generator[Scan, None, None]:
-    """Yield the scans in order. Each worker keeps one ready, and the workers end when the last one is taken."""
-    if not (workers := min(workers, len(indices))):
-        yield from map(reader.read, indices)
-        return
-    with contextlib.closing(Pool(reader, workers, options)) as pool:
-        tickets = deque(pool.submit(worker, (indices[worker], worker)) for worker in range(workers))
-
-        def take(turn: int) -> Scan:
-            ticket, worker = tickets.popleft(), turn % workers
-            pool.wait_for(ticket)
-            scan: Scan = ticket.result()
-            images = [_received(one, pool.slots) for one in scan.images]
-            if turn + workers < len(indices):
-                tickets.append(pool.submit(worker, (indices[turn + workers], worker)))
-            elif not tickets:
-                pool.close()
-            return scan._replace(images=images)
-
-        yield from map(take, range(len(indices)))
+def scans_in_order(reader: ScanReader, indices: Sequence[int], workers: int, options: WorkerOptions) -> OrderedMap:
+    """Begin to read the scans. Each worker keeps one ready."""
+    return OrderedMap(reader, indices, workers, options, ahead=1, receive=_received)
 
 
-def _received(image: Voxels | _SentImage, slots: Slots) -> Voxels:
-    return ArrayVoxels(slots.take(image.bits), image.dtype) if isinstance(image, _SentImage) else image
+def _received(scan: Scan, slots: Slots) -> Scan:
+    sent: list[Voxels | _SentImage] = [*scan.images]
+    images = [ArrayVoxels(slots.take(one.bits), one.dtype) if isinstance(one, _SentImage) else one for one in sent]
+    return scan._replace(images=images)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -11,18 +12,17 @@ from patchq.core.errors import ArgumentError, SubjectError
 from patchq.core.machine import pretty_size
 from patchq.core.refusals import allowing
 from patchq.core.visit_log import VisitLog
-from patchq.patches.maker import VisitHandler
+from patchq.patches.maker import VisitTask
 from patchq.patches.modes import mode_for
 from patchq.plan.visits import Visit
 from patchq.serving.setup import Setup
-from patchq.workers.ordered_map import map_in_workers, spare_cores
-from patchq.workers.slots import Slots
+from patchq.workers.ordered_map import OrderedMap, spare_cores
 
 
-class _Filler(VisitHandler):
+class _Filler(VisitTask):
     """Builds one subject's entry in a worker."""
 
-    def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> tuple[int, list[str], str | None]:
+    def make(self, request: Visit) -> tuple[int, list[str], str | None]:
         """Build an entry. Return its size, any warnings, and the error message if there was one."""
         entries, log = self.maker.source.entries, VisitLog()
         assert entries is not None
@@ -48,8 +48,9 @@ def prepare(setup: Setup, warn: Callable[[str], None]) -> None:
     indices = np.roll(indices, -(len(indices) * world.rank // world.size))
     visits = [Visit(index, (), quota=0, seed=0, key=(0,)) for index in indices.tolist()]
     errors, total = [], 0
-    with tqdm(total=len(visits), desc="Caching", unit="subject", disable=world.rank > 0) as bar:
-        tickets = map_in_workers(_Filler(setup.maker), visits, setup.workers or spare_cores(), setup.options)
+    tickets = OrderedMap(_Filler(setup.maker), visits, setup.workers or spare_cores(), setup.options)
+    bar = tqdm(total=len(visits), desc="Caching", unit="subject", disable=world.rank > 0)
+    with contextlib.closing(tickets), bar:
         for done, ticket in enumerate(tickets, 1):
             size, warnings, error = ticket.answer or (0, [], str(ticket.error))
             errors += [error] if error else []

@@ -1,43 +1,157 @@
-"""Run a handler over many subjects, in any order."""
+"""Run a task over many requests, in workers that run ahead, and give the answers in order.
+
+`prepare`, `check`, `Preprocess.fit`, `predict` and nnU-Net's trainer all work through this.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import abc
+import functools
+import itertools
+import operator
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+from numpy.typing import NDArray
 
 from patchq.core import system
 from patchq.core.errors import SubjectError
 from patchq.workers.pool import Pool, Ticket, WorkerOptions
-from patchq.workers.process import Handler
+from patchq.workers.slots import InSlot, Slots
+
+Put = Callable[[Iterable[NDArray[Any]]], Iterator[InSlot | NDArray[Any]]]
+"""Writes arrays into shared memory, and yields what `Slots.take` needs to read each one."""
+
+_SLOT_STRIDE = 1 << 40  # An answer may hold a whole volume.
+_MOST_WAITING = 2  # Requests for one worker. The others wait here, for whichever worker is free first.
+
+
+class Task(abc.ABC):
+    """The work that is done for each request. Every worker has a copy."""
+
+    @abc.abstractmethod
+    def make(self, request: Any, /) -> Any:
+        """Return the answer to a request. A `SubjectError` fails only this request."""
+
+    @abc.abstractmethod
+    def name(self, request: Any, /) -> str:
+        """Return the name of a request's subject, for messages."""
+
+    def user_objects(self) -> list[tuple[str, Any]]:
+        """Return the user's objects in the task, with their names, to find the one that cannot be pickled."""
+        return []
+
+    def sent(self, answer: Any, put: Put, /) -> Any:
+        """Return an answer as a worker sends it. A task can `put` its large arrays into shared memory here."""
+        return answer
+
+
+class OrderedMap:
+    """Yields a finished `Ticket` for each request. A failure or a crash fails one ticket, and the others go on.
+
+    Without workers, this process does the work when the ticket is asked for. The workers end with the last ticket.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        requests: Iterable[Any],
+        workers: int,
+        options: WorkerOptions,
+        *,
+        ahead: int = 16,
+        receive: Callable[[Any, Slots], Any] = lambda answer, _: answer,
+        early: bool = False,
+    ) -> None:
+        """Start the workers. At most `ahead` answers for each worker are made before they are taken.
+
+        `receive` undoes `task.sent`. If it is `early`, it runs on a thread while the caller uses the answer before.
+        """
+        self._task, self._requests, self._receive = task, enumerate(requests), receive
+        self.workers = min(workers, operator.length_hint(requests, workers)) if system.HAS_WORKERS else 0
+        self._window, self._tickets = ahead * self.workers, deque[Ticket]()
+        self._pool = Pool(_Handler(task), self.workers, options) if self.workers else None
+        self._helper = ThreadPoolExecutor(1, "patchq-receive") if early else None
+        self._next_received: Future[None] | None = None
+        self._run_ahead()
+
+    def __iter__(self) -> OrderedMap:
+        return self
+
+    def __next__(self) -> Ticket:
+        if self._pool is None:
+            return self._made_here(*next(self._requests))
+        if not self._tickets:
+            raise StopIteration
+        while not self._tickets[0].done:
+            self._pool.poll(block=True)
+            self._submit(self._pool)
+        if self._next_received is None:
+            self._take_in(self._tickets[0], self._pool.slots)
+        else:
+            self._next_received.result()
+        ticket, self._next_received = self._tickets.popleft(), None
+        self._run_ahead()
+        return ticket
+
+    def close(self) -> None:
+        """End the workers, and drop the answers that have not been taken."""
+        if self._helper is not None:
+            self._helper.shutdown()
+        if self._pool is not None:
+            self._pool.close()
+        self._tickets.clear()
+
+    def _made_here(self, number: int, request: Any) -> Ticket:
+        ticket = Ticket(number, request, 1)
+        try:
+            ticket.finish(self._task.make(request))
+        except SubjectError as error:
+            ticket.finish(error)
+        return ticket
+
+    def _run_ahead(self) -> None:
+        if self._pool is None:
+            return
+        self._pool.poll(block=False)
+        self._submit(self._pool)
+        if not self._tickets:
+            self.close()
+        elif self._helper is not None and self._tickets[0].done:
+            self._next_received = self._helper.submit(self._take_in, self._tickets[0], self._pool.slots)
+
+    def _submit(self, pool: Pool) -> None:
+        """Give each further request to the least busy worker. Workers that are equally busy take turns."""
+        room = min(self._window - len(self._tickets), _MOST_WAITING * self.workers - sum(pool.loads))
+        for number, request in itertools.islice(self._requests, room):
+            turns = ((number + later) % self.workers for later in range(self.workers))
+            self._tickets.append(pool.submit(min(turns, key=pool.backlog), (number % self._window, request)))
+
+    def _take_in(self, ticket: Ticket, slots: Slots) -> None:
+        """Read an answer out of its slot, which the next request may then use."""
+        if ticket.error is None:
+            ticket.answer = self._receive(ticket.answer, slots)
+
+
+class _Handler:
+    """Runs a task in a pool's worker. Each request comes with the number of a slot that no other request is using."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def run(self, request: tuple[int, Any], slots: Slots, cancelled: Callable[[], bool]) -> Any:
+        slot, own = request
+        return self._task.sent(self._task.make(own), functools.partial(slots.put, slot * _SLOT_STRIDE))
+
+    def name(self, request: tuple[int, Any]) -> str:
+        return self._task.name(request[1])
+
+    def user_objects(self) -> list[tuple[str, Any]]:
+        return self._task.user_objects()
 
 
 def spare_cores() -> int:
     """Return the number of cores to use. It is at most 8, as a login node is shared and each worker holds a volume."""
     return min(8, system.usable_cores())
-
-
-def map_in_workers(handler: Handler, requests: Sequence[Any], workers: int, options: WorkerOptions) -> Iterator[Ticket]:
-    """Yield each request's ticket once it is done. A failure or a crash fails one ticket, and the others continue.
-
-    Without workers, this process does the work.
-    """
-    if not (workers := min(workers, len(requests)) if system.HAS_WORKERS else 0):
-        no_slots: Any = None  # These handlers answer by value.
-        for number, request in enumerate(requests):
-            ticket = Ticket(number, request, 1)
-            try:
-                ticket.finish(handler.run(request, no_slots, lambda: False))
-            except SubjectError as error:
-                ticket.finish(error)
-            yield ticket
-        return
-    waiting, running = deque(requests), list[Ticket]()
-    with contextlib.closing(Pool(handler, workers, options)) as pool:
-        while waiting or running:
-            while waiting and pool.loads[worker := min(range(workers), key=pool.backlog)] < 2:
-                running.append(pool.submit(worker, waiting.popleft()))
-            pool.poll(block=True)
-            yield from (ticket for ticket in running if ticket.done)
-            running = [ticket for ticket in running if not ticket.done]

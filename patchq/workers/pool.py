@@ -136,10 +136,7 @@ class Pool:
         for worker in self._workers:
             if numbers := [ticket.number for ticket in worker.tickets if ticket.cancelled_at is not None]:
                 worker.send(pickle.dumps((None, numbers)))
-        self.wait_for(*pending)
-
-    def wait_for(self, *tickets: Ticket) -> None:
-        while not all(ticket.done for ticket in tickets):
+        while not all(ticket.done for ticket in pending):
             self.poll(block=True)
 
     def poll(self, block: bool) -> None:

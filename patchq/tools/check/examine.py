@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from patchq.core.errors import SubjectError, described
@@ -26,7 +26,7 @@ from patchq.data.subjects.access import (
 )
 from patchq.data.subjects.convert import volume_of
 from patchq.data.subjects.reader_hook import checked_reads
-from patchq.patches.maker import PatchMaker, VisitHandler
+from patchq.patches.maker import PatchMaker, VisitTask
 from patchq.patches.modes import mode_for
 from patchq.patches.sampling.centres import ByClass, Labelled, Weighted
 from patchq.patches.sampling.indexes import index_for
@@ -41,7 +41,6 @@ from patchq.volumes.cache.compression import pack
 from patchq.volumes.cache.keys.prefix import CachedPrefix
 from patchq.volumes.implausible import MASK
 from patchq.volumes.judging import Doubt
-from patchq.workers.slots import Slots
 
 _PATCHES_TRIED = 4
 
@@ -71,14 +70,14 @@ class Findings:
             self.problems.append(Finding(kind, str(error) if named else described(error)))
 
 
-class Examiner(VisitHandler):
+class Examiner(VisitTask):
     """Reads, transforms and samples one subject in a worker, and records everything that is wrong with it."""
 
     def __init__(self, maker: PatchMaker, compression: bool) -> None:
         super().__init__(maker)
         self._compression = compression
 
-    def run(self, request: Visit, slots: Slots, cancelled: Callable[[], bool]) -> Findings:
+    def make(self, request: Visit) -> Findings:
         with recording(lets_all_pass=True) as refusals:
             found = self._examine(request)
         found.problems = sorted(dict.fromkeys([*refusals, *found.problems]), key=lambda one: one.kind != "NaN")

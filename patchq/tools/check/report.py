@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import statistics
@@ -31,7 +32,7 @@ from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
 from patchq.transforms.spacing import OTHER_UNITS
 from patchq.transforms.steps import faults_on_patches
 from patchq.volumes.implausible import UNDECLARED_CHANNELS
-from patchq.workers.ordered_map import map_in_workers, spare_cores
+from patchq.workers.ordered_map import OrderedMap, spare_cores
 
 _SHOWN = 12
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
@@ -160,12 +161,12 @@ def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = N
 
 def _examined(setup: Setup, examiner: Examiner, visits: list[Visit]) -> tuple[dict[int, Findings], Census]:
     found, census = {}, Census()
-    tickets = map_in_workers(examiner, visits, setup.workers or spare_cores(), setup.options)
-    for ticket in tqdm(tickets, "Checking", len(visits), unit="subject"):
-        one = found[ticket.request.subject] = ticket.answer or Findings([Finding("crash", str(ticket.error))])
-        census.add(one.samples)
-        one.spacing = next((sample.grid.finest_spacing for sample in one.samples.values()), None)
-        one.samples = {}  # Their histograms would add up.
+    with contextlib.closing(OrderedMap(examiner, visits, setup.workers or spare_cores(), setup.options)) as tickets:
+        for visit, ticket in zip(tqdm(visits, "Checking", unit="subject"), tickets, strict=True):
+            one = found[visit.subject] = ticket.answer or Findings([Finding("crash", str(ticket.error))])
+            census.add(one.samples)
+            one.spacing = next((sample.grid.finest_spacing for sample in one.samples.values()), None)
+            one.samples = {}  # Their histograms would add up.
     return found, census
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,7 @@ from patchq.core.records import Patch
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import ORIGIN, Array, ArrayVoxels, Triple, Voxels, copy_box
 from patchq.data.files import watching
-from patchq.patches.maker import PatchMaker, VisitHandler
+from patchq.patches.maker import PatchMaker
 from patchq.patches.modes import CachedCrops, OpenVisit, open_visit
 from patchq.plan.visits import Visit
 from patchq.serving.batches.background.pickling import Packer, Parcel
@@ -69,17 +69,19 @@ class SlotVoxels:
             copy_box(self, ORIGIN, self.shape).read(start, out)
 
 
-class JobHandler(VisitHandler):
+class JobHandler:
     """Runs jobs in a worker, which keeps a volume open until its visit's last job."""
 
     def __init__(self, maker: PatchMaker, packer: Packer) -> None:
-        super().__init__(maker)
-        self._packer = packer
+        self.maker, self._packer = maker, packer
         self._open: OpenVisit | None = None
         self._jobs_to_trace: float = _TRACED_JOBS
 
     def name(self, request: Job) -> str:
-        return super().name(request.visit)
+        return self.maker.name(request.visit)
+
+    def user_objects(self) -> list[tuple[str, Any]]:
+        return self.maker.user_objects()
 
     def run(self, request: Job, slots: Slots, cancelled: Callable[[], bool]) -> Answer:
         log = VisitLog()
