@@ -28,7 +28,6 @@ from patchq.nnunet.resizing import coarse_axis, nonzero_box
 from patchq.patches.sampling.space import require_same_grid
 from patchq.plan.visits import Visit
 from patchq.tools.check.census import Census, Sample, samples_of
-from patchq.volumes import stores
 from patchq.volumes.source import VolumeSource
 from patchq.workers.ordered_map import OrderedMap, Task
 from patchq.workers.pool import WorkerOptions
@@ -76,10 +75,7 @@ class _Measurer(Task):
 
     def make(self, request: int) -> _Measures:
         with naming_subject(lambda: self.name(request)), allowing(self._source.allow):
-            if self._source.catalogue.locate(request)[0].stock:
-                for image in stores.stored_images(self._source.catalogue.subjects[request]).values():
-                    stores.opened(image).require_room(_TOO_LARGE)
-            volume = self._source.load(Visit(request, (), 0, 0, (0,)), VisitLog(), in_boxes=False).volume
+            volume = self._source.load(Visit(request, (), 0, 0, (0,)), VisitLog()).volume
             return self._measures(volume_of(orienting.aligned(whole_subject(volume))))
 
     def _measures(self, volume: Volume) -> _Measures:
@@ -97,7 +93,7 @@ def fitted_settings(subjects: Any, ct: Collection[int] | None, workers: int, all
     with allowing(allow):
         described = Described(catalogue := Catalogue(subjects, 1))
         reading, has_ct = described.reading(), described.has_ct if ct is None else bool(ct)
-        measurer = _Measurer(VolumeSource(catalogue, None, allow=allow), has_ct)
+        measurer = _Measurer(VolumeSource(catalogue, None, allow=allow, whole_because=_TOO_LARGE), has_ct)
         found, census = _measured(measurer, subjects, ct or (), workers)
         count = found[0].channels
         schemes = described.schemes(count) if ct is None else ["ct" if n in ct else "z-score" for n in range(count)]

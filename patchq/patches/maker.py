@@ -19,8 +19,8 @@ from patchq.patches.sampling.centres import Weighted
 from patchq.patches.sampling.placing import followed_by, rule_for
 from patchq.plan.visits import Visit
 from patchq.transforms.kernels.deferred import PatchDemand
-from patchq.transforms.restoring import transforms_in
-from patchq.transforms.steps import has_users_code, is_stock, leaf_steps, may_blur_labels, name_of, steps_of
+from patchq.transforms.placement import Patching
+from patchq.transforms.steps import is_stock, leaf_steps, name_of, steps_of
 from patchq.volumes.source import VolumeSource
 from patchq.workers.ordered_map import Task
 
@@ -36,24 +36,21 @@ class PatchMaker:
         """Look at the sampler and the transforms again, since the user may have changed them in place."""
         self.rule = rule_for(self.sampler)
         """The sampler's rule. It is None for a sampler of unknown class, which is then called as it is."""
-        self.patch_steps = transforms_in(self.patch_transform)
-        self.has_users_patch_step = has_users_code(self.patch_transform)
-        self.patch_steps_may_blur = may_blur_labels(self.patch_transform)
+        self.patching = Patching(self.patch_transform, knows_sampler=self.rule is not None)
         self.sampler_generators = GeneratorFinder("sampler", self.sampler, opaque=(Subject, Image))
         self.transform_generators = GeneratorFinder("patch_transform", self.patch_transform, opaque=(Subject, Image))
-        self.source.reread()
-        judge = self.source.reader.judge
+        self.source.reread(self.patching)
+        judge = self.source.judge
         judge.probability_map = followed_by(self.sampler)
-        judge.weights = self.rule.name if type(self.rule) is Weighted else None
+        judge.weight_map = self.rule.name if type(self.rule) is Weighted else None
         judge.ignored = [value for value, weight in getattr(self.rule, "weights", {}).items() if not weight]
 
     def demand(self, visit: Visit) -> PatchDemand | None:
         """Return the patches that a visit needs, or None if the whole volume must be computed.
 
-        A user's sampler and a patch transform need the whole volume. The demand uses the subject's count and not the
-        visit's, so that a split or resumed visit rounds in the same way.
+        It has the subject's count and not the visit's, so that a split or resumed visit rounds in the same way.
         """
-        if self.rule is None or self.patch_transform is not None:
+        if self.rule is None or not self.source.plans.of(visit).defers:
             return None
         return PatchDemand(self.rule.size, int(self.source.catalogue.counts[visit.subject]))
 

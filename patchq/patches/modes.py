@@ -30,9 +30,7 @@ from patchq.patches.sampling.torchio_samplers import needs_one_space
 from patchq.plan.seeds import Use, seeds_for
 from patchq.plan.visits import Visit
 from patchq.transforms.kernels.deferred import Deferred, computed
-from patchq.transforms.own_steps import reads_surroundings
 from patchq.transforms.restoring import restored_afterwards
-from patchq.transforms.steps import steps_of
 from patchq.volumes.cache.readahead import read_ahead
 from patchq.volumes.entries import LoadedVolume
 
@@ -45,8 +43,7 @@ _PATCHES_READ_BY_A_WARP = 3  # A rotation of some 10 degrees reads this many pat
 def open_visit(maker: PatchMaker, visit: Visit, log: VisitLog) -> OpenVisit:
     """Load and transform a visit's volume, and return the object that makes its patches."""
     with maker.naming_subject(visit), allowing(maker.source.allow):
-        is_known = maker.rule is not None
-        loaded = maker.source.load(visit, log, private=not is_known, demand=maker.demand(visit), in_boxes=is_known)
+        loaded = maker.source.load(visit, log, private=maker.rule is None, demand=maker.demand(visit))
         return mode_for(maker, visit, loaded, log)
 
 
@@ -94,12 +91,12 @@ class OpenVisit(abc.ABC):
         before, seeds = _shapes_of(subject), seeds_for(self.visit, Use.PATCH_TRANSFORM, number)
         timed = functools.partial(log.timing, "patch_transform")
         with allowing(self._maker.source.allow), timed():
-            with isolated(seeds, self._transform_generators), restored_afterwards(self._maker.patch_steps):
+            with isolated(seeds, self._transform_generators), restored_afterwards(self._maker.patching.torchios_steps):
                 made = augment(self._maker.patch_transform, subject, around, timed)
                 subject = _require_patch(made, "patch_transform")
-            judge = self._maker.source.reader.judge
-            judge.require_finite(subject, after_users_code=self._maker.has_users_patch_step)
-            if self._maker.patch_steps_may_blur:
+            judge = self._maker.source.judge
+            judge.require_finite(subject, after_users_code=self._maker.patching.has_users_code)
+            if self._maker.patching.may_blur_labels:
                 judge.require_whole_labels(subject, self.volume.metadata.labels)
         reshaped = {name for name, _ in before ^ _shapes_of(subject)}
         return patch_of(self.visit.subject, subject, self.volume.metadata)._replace(reshaped=tuple(reshaped))
@@ -159,7 +156,7 @@ class AugmentedCrops(Crops):
     def patches(self, numbers: Sequence[int], log: VisitLog) -> Iterator[Patch]:
         for crop, number in zip(super().patches(numbers, log), numbers, strict=True):
             with self._maker.naming_subject(self.visit), log.timing("sample"):
-                is_read_later = any(map(reads_surroundings, steps_of(self._maker.patch_transform)[:1]))
+                is_read_later = self._maker.patching.reads_its_own_voxels
                 subject = subject_of(crop.metadata, _stand_ins(crop) if is_read_later else crop.tensors(), crop.start)
                 patch = self._augmented(subject, number, self._surroundings, log)
             yield patch

@@ -30,7 +30,7 @@ from patchq.prediction.one_scan import ScanPredictor
 from patchq.prediction.results import image_on
 from patchq.prediction.scans import ScanReader, scans_in_order
 from patchq.serving.arguments import MOST_WORKERS
-from patchq.serving.epochs.notices import Notices, about_cache, about_torchio
+from patchq.serving.epochs.notices import Notices
 from patchq.volumes.source import VolumeSource
 from patchq.workers.pool import WorkerOptions
 
@@ -162,9 +162,9 @@ def _source_of(
         known = list(dict.fromkeys(name for subject in subjects for name in images_of(subject)))
         if missing := [name for name in names if name not in known]:
             raise _NoSuchImage(f"The dataset has no image {missing[0]!r}, only {known}. Set image_name.")
-    for level, message in dict.fromkeys(about_cache(source)):
+    for level, message in dict.fromkeys(source.plans.about_cache()):
         logging.getLogger("patchq").log(level, "%s", message)
-    for message in dict.fromkeys(about_torchio(source)):
+    for message in dict.fromkeys(source.plans.about_torchio()):
         warnings.warn(message, stacklevel=3)
     return source
 

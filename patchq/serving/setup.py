@@ -23,7 +23,6 @@ from patchq.plan.subject_order import SubjectOrder
 from patchq.plan.world import World
 from patchq.serving.arguments import Arguments, buffer_length, validate, validate_weights
 from patchq.serving.budget import Budget
-from patchq.serving.remedies import remedies
 from patchq.transforms.monai_steps import misplaced_objects
 from patchq.volumes.source import VolumeSource
 from patchq.workers.pool import WorkerOptions
@@ -80,7 +79,7 @@ class Setup:
 
     @functools.cached_property
     def remedies(self) -> dict[str, str]:
-        return remedies(self.maker)
+        return self.maker.source.plans.remedies()
 
     def require_working_sampler(self) -> None:
         """Raise an error if the sampler can give no patch. The constructor does not, since lengths need no sampler."""

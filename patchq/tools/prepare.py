@@ -24,20 +24,17 @@ class _Filler(VisitTask):
 
     def make(self, request: Visit) -> tuple[int, list[str], str | None]:
         """Build an entry. Return its size, any warnings, and the error message if there was one."""
-        entries, log = self.maker.source.entries, VisitLog()
-        assert entries is not None
+        source, log = self.maker.source, VisitLog()
         try:
-            with self.maker.naming_subject(request), allowing(self.maker.source.allow):
-                if stored := self.maker.source.in_stores(request, log, False, self.maker.rule is not None):
-                    mode_for(self.maker, request, stored, log)  # Only the sampler's index is stored.
-                loaded = stored or entries.get(request, log)
-                if loaded is None or loaded.entry is None:
+            with self.maker.naming_subject(request), allowing(source.allow):
+                stored = source.stored(request, log)
+                if stored is None or not stored.is_on_disk:
                     return 0, log.warnings, None
-                if self.maker.rule is not None and not entries.prefix(request).ending:
-                    mode_for(self.maker, request, loaded, log)  # This stores the sampler's index.
+                if self.maker.rule is not None and source.plans.of(request).prefix.obstacle is None:
+                    mode_for(self.maker, request, stored, log)  # This stores the sampler's index.
         except SubjectError as error:
             return 0, log.warnings, str(error)
-        return loaded.entry.file.identity[1], log.warnings, None
+        return 0 if stored.entry is None else stored.entry.file.identity[1], log.warnings, None
 
 
 def prepare(setup: Setup, warn: Callable[[str], None]) -> None:

@@ -12,10 +12,11 @@ from patchq.core.records import Volume
 from patchq.core.refusals import allowing, is_allowed, refuse
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Voxels
+from patchq.data.files.stores.array_reader import StoredVoxels
 from patchq.data.subjects import access
 from patchq.data.subjects.convert import volume_of, with_paths_of, with_values_of
 from patchq.plan.visits import Visit
-from patchq.transforms.steps import name_of, steps_of
+from patchq.transforms.steps import name_of
 from patchq.volumes.bad_values import count_not_finite
 from patchq.volumes.cache import stored_warnings
 from patchq.volumes.cache.codec import Codec
@@ -24,7 +25,7 @@ from patchq.volumes.cache.container import Container, Identity, identity_of
 from patchq.volumes.cache.folder import Cache, CacheEntry
 from patchq.volumes.cache.keys.fingerprint import Fingerprint, HasChanged, NotCacheable
 from patchq.volumes.cache.keys.inputs import Inputs, inputs_in
-from patchq.volumes.cache.keys.prefix import CachedPrefix, Key, PrefixWatch
+from patchq.volumes.cache.keys.prefix import CachedPrefix, Key
 from patchq.volumes.cache.keys.unjudged import UnjudgedEntries
 from patchq.volumes.judging import NAN, Doubt
 from patchq.volumes.loading import PrefixResult, SubjectReader
@@ -42,44 +43,32 @@ class LoadedVolume(NamedTuple):
     problems: tuple[Doubt, ...] = ()
     """Those of them that it still has after these steps."""
 
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether the voxels lie in a cache entry or in a store, so that a sampler's index of them can be kept."""
+        return self.entry is not None or any(isinstance(one, StoredVoxels) for one in self.volume.voxels.values())
+
 
 class EntryStore:
     """Finds and builds the cache entries of one dataset."""
 
-    def __init__(self, reader: SubjectReader, cache: Cache, watches: list[PrefixWatch] | None = None) -> None:
-        self._reader, self._catalogue, self.cache = reader, reader.catalogue, cache
-        watches = watches or [PrefixWatch() for _ in self._catalogue.bases]
-        self._watches = dict(zip(self._catalogue.bases, watches, strict=True))
+    def __init__(self, reader: SubjectReader, cache: Cache) -> None:
+        self._reader, self._catalogue, self._plans, self.cache = reader, reader.catalogue, reader.plans, cache
         self._unjudged, self._inputs = UnjudgedEntries(cache), Inputs(cache.folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EntryStore, (self._reader, self.cache, list(self._watches.values()))
+        return EntryStore, (self._reader, self.cache)
 
     def reread(self) -> None:
-        for watch in self._watches.values():
-            watch.is_due = True
         self._inputs = Inputs(self.cache.folder)
-
-    def review(self, epoch: int) -> None:
-        """Look at the transforms before new workers get them. Only this process can see that one keeps changing."""
-        for key, base in self._catalogue.bases.items():
-            if base.stock:
-                self._watches[key].prefix(base.transform, epoch, again=True)
-
-    def prefix(self, visit: Visit, *, again: bool = False) -> CachedPrefix:
-        """Return the steps that are cached.
-
-        They are fingerprinted once an epoch, and `again` before anything is stored.
-        """
-        base, _ = self._catalogue.locate(visit.subject)
-        return self._watches[id(base.dataset)].prefix(base.transform, visit.epoch, again=again)
 
     def get(self, visit: Visit, log: VisitLog, *, private: bool = False) -> LoadedVolume | None:
         """Return the visit's entry, and build it if needed. Return None if the subject cannot be cached."""
-        if (source := self._reader.stock_subject(visit)) is None:
+        plan, source = self._plans.of(visit), self._catalogue.subjects[visit.subject]
+        if source is None or not plan.base.stock:
             return None
         try:
-            if not self.prefix(visit).steps and all(map(access.is_loaded, access.images_of(source).values())):
+            if not plan.prefix.steps and all(map(access.is_loaded, access.images_of(source).values())):
                 return None
             with log.timing("read"):
                 loaded = self._first_of(self._all_names(visit), visit, private)
@@ -94,7 +83,7 @@ class EntryStore:
             log.warnings.append(_not_cached(reason))
             return None
         finally:
-            log.warnings += [warning for watch in self._watches.values() for warning in watch.warnings]
+            log.warnings += self._plans.warnings
         assert loaded.entry is not None
         stored_warnings.repeat(loaded.entry.file.value, lambda: self._catalogue.files(visit.subject), log)
         for kind, message, cause in loaded.entry.file.value.get("refusals", ()):
@@ -104,7 +93,7 @@ class EntryStore:
 
     def open(self, visit: Visit, key: str, *, private: bool = False) -> LoadedVolume | None:
         """Return the entry with `key` as the volume of `visit`, or None if there is no such entry."""
-        source, prefix = self._catalogue.subjects[visit.subject], self.prefix(visit)
+        source, prefix = self._catalogue.subjects[visit.subject], self._prefix(visit)
 
         def decode(file: Container) -> Volume:
             version_1 = self._unjudged.version_1
@@ -128,23 +117,26 @@ class EntryStore:
 
     def _judged(self, visit: Visit, loaded: LoadedVolume) -> LoadedVolume:
         """Refuse the problems that were left after the cached steps, unless more steps follow that may mend them."""
-        if loaded.problems and loaded.steps == len(steps_of(self._catalogue.locate(visit.subject)[0].transform)):
+        if loaded.problems and loaded.steps == len(self._plans.of(visit).steps):
             judge = self._reader.judge
-            problems = [problem for problem in judge.counting(loaded.problems) if not is_allowed(problem.kind)]
+            problems = [problem for problem in judge.unexplained(loaded.problems) if not is_allowed(problem.kind)]
             judge.refuse(judge.still_there(loaded.volume, problems, visit.subject))  # The description may be mended.
         return loaded
 
     def _first_of(self, names: Iterable[str], visit: Visit, private: bool) -> LoadedVolume | None:
         return next(filter(None, (self.open(visit, name, private=private) for name in names)), None)
 
+    def _prefix(self, visit: Visit, *, again: bool = False) -> CachedPrefix:
+        return CachedPrefix.of(self._plans.of(visit, again=again))
+
     def _key(self, visit: Visit, *, again: bool = False) -> Key:
-        return self.prefix(visit, again=again).key(self._catalogue.subjects[visit.subject], self.cache.folder)
+        return self._prefix(visit, again=again).key(self._catalogue.subjects[visit.subject], self.cache.folder)
 
     def _all_names(self, visit: Visit) -> Iterator[str]:
         """Yield each name that the entry may have. A name is worked out only if the one before it has missed."""
         yield from self._names(visit, key := self._key(visit))
         source, if_sound = self._catalogue.subjects[visit.subject], functools.partial(self._reader.if_sound, visit)
-        yield from self._unjudged.names(visit.subject, source, self.prefix(visit), key, if_sound)
+        yield from self._unjudged.names(visit.subject, source, self._prefix(visit), key, if_sound)
 
     def _names(self, visit: Visit, key: Key) -> Iterator[str]:
         for name in self._plain_names(key):
@@ -158,14 +150,14 @@ class EntryStore:
 
     def _with_nans(self, visit: Visit, name: str) -> str:
         """Return the name for a subject with NaNs. Its voxels depend on whether and where they are replaced."""
-        replaced_after = min(self._reader.steps_that_see_nans(visit), len(self.prefix(visit).steps) + 1)
+        replaced_after = min((plan := self._plans.of(visit)).seeing_nans, len(plan.prefix.steps) + 1)
         return Fingerprint(name.encode(), None if is_allowed(NAN) else replaced_after).digest()
 
     def _name_for(self, visit: Visit, key: Key, made: PrefixResult) -> str:
         """Return the name for a new entry. If it has inputs that its key lacks, leave the note that leads to it."""
         name = key.name
         if key.in_place is not None and made.trace is not None:
-            keyed = self.prefix(visit).keyed_code(self._catalogue.subjects[visit.subject])
+            keyed = self._prefix(visit).keyed_code(self._catalogue.subjects[visit.subject])
             if inputs := inputs_in(made.trace, keyed):
                 name = self._inputs.name(key.in_place, inputs)
                 inputs_in(made.trace, keyed)  # This raises if a file has changed while it was being hashed.
@@ -181,14 +173,16 @@ class EntryStore:
 
         Return None if a step was random.
         """
-        prefix, is_stored = self.prefix(visit), self.cache.writable
+        prefix, is_stored = self._plans.of(visit).prefix, self.cache.writable
         log.visits[kind := "miss" if is_stored else "uncached"] += 1
         is_traced = is_stored and key.in_place is not None
-        made, loaded = self._reader.run_prefix(visit, prefix, log, thorough=is_stored, traced=is_traced), None
+        made, loaded = self._reader.cached_part(visit, log, thorough=is_stored, traced=is_traced), None
         with log.timing("read"):
             try:
                 if self._key(visit, again=True) != key:
-                    if self.prefix(visit).warning != prefix.warning:  # Later steps may draw from the same generator.
+                    if (
+                        self._plans.of(visit).prefix.warning != prefix.warning
+                    ):  # Later steps may use the same generator.
                         log.visits[kind] -= 1
                         return None
                     raise HasChanged("its files or its transform changed while it was being preprocessed")
@@ -207,7 +201,7 @@ class EntryStore:
     ) -> None:
         if not self.cache.writable:
             return
-        source, prefix, (subject, stored, *_) = self._catalogue.subjects[visit.subject], self.prefix(visit), made
+        source, prefix, (subject, stored, *_) = self._catalogue.subjects[visit.subject], self._prefix(visit), made
         codec = Codec(source, lambda: prefix.objects, [])
         kept = subject if prefix.sees_attributes else access.only_images(subject, source)
         steps = ", ".join(map(name_of, prefix.steps)) or "No transform"
@@ -229,7 +223,7 @@ class EntryStore:
             logging.getLogger("patchq").warning("%s has a damaged block, and is being built again.", entry.path)
             with naming_subject(lambda: self._catalogue.name(visit.subject)), allowing(self._reader.allow):
                 log = VisitLog()
-                made = self._reader.run_prefix(visit, self.prefix(visit), log, thorough=True, traced=False)
+                made = self._reader.cached_part(visit, log, thorough=True, traced=False)
                 if entry.key not in self._all_names(visit):
                     raise SubjectError("Its files changed during a visit, and its cache entry is damaged. Run again.")
                 self._store(visit, entry.key, entry.file.identity, made, log, compress=True)

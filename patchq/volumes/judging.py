@@ -46,7 +46,7 @@ class Judge:
         self._catalogue, self._listed = catalogue, described.listed
         self.probability_map: str | None = None
         """The image that the sampler follows, which may look like a mask."""
-        self.weights: str | None = None
+        self.weight_map: str | None = None
         """The image whose values the sampler takes as weights. It may be a label map with fractions."""
         self.ignored: Collection[float] = ()
         """The label values that the sampler was told to ignore, which need no other declaration."""
@@ -115,7 +115,7 @@ class Judge:
     def require_whole_labels(self, subject: Subject, names: Iterable[str]) -> None:
         """Refuse these label maps if a transform has mixed their classes. Round those that are only a little off."""
         images = {name: one for name, one in images_of(subject).items() if is_label(one) and is_loaded(one)}
-        for name in (name for name in names if name in images and name != self.weights):
+        for name in (name for name in names if name in images and name != self.weight_map):
             data = voxels(images[name])
             values = bad_values.values_if_fractional(ArrayVoxels.of(data)) if data.is_floating_point() else None
             if values is not None and bad_values.are_whole_numbers(values, []):
@@ -139,18 +139,18 @@ class Judge:
                 left[doubt[:2]] = doubt
         return [left[doubt[:2]] for doubt in open_doubts if doubt[:2] in left]
 
-    def counting(self, doubts: Iterable[Doubt]) -> list[Doubt]:
+    def unexplained(self, doubts: Iterable[Doubt]) -> list[Doubt]:
         """Return the problems that the sampler's arguments do not explain."""
         return [
             doubt
             for doubt in doubts
             if not (doubt.kind == MASK and doubt.image == self.probability_map)
-            and not (doubt.kind == FRACTIONAL and doubt.image == self.weights)
+            and not (doubt.kind == FRACTIONAL and doubt.image == self.weight_map)
             and not (doubt.kind == "undeclared label" and set(doubt.values) <= set(self.ignored))
         ]
 
     def refuse(self, doubts: Iterable[Doubt]) -> None:
-        for doubt in self.counting(doubts):
+        for doubt in self.unexplained(doubts):
             refuse(doubt.kind, doubt.message, cause=doubt.cause)
 
     def of_stores(self, volume: Volume, index: int, *, thorough: bool) -> list[Doubt]:

@@ -16,7 +16,8 @@ from patchq.data.files.stores.axes import channels_seem_last, leaving_channels_t
 from patchq.data.subjects import Image, Subject, access
 from patchq.data.subjects.base_dataset import BaseDataset
 from patchq.data.subjects.convert import volume_of
-from patchq.transforms.steps import MarkedDeterministic, name_of, steps_of
+from patchq.transforms.plan import TransformPlan
+from patchq.transforms.steps import MarkedDeterministic, name_of
 
 
 def stored_images(subject: Subject | None) -> dict[str, Image]:
@@ -47,21 +48,19 @@ def _names_channel_axis(step: Any) -> bool:
     return isinstance(inner, list | tuple) and any(map(_names_channel_axis, inner))
 
 
-def why_read_whole(subject: Subject, base: BaseDataset, *, knows_sampler: bool, for_patches: bool = True) -> str | None:
+def why_read_whole(subject: Subject, plan: TransformPlan) -> str | None:
     """Return why a subject's `stored_images` cannot be read box by box, with the fix. Return None if they can.
 
-    Only a queue reads `for_patches`. Any other caller has no sampler and no patch_transform, so the fixes differ.
+    Only a queue has a sampler and a patch_transform, so the fixes for `predict` differ.
     """
-    images = stored_images(subject).values()
-    if not (for_patches or knows_sampler):
-        return "all its voxels are needed at once. Save a smaller part or a coarser level of it"
-    if not base.stock:
-        fix = "move that work to patch_transform" if for_patches else "do that work in the model"
-        return f"{base.getter_name} loads it. Use a tio.SubjectsDataset, and {fix}"
-    if names := ", ".join(map(name_of, steps_of(base.transform))):
+    images, patching = stored_images(subject).values(), plan.patching
+    if not plan.base.stock:
+        fix = "move that work to patch_transform" if patching else "do that work in the model"
+        return f"{plan.base.getter_name} loads it. Use a tio.SubjectsDataset, and {fix}"
+    if names := ", ".join(map(name_of, plan.steps)):
         fix = "Give predict a dataset without one, and normalise each window in the model"
-        return f"the dataset has a transform. {f'Move {names} to patch_transform' if for_patches else fix}"
-    if not knows_sampler:
+        return f"the dataset has a transform. {f'Move {names} to patch_transform' if patching else fix}"
+    if patching and not patching.knows_sampler:
         return "the sampler is a class of your own. Use one of TorchIO's samplers, or patchq.ForegroundSampler"
     if not access.loads_as_usual(subject):
         return "its class loads images in its own way. Use TorchIO's classes, and override ArrayReader.open"

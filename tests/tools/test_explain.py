@@ -4,13 +4,18 @@ import time
 import warnings
 
 import pytest
+import torch
 import torchio as tio
 from helpers import make_queue, make_subjects
 from torch.utils.data import ConcatDataset
 from transforms.test_volume_steps import has_fast_forms
 
 from patchq import Queue, cacheable
+from patchq.core.visit_log import VisitLog
+from patchq.plan.visits import Visit
 from patchq.queue import engine_of
+from patchq.transforms.kernels.deferred import Deferred
+from patchq.transforms.placement import Where
 from patchq.transforms.step_runner import StepRunner
 
 FLIP, AFFINE, NOISE, GAMMA = tio.RandomFlip(), tio.RandomAffine(), tio.RandomNoise(), tio.RandomGamma()
@@ -64,6 +69,21 @@ def test_the_steps_that_explain_leaves_to_torchio_are_those_that_run_there(monke
     queue[0]
     assert called == [step for step, row in zip(steps, queue.explain(), strict=True) if "TorchIO" in row.where]
     assert len(called) == 4 and queue.explain()[0].reason.startswith("cache_dir is not set")
+
+
+@has_fast_forms
+@pytest.mark.parametrize(
+    ("options", "deferred"),
+    [({}, ["RandomAffine", "RandomGamma"]), ({"patch_transform": FLIP}, []), ({"sampler": lambda one: [one]}, [])],
+)
+def test_the_steps_that_the_plan_defers_are_those_that_wait_for_the_patches(options, deferred):
+    subjects = [tio.Subject(image=tio.ScalarImage(tensor=torch.rand(1, 48, 48, 48)))]
+    queue = make_queue(subjects, transform=tio.Compose([NOISE, tio.ZNormalization(), AFFINE, GAMMA]), **options)
+    maker, visit = engine_of(queue).setup().maker, Visit(0, [0], quota=1, seed=0, key=(0,))
+    image = maker.source.load(visit, VisitLog(), demand=maker.demand(visit)).volume.voxels["image"]
+    waiting = [one.step for one in (image.warp, *image.operations)] if isinstance(image, Deferred) else []
+    planned = [one.name for one in maker.source.plans.of(visit).placements() if one.where is Where.DEFERRED]
+    assert planned == waiting == deferred
 
 
 def test_explain_names_each_kind_of_dataset_once():

@@ -20,7 +20,6 @@ from patchq.prediction.grids.origins import Origin
 from patchq.prediction.grids.way_back import WayBack
 from patchq.transforms import monai_steps
 from patchq.transforms.step_runner import StepRunner
-from patchq.transforms.steps import steps_of
 from patchq.volumes.source import VolumeSource
 
 _FIRST_TRIES = 8  # A step may do its work in only some of its calls.
@@ -85,7 +84,7 @@ class OwnSteps:
         with contextlib.suppress(Exception), self._loading(index):
             access.load(subject := access.deep_copy(source, torch.clone))
             running = StepRunner(access.with_voxels(subject, voxels))
-            for step in steps_of(self._source.catalogue.locate(index)[0].transform):
+            for step in self._source.plans.of(visit_of(index)).steps:
                 running.apply(step)
             made = running.volume()
             if np.allclose(made.metadata.images[name].affine, like.metadata.images[name].affine):

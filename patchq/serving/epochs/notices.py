@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Container, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,12 +14,7 @@ from patchq.serving.batches.chain import Request
 from patchq.serving.epochs.epoch_settings import EpochSettings
 from patchq.serving.epochs.peers import EVEN_LENGTHS, is_live, unequal_lengths
 from patchq.serving.setup import Setup
-from patchq.transforms.fast.drawing import can_be_fused
-from patchq.transforms.fast.forms import version_warnings
-from patchq.transforms.plan import late_step_warnings, with_first_unfused_step
-from patchq.transforms.steps import faults_on_patches, leaf_steps, steps_of
-from patchq.volumes.cache.keys.prefix import CachedPrefix
-from patchq.volumes.source import VolumeSource
+from patchq.transforms.steps import faults_on_patches
 
 ON_A_THREAD = (
     "A queue without workers is being read on a thread other than the main one. Its transforms share the process's "
@@ -45,7 +39,7 @@ class Notices:
             warnings.warn(printable(message), stacklevel=2)
 
     def log_cache(self, setup: Setup) -> None:
-        for level, message in about_cache(setup.maker.source):
+        for level, message in setup.maker.source.plans.about_cache():
             if message not in self._said:
                 self._said.add(message)
                 logging.getLogger("patchq").log(level, "%s", message)
@@ -58,36 +52,12 @@ class Notices:
                     refuse("patch_transform", fault, error=ArgumentError)
             self._setup = setup
             self.log_cache(setup)
-            for message in late_step_warnings(setup.arguments.patch_transform):
+            for message in setup.maker.patching.late_step_warnings():
                 self.warn(message, "late")
-            for message in about_torchio(setup.maker.source, setup.arguments.patch_transform):
+            for message in setup.maker.source.plans.about_torchio():
                 self.warn(message)
         for topic, message in _about_epoch(setup, request, self._said):
             self.warn(message, topic)
-
-
-def about_torchio(source: VolumeSource, patch_transform: Any = None) -> Iterator[str]:
-    """Yield a warning if TorchIO's version keeps any step from its fast form."""
-    transforms = [base.transform for base in source.catalogue.distinct_bases() if base.stock]
-    on_patches = with_first_unfused_step(patch_transform)
-    unfused = [part for part, end in on_patches if end is not None or not can_be_fused(part)]
-    return version_warnings([part for transform in transforms for part in leaf_steps(transform)], unfused)
-
-
-def about_cache(source: VolumeSource) -> Iterator[tuple[int, str]]:
-    """Yield a log level and a message about what is cached for each dataset."""
-    if source.cache is None:
-        return
-    for base in source.catalogue.bases.values():
-        if base.stock:
-            prefix = CachedPrefix.of(steps_of(base.transform))
-            yield logging.WARNING if prefix.could_be_marked else logging.INFO, str(prefix)
-        else:
-            yield (
-                logging.WARNING,
-                f"Nothing is cached: {type(base.dataset).__name__} has its own __getitem__, which the cache would "
-                "bypass. Move its work into the transform of a tio.SubjectsDataset, wrapped in patchq.cacheable().",
-            )
 
 
 def _about_epoch(setup: Setup, request: Request, said: Container[object]) -> Iterator[tuple[str, str]]:

@@ -35,10 +35,8 @@ from patchq.plan.visits import Visit
 from patchq.serving.budget import Footprint, widest_footprint
 from patchq.tools.check.causes import missing_file
 from patchq.tools.check.census import Sample, samples_of
-from patchq.transforms.steps import steps_of
 from patchq.volumes.bad_values import SERVED_AS_ZERO, count_not_finite, hidden_nans, not_finite
 from patchq.volumes.cache.compression import pack
-from patchq.volumes.cache.keys.prefix import CachedPrefix
 from patchq.volumes.implausible import MASK
 from patchq.volumes.judging import Doubt
 
@@ -92,9 +90,7 @@ class Examiner(VisitTask):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Error loading image with SimpleITK")
             with failure.catching("transform"):
-                loaded = self.maker.source.load(
-                    request, log, private=True, thorough=True, in_boxes=self.maker.rule is not None
-                )
+                loaded = self.maker.source.load(request, log, private=True, thorough=True)
             if loaded is None:
                 # The first bad file hides any other.
                 self._read_each_file(request, found)
@@ -134,11 +130,11 @@ class Examiner(VisitTask):
 
     def _masks(self, visit: Visit, volume: Volume) -> list[Finding]:
         """Return the intensity images that look like masks. Training refuses only one that its transform changes."""
-        judge, (base, _) = self.maker.source.reader.judge, self.maker.source.catalogue.locate(visit.subject)
+        judge, plan = self.maker.source.judge, self.maker.source.plans.of(visit)
         doubts = judge.problems_in(volume, visit.subject, masks=True)
         masks = [one for one in doubts if one.kind == MASK and one.image != judge.probability_map]
         source = self.maker.source.catalogue.subjects[visit.subject]
-        if masks and (steps_of(base.transform) or not base.stock):  # The transform may have made the mask.
+        if masks and (plan.steps or not plan.base.stock):  # The transform may have made the mask.
             in_files: list[Doubt] = []
             with contextlib.suppress(Exception), checked_reads(VisitLog()):  # Its dataset may load it in another way.
                 load(source := shallow_copy(source))
@@ -148,10 +144,8 @@ class Examiner(VisitTask):
 
     def _packed_size(self, visit: Visit, volume: Volume) -> int:
         """Return the compressed size after the cached steps only. Later noise would make it several times as large."""
-        reader = self.maker.source.reader
-        steps = steps_of(reader.catalogue.locate(visit.subject)[0].transform)
-        if reader.stock_subject(visit) is not None and len((prefix := CachedPrefix.of(steps)).steps) < len(steps):
-            volume = volume_of(reader.run_prefix(visit, prefix, VisitLog(), thorough=False, traced=False)[0])
+        if (source := self.maker.source).plans.of(visit).prefix.obstacle is not None:
+            volume = volume_of(source.reader.cached_part(visit, VisitLog(), thorough=False, traced=False).subject)
         return sum(pack(contiguous(tensor_of(voxels))).nbytes for voxels in volume.voxels.values())
 
     def _read_each_file(self, visit: Visit, found: Findings) -> None:

@@ -42,6 +42,9 @@ FORMS: dict[type, Form] = {
     **dict.fromkeys((tio.ToCanonical, tio.Clamp, tio.CropOrPad, tio.Flip, tio.Resample), fixed.uncopied),
 }
 
+_WAITING = (spatial.flip, spatial.warp, intensity.noise, intensity.gamma, intensity.bias_field, fixed.one_hot)
+"""The forms that only record their work, so that it can be done later inside each patch."""
+
 _ON_PATCHES_IN_ANY_RELEASE = (tio.RandomNoise, tio.RandomGamma, tio.RandomBlur, tio.RandomBiasField)
 _INTERPOLATING = (tio.RandomAffine, tio.RandomElasticDeformation, tio.RandomMotion)
 _DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
@@ -87,6 +90,11 @@ def _needs_another_release(step: Any, on_patch: bool) -> bool:
 def only_saves_a_copy(step: Any) -> bool:
     """Tell whether a step's fast form is only TorchIO's own code without its copy of the subject."""
     return FORMS.get(type(step)) is fixed.uncopied
+
+
+def can_wait(step: Any) -> bool:
+    """Tell whether a step has a fast form that can be computed later, inside each patch."""
+    return FORMS.get(type(step)) in _WAITING and why_no_fast_form(step, on_patch=False) is None
 
 
 def can_use_fast_forms(subject: tio.Subject) -> bool:

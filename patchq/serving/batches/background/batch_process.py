@@ -85,8 +85,7 @@ class BackgroundRunner:
         """Start a new batch process. Its workers get the user's objects as they are now."""
         self.close()
         setup, options = self._setup, self._setup.options
-        if setup.maker.source.entries is not None:
-            setup.maker.source.entries.review(request.start.epoch)
+        setup.maker.source.plans.review(request.start.epoch)
         self._prefetcher = Prefetcher(BatchProducer(setup), BATCHES_AHEAD, options.context, options.timeout)
         self._under_way = None
         self._switch_to(request, following)

@@ -1,14 +1,15 @@
-"""The part of a transform that can be cached, and the key of its result for one subject."""
+"""The key of the cached steps' result for one subject."""
 
 from __future__ import annotations
 
 import functools
 import os
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import nibabel
 import numpy
@@ -21,13 +22,16 @@ from patchq.data.files.members import has_known_members
 from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.data.subjects import Image, Subject
 from patchq.data.subjects.access import attributes_of, images_of, loads_as_usual, own_reader, paths_of, torchio_version
-from patchq.transforms.steps import is_deterministic, is_random, name_of, steps_of
+from patchq.transforms.plan import Obstacle, TransformPlan
+from patchq.transforms.steps import name_of
 from patchq.volumes.cache.keys.fingerprint import CannotBeSeen, Fingerprint, IsRandom, NotCacheable
 from patchq.volumes.cache.keys.sources import tree_of
 
 _ASKS_FOR_THE_FOLDER = frozenset(
     "path PATH parent parents parts dirname split replace with_name with_stem with_suffix".split()  # noqa: SIM905
 )
+
+_of_plans: WeakKeyDictionary[TransformPlan, CachedPrefix] = WeakKeyDictionary()
 
 
 def versions(own: int) -> list[str]:
@@ -46,51 +50,31 @@ class Key(NamedTuple):
     """The name that an earlier release has given the entry, without judging the subject."""
 
 
+def hash_step(step: Any) -> Fingerprint | Obstacle:
+    """Return the fingerprint of a deterministic step, or the reason why it has none."""
+    try:
+        return Fingerprint(step)
+    except (IsRandom, CannotBeSeen) as reason:
+        warning = f"{name_of(step)} is not cached, because {reason}. {reason.fix}"
+        return Obstacle("is random" if isinstance(reason, IsRandom) else "cannot be hashed", warning=warning)
+    except (NotCacheable, OSError) as reason:
+        return Obstacle(f"cannot be cached: {reason}", could_be_marked=True)
+
+
 @dataclass(frozen=True, eq=False)
 class CachedPrefix:
-    """The first steps of a transform, up to the first step that cannot be cached."""
+    """The steps that a plan caches, and the keys of their results."""
 
     steps: list[Any]
     fingerprints: list[Fingerprint]
     """The fingerprint of each step."""
-    ending: str = ""
-    """A message that says which step ended the prefix, and why."""
-    could_be_marked: bool = False
-    """Whether `cacheable` could make the prefix longer."""
-    warning: str = ""
-    """A warning, if the prefix ends at a step that cannot be cached although it is wrapped in `cacheable`."""
-    _named_trees: dict[Path, bytes | None] = field(default_factory=dict, compare=False)
+    _named_trees: dict[Path, bytes | None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, steps: list[Any], changing: Collection[int] = ()) -> CachedPrefix:
-        """Return the prefix of these steps. It also ends before any step whose `id` is in `changing`."""
-        fingerprints: list[Fingerprint] = []
-        for length, step in enumerate(steps):
-            if is_random(step) or id(step) in changing:
-                why = "is random" if is_random(step) else "keeps changing"
-                return cls(steps[:length], fingerprints, f"{name_of(step)} {why}")
-            try:
-                if not is_deterministic(step):
-                    raise NotCacheable("it is not known to be deterministic")
-                fingerprints.append(Fingerprint(step))
-            except (IsRandom, CannotBeSeen) as reason:
-                warning = f"{name_of(step)} is not cached, because {reason}. {reason.fix}"
-                why = "is random" if isinstance(reason, IsRandom) else "cannot be hashed"
-                return cls(steps[:length], fingerprints, f"{name_of(step)} {why}", warning=warning)
-            except (NotCacheable, OSError) as reason:
-                return cls(
-                    steps[:length], fingerprints, f"{name_of(step)} cannot be cached: {reason}", could_be_marked=True
-                )
-        return cls(steps, fingerprints)
-
-    def __str__(self) -> str:
-        cached = ", ".join(map(name_of, self.steps))
-        text = f"Caching the volumes after {cached}." if cached else "Caching the volumes as they are read."
-        if self.ending:
-            text += f" {self.ending}, so it and what follows run at every visit."
-        if self.could_be_marked:
-            text += " If it is deterministic, wrap it in patchq.cacheable()."
-        return text
+    def of(cls, plan: TransformPlan) -> CachedPrefix:
+        if plan not in _of_plans:
+            _of_plans[plan] = cls(plan.prefix.steps, plan.prefix.fingerprints)
+        return _of_plans[plan]
 
     @functools.cached_property
     def sees_attributes(self) -> bool:
@@ -164,46 +148,6 @@ class CachedPrefix:
         return {Fingerprint(thing, strict=False).digest(): thing for thing in things}
 
 
-class PrefixWatch:
-    """Keeps one transform's prefix up to date.
-
-    It stops caching a step that keeps changing, which would fill the disk.
-    """
-
-    def __init__(self, changing: Iterable[Any] = ()) -> None:
-        self._changing = {id(step): step for step in changing}
-        self.warnings = list(map(_keeps_changing, self._changing.values()))
-        self.is_due = False
-        """Whether the transform may have changed since the prefix was worked out."""
-        self._epoch: int | None = None
-        self._prefix = CachedPrefix([], [])
-        self._changed: set[int] = set()
-        """The steps that have changed since the last epoch that found them unchanged."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PrefixWatch, (list(self._changing.values()),)
-
-    def prefix(self, transform: Any, epoch: int, *, again: bool) -> CachedPrefix:
-        """Return the prefix. It is worked out once an epoch, and whenever `again` is set."""
-        if again or self.is_due or epoch != self._epoch:
-            if self._epoch is not None and epoch > self._epoch + 1:  # Nothing has changed in the epochs between.
-                self._changed = set()
-            before = {
-                id(step): one.digest() for step, one in zip(self._prefix.steps, self._prefix.fingerprints, strict=True)
-            }
-            prefix = CachedPrefix.of(steps_of(transform), self._changing)
-            pairs = zip(prefix.steps, prefix.fingerprints, strict=True)
-            changed = {id(step): step for step, one in pairs if before.get(id(step)) not in (None, one.digest())}
-            if twice := {key: step for key, step in changed.items() if key in self._changed}:
-                self._changing |= twice
-                self.warnings += map(_keeps_changing, twice.values())
-                prefix = CachedPrefix.of(steps_of(transform), self._changing)
-            self.warnings += [prefix.warning] if prefix.warning not in ("", *self.warnings) else []
-            self._changed = changed.keys() | (self._changed if epoch == self._epoch else set())
-            self._prefix, self._epoch, self.is_due = prefix, epoch, False
-        return self._prefix
-
-
 def _places_of(images: Collection[Image]) -> bytes:
     return ascii([list(map(os.path.abspath, paths_of(image))) for image in images]).encode()
 
@@ -211,10 +155,3 @@ def _places_of(images: Collection[Image]) -> bytes:
 def _is_its_content(image: Image) -> bool:
     """Tell whether the hashed files hold all of an image's voxels. TorchIO's reader takes a folder as DICOM."""
     return all(has_known_members(path) or (own_reader(image) is None and path.is_dir()) for path in paths_of(image))
-
-
-def _keeps_changing(step: Any) -> str:
-    return (
-        f"{name_of(step)} is no longer cached, since its state keeps changing and each change would store the dataset "
-        "again. If it is a method of a model, move it to a function or an object that holds only its own parameters."
-    )

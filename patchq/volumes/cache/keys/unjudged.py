@@ -14,6 +14,7 @@ from patchq.transforms.own_steps import FixedStep
 from patchq.transforms.steps import leaf_steps, may_blur_labels
 from patchq.volumes.cache import notes
 from patchq.volumes.cache.folder import Cache
+from patchq.volumes.cache.keys.fingerprint import Fingerprint
 from patchq.volumes.cache.keys.prefix import CachedPrefix, Key
 from patchq.volumes.cache.keys.version_1 import EntriesV1
 
@@ -52,7 +53,7 @@ class UnjudgedEntries:
             return prefix
         if prefix.digest not in self._prefixes:
             steps = [step.as_released() if isinstance(step, FixedStep) else step for step in prefix.steps]
-            self._prefixes[prefix.digest] = CachedPrefix.of(steps)
+            self._prefixes[prefix.digest] = CachedPrefix(steps, list(map(Fingerprint, steps)))
         return self._prefixes[prefix.digest]
 
 
