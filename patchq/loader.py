@@ -18,7 +18,7 @@ from patchq.serving.batches.chain import Batch, Batching
 from patchq.serving.batches.device import Mover, on_a_thread, one_ahead, pinned, pinning_device
 from patchq.serving.batches.layout import is_stock_collation
 from patchq.serving.epochs.single_pass import one_by_one
-from patchq.serving.frameworks import accelerate, fabric
+from patchq.serving.frameworks import accelerate, recognising
 from patchq.serving.frameworks.lightning import EpochSampler
 
 
@@ -121,8 +121,9 @@ class SubjectsLoader(subjects.SubjectsLoader):  # type: ignore[misc]
     @property
     def sampler(self) -> Any:
         """The loader's sampler. Fabric reads it when it would split TorchIO's queue, and so tells this one to split."""
-        if isinstance(self.dataset, Queue) and (framework := fabric.calling_fabric()) is not None:
-            engine_of(self.dataset).framework = framework
+        if isinstance(self.dataset, Queue):
+            engine = engine_of(self.dataset)
+            engine.framework = recognising.asking_for_sampler(engine.framework)
         return vars(self)["sampler"]
 
     @sampler.setter
@@ -180,7 +181,7 @@ class SubjectsLoader(subjects.SubjectsLoader):  # type: ignore[misc]
     def _from_queue(self, queue: Queue) -> Iterator[Any]:
         engine = engine_of(queue)
         batches = self._through_overrides(queue) if engine.overrides.any else self._batches(queue)
-        if not isinstance(engine.framework, accelerate.Accelerate):
+        if engine.framework is None:
             return batches
 
         def is_last(number: int) -> bool:

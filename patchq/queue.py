@@ -20,8 +20,7 @@ from patchq.plan.state import State
 from patchq.plan.world import World
 from patchq.serving.engine import Engine
 from patchq.serving.epochs.overrides import Overrides, supply_for
-from patchq.serving.frameworks import callers
-from patchq.serving.frameworks.lightning import calling_trainer
+from patchq.serving.frameworks import callers, recognising
 from patchq.tools.check.report import Report, check
 from patchq.tools.explain import Explanation, explain
 from patchq.tools.max_memory import max_memory
@@ -64,7 +63,8 @@ class Queue(IterableDataset[Subject]):
         patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
         allow: The kinds of problem in the data that you intend, as `check` and the errors name them.
         on_error: Whether to "raise" when a subject fails, or to "skip" it and serve other subjects in its place.
-        timeout: The time limit, in seconds, for a worker's start, for one subject, and for making one batch.
+        timeout: The time limit, in seconds, for a worker's start, for one subject, and for making one batch. A subject
+            with many patches is split into jobs, and each job has this limit.
         multiprocessing_context: "fork", "forkserver", "spawn" or a context. By default Python's.
 
     Raises:
@@ -188,7 +188,7 @@ class Queue(IterableDataset[Subject]):
     def iterations_per_epoch(self) -> int:
         """The number of patches that this rank serves in the current epoch."""
         engine = self._patchq
-        engine.framework = calling_trainer(self, engine.framework)
+        engine.framework = recognising.asking_for_length(self, engine.framework)
         schedule = engine.schedule()
         return engine.setup().planner.full_length(schedule)
 

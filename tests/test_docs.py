@@ -82,12 +82,14 @@ def test_links_lead_to_a_file_and_a_heading():
     assert targets and [(to, at) for to, at in targets if not to.exists() or (at and at not in anchors(to))] == []
 
 
-def test_the_architecture_page_names_the_file_of_each_class():
-    rows = re.findall(r"^\| (`[A-Z].*?) \| (`\S+\.py`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
-    assert len(rows) > 30
-    for names, files in rows:
-        code = "".join((ROOT / "patchq" / file).read_text("utf-8") for file in re.findall(r"`(.*?)`", files))
-        assert [name for name in re.findall(r"`(\w+)`", names) if not re.search(rf"class {name}\b", code)] == []
+def test_the_architecture_page_has_each_folder_and_names_only_what_exists():
+    page, package = (ROOT / "docs/architecture.md").read_text("utf-8"), ROOT / "patchq"
+    paths = set(re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", page.partition("## Working on it")[0]))
+    assert {f"{file.parent.name}/" for file in package.glob("*/__init__.py")} <= paths
+    assert [path for path in paths if not (package / path).exists()] == []
+    code = "".join(file.read_text("utf-8") for file in package.rglob("*.py"))
+    picture = re.findall(r"\b[A-Z]\w+", page.split("```")[1])
+    assert len(picture) > 8 and [name for name in picture if not re.search(rf"class {name}\b", code)] == []
 
 
 def test_the_reference_has_every_public_name():

@@ -1,4 +1,4 @@
-"""The records that stand for volumes and patches inside patchq. The adapter converts them to and from TorchIO's."""
+"""The records that stand for volumes and patches inside patchq. data/subjects converts them from TorchIO's."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from patchq.core.pickles import held_in_pickles
+from patchq.core.grids import Grid
 from patchq.core.voxels import ORIGIN, Array, Triple, Voxels, copy_box, tensor_of
 
 
 @dataclass(frozen=True, eq=False)
 class ImageMetadata:
-    """Everything in an image except its voxels. Only the adapter reads `kind`, `items` and `attributes`."""
+    """Everything in an image except its voxels. Only data/subjects reads `kind`, `items` and `attributes`."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -23,6 +23,10 @@ class ImageMetadata:
     kind: type
     items: dict[Any, Any]
     attributes: dict[str, Any]
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.shape[1:], self.affine)
 
     @property
     def nbytes(self) -> int:
@@ -59,14 +63,6 @@ class Metadata:
     def nbytes(self) -> int:
         """The size in bytes of all the images' voxels."""
         return sum(image.nbytes for image in self.images.values())
-
-
-@held_in_pickles
-class Grid(NamedTuple):
-    """The shape and the affine that place an image's voxels in the world."""
-
-    shape: Triple
-    affine: Array
 
 
 class Volume(NamedTuple):

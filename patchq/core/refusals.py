@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from patchq.core.context import holding
 from patchq.core.errors import ArgumentError, PatchqError, SubjectError, error_like
 
 KINDS = (
@@ -75,21 +76,12 @@ def allowing(kinds: frozenset[str]) -> contextlib.AbstractContextManager[None]:
     """Allow these kinds too in a block."""
     if kinds <= (rules := _rules.get()).allowed:
         return contextlib.nullcontext()
-    return _under(rules._replace(allowed=rules.allowed | kinds))
+    return holding(_rules, rules._replace(allowed=rules.allowed | kinds))
 
 
 @contextlib.contextmanager
 def recording(*, lets_all_pass: bool = False) -> Iterator[list[Finding]]:
     """Yield a list that gets each problem that is let through in the block."""
     rules, found = _rules.get(), list[Finding]()
-    with _under(_Rules(rules.allowed, rules.lets_all_pass or lets_all_pass, (*rules.records, found))):
+    with holding(_rules, _Rules(rules.allowed, rules.lets_all_pass or lets_all_pass, (*rules.records, found))):
         yield found
-
-
-@contextlib.contextmanager
-def _under(rules: _Rules) -> Iterator[None]:
-    token = _rules.set(rules)
-    try:
-        yield
-    finally:
-        _rules.reset(token)

@@ -138,6 +138,7 @@ _UPGRADES: dict[str, Callable[[Attributes], Attributes]] = {
     "Queue": _queue,
     "Stats": _stats,
     "Cacheable": lambda old: {name: one for name, one in old.items() if not isinstance(one, _Dropped)},
+    "ForegroundSampler": lambda old: {"class_weights": None, "ignore": None, "pad_value": 0, "pad_label": 0} | old,
     "Problem": lambda old: {"subjects": [] if old["subject"] is None else [old["subject"]]} | old,
     "Report": lambda old: {"images": {}} | old,
 }

@@ -1,21 +1,17 @@
-"""Turn a scan's axes to those of another orientation. Voxels are only flipped and reordered, never interpolated.
-
-A *turn* has a row for each axis of the scan: its new place, and -1 if it is flipped or else 1.
-"""
+"""Turn a scan's axes to those of another orientation. Voxels are only flipped and reordered, never interpolated."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from nibabel import orientations
 from scipy.optimize import linear_sum_assignment
 
+from patchq.core.grids import Grid, is_same_grid, turn_onto
 from patchq.core.records import ImageMetadata
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Array
-from patchq.data.files.geometry import agree
 from patchq.data.files.members import PICTURES, extension
 from patchq.data.files.stores.arrays import is_array_file
 from patchq.data.subjects import Subject, access
@@ -51,29 +47,15 @@ def turn_towards(orientation: str, thick: int | None, affine: Array, shape: Sequ
     return np.column_stack([places, np.where(cosines[axes, places] < 0, -1, 1)])
 
 
-def turned(data: Array, turn: Array) -> Array:
-    """Return a view of (C, W, H, D) voxels."""
-    return np.moveaxis(np.asarray(orientations.apply_orientation(np.moveaxis(data, 0, -1), turn)), -1, 0)
-
-
 def aligned(subject: Subject) -> Subject:
     """Load a subject. An image that has the grid of `image`, with its axes stored in another way, gets those axes."""
     images = access.images_of(subject := access.shallow_copy(subject))
     with checked_reads(VisitLog()):  # So that a direct call reads the files as a queue does.
         access.load(subject)
     for image in images.values() if "image" in images else ():
-        scan = images["image"]
-        if (data := _on_grid(access.voxels(image), image.affine, scan.spatial_shape, scan.affine)) is not None:
-            image.set_data(data)
-            image.affine = scan.affine.copy()
+        grid, own = (Grid(one.spatial_shape, one.affine) for one in (images["image"], image))
+        if not is_same_grid(grid, own) and (turn := turn_onto(grid, own)) is not None:
+            flipped = access.voxels(image).flip([1 + axis for axis in range(3) if turn[axis, 1] < 0])
+            image.set_data(flipped.permute(0, *1 + turn[:, 0].argsort()))
+            image.affine = grid.affine.copy()
     return subject
-
-
-def _on_grid(data: torch.Tensor, own: Array, shape: Sequence[int], affine: Array) -> torch.Tensor | None:
-    """Return the voxels with the axes of another grid, or None if they have them already or lie elsewhere."""
-    if data.shape[1:] == tuple(shape) and agree(shape, affine, own):
-        return None
-    turn = orientations.io_orientation(np.linalg.solve(affine, own))
-    result = data.flip([1 + axis for axis in range(3) if turn[axis, 1] < 0]).permute(0, *1 + turn[:, 0].argsort())
-    fits = agree(shape, affine, own @ orientations.inv_ornt_aff(turn, data.shape[1:]))
-    return result if fits and result.shape[1:] == tuple(shape) else None

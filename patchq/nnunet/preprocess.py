@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from nibabel import orientations
 
+from patchq.core import grids
 from patchq.core.errors import SubjectError, whole_number
 from patchq.core.isolation.scope import reproducible_arithmetic
 from patchq.core.records import ImageMetadata
@@ -158,7 +159,7 @@ class Preprocess(FixedStep):
 
         def turned(name: str, dtype: Any) -> Array:
             view = values_of(tensor_of(volume.voxels[name]))[box.slices]
-            return np.array(orienting.turned(view, turn), dtype, order="C")
+            return np.array(grids.turned(view, turn), dtype, order="C")
 
         # A label's type must hold a negative value, which marks the outside of the scan while it is resampled.
         dtypes = {name: _signed(one.dtype) if one.is_label else np.float32 for name, one in images.items()}

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from nibabel.affines import from_matvec
 from numpy.lib.stride_tricks import as_strided
 
 from patchq.core.voxels import Array, Box, Triple
 from patchq.nnunet import kernels
 from patchq.nnunet.draws import Draw
+from patchq.transforms.kernels.mapping import SpatialMapping
 
 
 class Cut(NamedTuple):
@@ -34,9 +35,9 @@ class Cut(NamedTuple):
             return cls(size, seen and seen.shared_with(Box((i, j, k), size)), (i, j, k), drawn.flips, None)
         steps = drawn.matrix * [-1 if axis in drawn.flips else 1 for axis in range(3)]
         origin = np.add(around.start, np.subtract(around.size, 1) / 2) - steps @ np.subtract(size, 1) / 2
-        corners = origin + np.array(list(itertools.product(*[(0, p - 1) for p in size]))) @ steps.T
-        low, high = np.floor(corners.min(0) + 1e-6).astype(int), np.ceil(corners.max(0) - 1e-6).astype(int)
-        box = seen.shared_with(Box.between(low, high + 1))
+        (mapping := SpatialMapping(size)).add_matrix(from_matvec(steps, origin))
+        lowest, highest = mapping.reach()
+        box = seen.shared_with(Box.between(np.floor(lowest + 1e-6), np.ceil(highest - 1e-6) + 1))
         return cls(size, box, (i, j, k), drawn.flips, box and np.column_stack([steps, origin - box.start]))
 
     def fill(self, out: Array, read: Callable[[Box], Array], label_fill: int | None = None) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from patchq.core.context import holding
 from patchq.core.errors import ArgumentError, whole_number
 from patchq.core.launchers import rank_and_size
 
@@ -45,11 +45,6 @@ class World:
 _assumed: ContextVar[World | None] = ContextVar("assumed_world", default=None)
 
 
-@contextlib.contextmanager
-def assume(world: World) -> Iterator[None]:
-    """Let `World.detect` find `world` in this block, to plan for a job that is not running."""
-    token = _assumed.set(world)
-    try:
-        yield
-    finally:
-        _assumed.reset(token)
+def assume(world: World) -> contextlib.AbstractContextManager[None]:
+    """Let `World.detect` find `world` in a block, to plan for a job that is not running."""
+    return holding(_assumed, world)

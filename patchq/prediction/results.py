@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torchio as tio
 
+from patchq.core.grids import Grid, agree
 from patchq.core.pickles import held_in_pickles
-from patchq.core.records import Grid
-from patchq.data.files.geometry import Forms, agree, forms_to_keep
+from patchq.data.files.geometry import Forms, forms_to_keep
 from patchq.data.files.members import NIFTI, extension
 from patchq.prediction.saving import save
 

@@ -13,10 +13,11 @@ import torch
 from torchio.data import io
 
 from patchq.core.errors import ArgumentError, described
+from patchq.core.grids import agree
 from patchq.core.voxels import Array
-from patchq.data.files.geometry import Forms, agree
+from patchq.data.files.geometry import Forms
 from patchq.data.files.members import NIFTI, PICTURES, extension, has_plain_name
-from patchq.data.subjects.readers import read_scan
+from patchq.data.files.reading import read_scan
 
 _PICTURE_DTYPES = (np.uint8, np.uint16, np.int16, np.float32)  # BMP has the first, PNG two, and TIFF all.
 _WITH_CHANNELS = (".nrrd", ".nhdr", ".mha", ".mhd", ".h5", ".hdf5", ".vtk")

@@ -34,7 +34,7 @@ Window = tuple[WindowSpan, ...]
 class Windows:
     """The windows of one volume, in an order that finishes its planes along `axis` one after another."""
 
-    def __init__(self, shape: Triple, size: Triple, overlap: float, device: torch.device) -> None:
+    def __init__(self, shape: tuple[int, ...], size: Triple, overlap: float, device: torch.device) -> None:
         self.shape, self.size = shape, size
         self.axis = min(range(3), key=lambda axis: size[axis] / shape[axis])
         """The axis along which the slab moves. It is the one that makes the slab smallest."""

@@ -34,9 +34,8 @@ from patchq.serving.epochs.peers import PassCheck, Peers, name_in_job
 from patchq.serving.epochs.resuming import Resumer, check_state, is_own, restore_draws, seed_for, with_weights
 from patchq.serving.epochs.runners import Runners
 from patchq.serving.epochs.single_pass import Pass, QueueParts, one_by_one
-from patchq.serving.frameworks import accelerate, callers, fabric
+from patchq.serving.frameworks import callers, recognising
 from patchq.serving.frameworks.base import Framework
-from patchq.serving.frameworks.lightning import Lightning
 from patchq.serving.setup import Setup
 
 _SHARES = ("patches_per_epoch", "subject_weights")
@@ -157,17 +156,15 @@ class Engine:
         return setup.schedule(current) if current.at_start else self._resumer.settings_at(setup, current).schedule
 
     def set_epoch(self, epoch: int) -> None:
-        if callers.is_counting_its_own_passes():
+        if recognising.is_counting_its_own_passes():
             return
-        trainer = self._running_framework()
-        trainer = trainer if isinstance(trainer, Lightning) and trainer.is_starting_an_epoch else None
-        if trainer is not None:
-            trainer.load_skipped_states()
-        self.clock().set_epoch(epoch, may_replay=trainer is None)
+        framework = self._running_framework()
+        is_frameworks = framework is not None and framework.before_set_epoch()
+        self.clock().set_epoch(epoch, may_replay=not is_frameworks)
         if self._order is not None:
             self._order.tell_epoch(epoch)
-        if trainer is not None:
-            trainer.after_set_epoch(self)
+        if framework is not None and is_frameworks:
+            framework.after_set_epoch(self)
 
     def state(self) -> dict[str, Any]:
         self.clock()
@@ -302,11 +299,12 @@ class Engine:
     def _let_frameworks_prepare(self, batching: Batching) -> None:
         """Refuse a loader that a framework has split wrongly or not at all. Then let the queue's framework prepare."""
         planner, framework = self.setup().planner, self._running_framework()
-        accelerate.refuse_stock_loader(is_split=planner.splits and planner.world.size > 1)
+        has_peers, is_decided = planner.world.size > 1, framework or self.is_split_by_user or planner.evaluation
+        recognising.refuse_stock_loaders(
+            is_split=has_peers and planner.splits, could_be_split=has_peers and not is_decided
+        )
         if framework is not None:
             framework.before_pass(self, batching)
-        elif planner.world.size > 1 and not (self.is_split_by_user or planner.evaluation):
-            fabric.refuse_stock_loader()
 
     def _subject_order(self) -> WatchedOrder | None:
         if (sampler := self._queue.subject_sampler) is None:

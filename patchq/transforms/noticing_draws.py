@@ -15,6 +15,7 @@ import torch
 import torchio as tio
 from torch.overrides import TorchFunctionMode
 
+from patchq.core.context import holding
 from patchq.core.isolation.generators import noting_draws
 from patchq.transforms.steps import is_deterministic, is_random, is_stock, name_of
 
@@ -24,11 +25,8 @@ _drawing: ContextVar[list[str] | None] = ContextVar("drawing", default=None)
 @contextlib.contextmanager
 def steps_that_draw() -> Iterator[list[str]]:
     """Yield a list that gets the name of each `watched` step that draws in the block."""
-    token = _drawing.set(names := list[str]())
-    try:
+    with holding(_drawing, names := list[str]()):
         yield names
-    finally:
-        _drawing.reset(token)
 
 
 def watched(step: Any) -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Run an iterator in another process, a few items ahead of the caller.
 
 Taking an item costs the caller one small message each way: the item's large buffers lie in shared blocks.
+It uses three of the caller's file descriptors, however many workers there are and however many items the caller keeps.
 producing.py is the other end.
 """
 

@@ -72,9 +72,9 @@ def resampled(monkeypatch):
     """The size of each box that is resampled, and for how many images."""
     calls, original = [], resample.resample
 
-    def noting(mapping, sources, kinds, box, flips):
+    def noting(mapping, sources, box, flips):
         calls.append((box.size, len(sources)))
-        return original(mapping, sources, kinds, box, flips)
+        return original(mapping, sources, box, flips)
 
     monkeypatch.setattr(resample, "resample", noting)
     return calls

@@ -1,24 +1,21 @@
-"""Measure how far apart two grids are, and compare the qform and the sform of a NIfTI file."""
+"""Put an image's files on one grid, and compare the qform and the sform of a NIfTI file."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from nibabel import orientations
 
 from patchq.core.errors import SubjectError
+from patchq.core.grids import Grid, agree, drift, is_same_grid, turn_onto, turned
 from patchq.core.pickles import held_in_pickles
 from patchq.core.refusals import refuse
 from patchq.core.voxels import Array, dimensions
 from patchq.data.files.headers import nifti_header
 from patchq.data.files.members import extension
-
-_ROUNDING = 0.1  # Voxels. A qform's quaternion, in float32, can move the far corner by hundredths.
 
 
 @held_in_pickles
@@ -31,36 +28,16 @@ class Forms(NamedTuple):
     sform_code: int
 
 
-def corners(shape: Sequence[int], affine: Array) -> Array:
-    """Return the world coordinates of the corners of the box that the voxels fill."""
-    indices = np.array(list(itertools.product(*((-0.5, n - 0.5) for n in shape))))
-    return np.asarray(indices @ affine[:3, :3].T + affine[:3, 3])
-
-
-def drift(shape: Sequence[int], one: Array, other: Array) -> float:
-    """Return the largest distance, in mm, between the positions that two affines give one voxel."""
-    return float(np.linalg.norm(corners(shape, one) - corners(shape, other), axis=1).max())
-
-
-def agree(shape: Sequence[int], one: Array, other: Array) -> bool:
-    """Tell whether two affines differ by no more than rounding."""
-    return bool(drift(shape, one, other) <= _ROUNDING * np.linalg.norm(one[:3, :3], axis=0).min())
-
-
 def as_channel_of(first: tuple[Path, Sequence[int], Array], path: Path, data: Array, affine: Array) -> Array:
     """Return a file's (C, W, H, D) voxels on the grid of its image's first file, which is given with shape and affine.
 
     The file may store the same grid with its axes flipped or in another order. Any other grid is refused.
     """
     first_path, shape, first_affine = first
-    if data.shape[1:] == tuple(shape) and agree(shape, first_affine, affine):
+    if is_same_grid(grid := Grid(tuple(shape), first_affine), own := Grid(data.shape[1:], affine)):
         return data
-    with contextlib.suppress(ValueError, orientations.OrientationError):  # An affine may be singular.
-        turn = orientations.io_orientation(np.linalg.solve(first_affine, affine))
-        turned = np.moveaxis(orientations.apply_orientation(np.moveaxis(data, 0, 3), turn), 3, 0)
-        turned_affine = affine @ orientations.inv_ornt_aff(turn, data.shape[1:])
-        if turned.shape[1:] == tuple(shape) and agree(shape, first_affine, turned_affine):
-            return np.array(turned, order="F")
+    if (turn := turn_onto(grid, own)) is not None:
+        return np.array(turned(data, turn), order="F")
     if data.shape[1:] != tuple(shape):
         raise SubjectError(
             f"{path} is {dimensions(data.shape[1:])} and {first_path} is {dimensions(shape)}, so they cannot be "

@@ -18,9 +18,9 @@ from torchio.data.io import read_image
 
 from patchq.core.errors import SubjectError, error_like
 from patchq.core.voxels import contiguous
-from patchq.data.files.members import PICTURES, extension
+from patchq.data.files.reading import needs_our_reader, read_scan
 from patchq.data.subjects.history import shared_arrays
-from patchq.data.subjects.readers import Reader, read_scan
+from patchq.data.subjects.readers import Reader
 
 HISTORY = "applied_transforms"
 STOCK_IMAGES = (tio.ScalarImage, tio.LabelMap, tio.Image)
@@ -55,8 +55,8 @@ def new_subject(items: Mapping[str, Any]) -> tio.Subject:
 
 def lazy_image(path: Path | list[Path], *, is_label: bool, reader: Any = None) -> tio.Image:
     """Make an image whose files need not exist yet. Older TorchIO has no option to skip that check."""
-    is_picture = any(extension(file) in PICTURES for file in (path if isinstance(path, list) else [path]))
-    reader = reader or (read_scan if is_picture else read_image)  # So a picture is right outside a queue too.
+    paths = path if isinstance(path, list) else [path]
+    reader = reader or (read_scan if any(map(needs_our_reader, paths)) else read_image)
     image = (tio.LabelMap if is_label else tio.ScalarImage)(os.sep, reader=reader)
     image.path = path
     image.update(path=str(path), stem=tio.utils.get_stem(path))

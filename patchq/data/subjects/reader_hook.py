@@ -19,25 +19,17 @@ from typing import Any
 import numpy as np
 import torch
 import torchio as tio
-from torchio.data import io
 
 from patchq.core import system
+from patchq.core.context import holding
 from patchq.core.errors import PatchqError, SubjectError, error_like
-from patchq.core.refusals import refuse
 from patchq.core.visit_log import VisitLog
-from patchq.data.files import watching
-from patchq.data.files.dicom.reading import read_dicom
+from patchq.data.files import reading, watching
 from patchq.data.files.geometry import as_channel_of
 from patchq.data.files.integrity import verify
-from patchq.data.files.members import is_shadowed, members, with_plain_names
-from patchq.data.files.nifti import read_nifti, require_readable_scaling
-from patchq.data.files.pictures.reading import picture_in
 from patchq.data.files.stores.array_reader import ArrayReader
-from patchq.data.files.stores.arrays import is_array_file
-from patchq.data.files.stores.zarr_stores import is_zarr
 from patchq.data.files.streams import verify_checksums
 from patchq.data.subjects.access import added_to_files, assemble, fix_for_missing, is_label, own_reader, torchio_release
-from patchq.data.subjects.readers import read_scan
 
 ReadMethod = Callable[[tio.Image, Path], Any]
 
@@ -82,9 +74,7 @@ def _states_spacing(image: tio.Image, path: Path, affine: Any) -> bool | None:
         return reader.spacing is not None or not np.array_equal(affine, np.eye(4))
     if reader is not None or getattr(added_to_files(image), "spacing", None):
         return None
-    if (picture := picture_in(path)) is not None:
-        return picture.spacing is not None
-    return not np.array_equal(affine, np.eye(4)) if is_array_file(path) else None
+    return reading.states_spacing(path, affine)
 
 
 _visit: ContextVar[_Reads | None] = ContextVar("checked_reads", default=None)
@@ -131,11 +121,10 @@ def checked_reads(log: VisitLog, thorough: bool = False) -> Iterator[None]:
         found = tio.Image.read_and_check
         wrapper = tio.Image.read_and_check = found if isinstance(found, _CheckedReader) else _CheckedReader(found)
         wrapper.users += 1
-    token = _visit.set(_Reads(log, thorough))
     try:
-        yield
+        with holding(_visit, _Reads(log, thorough)):
+            yield
     finally:
-        _visit.reset(token)
         with _CheckedReader.swapping:
             wrapper.users -= 1
             if not wrapper.users and tio.Image.read_and_check is wrapper:
@@ -151,35 +140,15 @@ def _read(original: ReadMethod, image: tio.Image, path: Path, thorough: bool) ->
                 verify_checksums(path)
         return original(image, path)
     added = added_to_files(image)
-    if not (is_array_file(path) and (is_zarr(path) or path.is_file())):
-        if not path.is_dir():
-            verify(path)
-        require_readable_scaling(path)
+    if not reading.is_array(path):
+        reading.require_readable(path)
     elif added is None:
         raise SubjectError(
             f"{path} is an array, which TorchIO cannot read. Give its image reader=patchq.ArrayReader()."
         )
-    reader = _read_stock if added is None else functools.partial(added, read=_read_stock)
+    read = functools.partial(reading.read_checked, own_nifti=torchio_release() <= (1, 2))  # Ours follows TorchIO 1.2.
+    reader = read if added is None else functools.partial(added, read=read)
     return original(assemble(type(image), {**image}, {**vars(image), "reader": reader}), path)
-
-
-def _read_stock(path: Path) -> Any:
-    """Read a file as TorchIO does, but without its known mistakes. After TorchIO 1.2, TorchIO itself reads NIfTI."""
-    if (series := read_dicom(path)) is not None:
-        data, affine = io.sitk_to_nib(series, keepdim=True)
-        return torch.as_tensor(io.check_uint_to_int(data)), affine
-    if is_shadowed(path):
-        verify_checksums(path)  # Here, so that an error names the file and not its link.
-        with with_plain_names(files := members(path), always=True) as links:
-            return _read_stock(links[files.index(path)])
-    if torchio_release() <= (1, 2) and (found := read_nifti(path)) is not None:
-        data, facts = found
-        return torch.from_numpy(io.check_uint_to_int(data)), io.get_ras_affine_from_sitk(facts)
-    verify_checksums(path)
-    if (picture := picture_in(path)) is not None and len(picture.layout.shape) == 4:
-        for doubt in picture.doubts:
-            refuse("ambiguous", f"{path} {doubt}")
-    return read_scan(path)
 
 
 # Another thread may hold the lock at the moment of a fork.

@@ -1,4 +1,4 @@
-"""The readers for pictures, and for images that need a spacing from elsewhere or channels of zeros."""
+"""The reader for images that need a spacing from elsewhere or channels of zeros."""
 
 from __future__ import annotations
 
@@ -10,27 +10,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torchio.data.io import ensure_4d, read_image
+from torchio.data.io import ensure_4d
 
 from patchq.core.pickles import held_in_pickles
-from patchq.data.files.members import name_for_itk
-from patchq.data.files.pictures.reading import picture_in, read_picture
+from patchq.data.files.pictures.reading import picture_in
 from patchq.data.files.pictures.tiffs import STACK
+from patchq.data.files.reading import read_scan
 from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.data.files.stores.arrays import is_array_file
 
 Spacing = tuple[float, float, float]
-
-
-@held_in_pickles
-def read_scan(path: Path) -> tuple[torch.Tensor, Any]:
-    """Read a file as TorchIO does, but a picture's voxels as nnU-Net does."""
-    if (picture := picture_in(path := Path(path))) is None:
-        with name_for_itk(path) as name:
-            data, affine = read_image(name)
-        return data[None] if data.ndim == 3 else data, affine  # TorchIO would take a side of 3 voxels for colours.
-    x, y, z = picture.spacing or (1.0, 1.0, 1.0)
-    return torch.from_numpy(read_picture(path, picture)), np.diag([-x, -y, z, 1])
 
 
 def _as_a_stack(path: Path, data: torch.Tensor) -> torch.Tensor:

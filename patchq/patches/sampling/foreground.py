@@ -1,4 +1,4 @@
-"""A sampler that favours the foreground and accepts any subject."""
+"""A sampler that favours the foreground, and accepts empty labels and small volumes."""
 
 from __future__ import annotations
 
@@ -146,11 +146,6 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         [26, 26, 26, 34, 34, 34]
     """
 
-    # A subclass or a pickle may lack these attributes.
-    class_weights: Mapping[int, float] | None = None
-    ignore: int | Iterable[int] | None = None
-    pad_value: float | Literal["minimum"] = 0
-    pad_label = 0
     _said: frozenset[str] = frozenset()
 
     def __init__(
@@ -167,12 +162,9 @@ class ForegroundSampler(PatchSampler):  # type: ignore[misc]
         super().__init__(patch_size_of(patch_size))
         if not isinstance(foreground, int | float) or not 0 <= foreground <= 1:
             raise ArgumentError(f"foreground must be a share from 0 to 1, not {foreground!r}.")
-        self.label_name = label_name
-        self.foreground = foreground
-        self.class_weights = class_weights
+        self.label_name, self.foreground, self.class_weights = label_name, foreground, class_weights
         self.ignore = list(ignore) if isinstance(ignore, Iterator) else ignore
-        self.pad_value = pad_value
-        self.pad_label = pad_label
+        self.pad_value, self.pad_label = pad_value, pad_label
         rule_of(self)  # This checks the arguments.
 
     def __call__(self, subject: Subject, num_patches: int | None = None) -> Iterator[Subject]:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from patchq.core.grids import agree, corners
 from patchq.core.records import ImageMetadata, Volume
 from patchq.core.voxels import Array, Voxels, dimensions, tensor_of
-from patchq.data.files.geometry import agree, conflicting_forms, corners
+from patchq.data.files.geometry import conflicting_forms
 from patchq.data.files.stores.array_reader import boxes_of
 from patchq.data.subjects.convert import files_of
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from patchq.core.errors import ArgumentError, SubjectError, error_like
+from patchq.core.grids import is_same_grid
 from patchq.core.records import Volume
 from patchq.core.voxels import Triple, dimensions
-from patchq.data.files.geometry import agree
 from patchq.data.subjects.convert import in_same_space
 from patchq.patches.sampling.centres import Uniform
 from patchq.patches.sampling.mismatch import explain_mismatch
@@ -45,8 +45,7 @@ def require_same_grid(volume: Volume, names: Sequence[str]) -> None:
     for name in names:
         if name not in images:
             raise error_like(SubjectError, KeyError, f"It has no image {name!r}, only {list(images)}. Set image_name.")
-        first, image = images[names[0]], images[name]
-        if image.shape[1:] != first.shape[1:] or not agree(first.shape[1:], first.affine, image.affine):
+        if not is_same_grid(images[names[0]].grid, images[name].grid):
             raise SubjectError(explain_mismatch(volume, names[0], name))
 
 

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 import torchio as tio
 
+from patchq.core.grids import Grid
 from patchq.core.machine import memory_for_one_process
-from patchq.core.records import Grid, Metadata
+from patchq.core.records import Metadata
 from patchq.core.visit_log import VisitLog
 from patchq.data.files.headers import itk_header
 from patchq.data.files.pictures.reading import itk_misreads

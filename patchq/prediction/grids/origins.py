@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 
 from patchq.core.errors import SubjectError
-from patchq.core.records import Grid, Metadata
+from patchq.core.grids import Grid, is_same_grid
+from patchq.core.records import Metadata
 from patchq.data.files.geometry import Forms, forms_to_keep
 from patchq.data.subjects import Subject
 from patchq.data.subjects.access import images_of, is_label, paths_of
 from patchq.prediction.grids import original
 from patchq.prediction.grids.replay import Move, moves_of
-from patchq.prediction.grids.way_back import WayBack, is_same_grid
+from patchq.prediction.grids.way_back import WayBack
 
 
 class Origin:
@@ -51,8 +52,7 @@ class Origin:
         return name if name in self._images else self._made_from(name, self._grid_after(name))
 
     def _grid_after(self, name: str) -> Grid:
-        _, width, height, depth = (image := self._transformed.images[name]).shape
-        return Grid((width, height, depth), image.affine)
+        return self._transformed.images[name].grid
 
     def _moves(self, scan: str, name: str) -> list[Move]:
         try:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 
-import numpy as np
 import torch
 
 from patchq.core.errors import first_few
+from patchq.core.grids import agree, is_same_grid
 from patchq.core.records import Volume
 from patchq.core.refusals import is_allowed, refuse
 from patchq.core.visit_log import VisitLog
@@ -87,7 +87,7 @@ class OwnSteps:
             for step in self._source.plans.of(visit_of(index)).steps:
                 running.apply(step)
             made = running.volume()
-            if np.allclose(made.metadata.images[name].affine, like.metadata.images[name].affine):
+            if agree(*made.metadata.images[name].grid, like.metadata.images[name].affine):
                 return _array(tensor_of(made.voxels[name]))
         return None
 
@@ -105,6 +105,6 @@ def _is_same(one: Volume, other: Volume, name: str) -> bool:
     first, second = (tensor_of(volume.voxels[name]) for volume in (one, other))
     return (
         (first.shape, first.dtype) == (second.shape, second.dtype)
-        and np.allclose(one.metadata.images[name].affine, other.metadata.images[name].affine)
+        and is_same_grid(one.metadata.images[name].grid, other.metadata.images[name].grid)
         and torch.allclose(first, second, equal_nan=True)
     )

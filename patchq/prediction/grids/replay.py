@@ -16,7 +16,7 @@ import torchio as tio
 from nibabel import orientations
 from torchio.data import io
 
-from patchq.core.records import Grid
+from patchq.core.grids import Grid
 from patchq.prediction.grids.original import grid_of
 from patchq.transforms.steps import applies_to
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from patchq.core.records import Grid
+from patchq.core.grids import Grid, is_same_grid
 from patchq.core.voxels import Array
 from patchq.prediction.grids.replay import Move
 
@@ -61,12 +61,6 @@ class WayBack(NamedTuple):
         lower = (matrix[:3] - np.outer(low - margin, [0, 0, 0, 1]))[low - edges[0] > rounding + ROUNDING]
         upper = (np.outer(high + margin, [0, 0, 0, 1]) - matrix[:3])[edges[1] - high > rounding + ROUNDING]
         return WayBack(self.scan, grid, matrix, np.vstack([self.cuts, lower, upper]), edges.clip(low, high))
-
-
-def is_same_grid(one: Grid, other: Grid) -> bool:
-    corners = _corners(_extent(one))
-    drift = np.linalg.solve(other.affine, one.affine) @ corners - corners
-    return tuple(one.shape) == tuple(other.shape) and bool(np.abs(drift).max() < 10 * ROUNDING)
 
 
 def _extent(grid: Grid) -> Array:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from patchq.core.context import holding
 from patchq.core.errors import ArgumentError
 from patchq.core.isolation.modules import names_in
 from patchq.data.subjects import Subject
@@ -65,11 +66,8 @@ def by_index(queue: Any, indices: Callable[[], range], begin: Callable[[bool], P
     """Yield `queue[i]` for each index. `begin` starts the next pass, or with True a further round of its epoch."""
     supply, left, given = _Supply(begin), indices(), 0
     while given < len(left):
-        token = _asking.set((queue, supply))
-        try:
+        with holding(_asking, (queue, supply)):
             item = queue[left[given]]
-        finally:
-            _asking.reset(token)
         if not given:  # The length is this epoch's only now that the pass has begun.
             left = indices()
         given += 1

@@ -77,7 +77,7 @@ def preparing() -> tuple[Accelerate, Any] | None:
 def refuse_stock_loader(*, is_split: bool) -> None:
     """Refuse the loaders that Accelerate builds around a queue, where they would lose patches."""
     kind = None
-    if found := caller("accelerate.data_loader", None, depth=20):
+    if found := caller("accelerate.data_loader", None, depth=21):
         kind = type(loader := found.get("self")).__name__
         if getattr(loader, "skip_batches", 0) and kind == "SkipDataLoader":
             raise ArgumentError(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 from patchq.plan.world import World
 from patchq.serving.batches.chain import Batching
@@ -31,3 +32,14 @@ class Framework:
 
     def before_pass(self, stream: Stream, batching: Batching) -> None:
         """Prepare for a pass that is about to begin."""
+
+    def before_set_epoch(self) -> bool:
+        """Tell whether the framework itself is starting an epoch. That is never a request for the same patches."""
+        return False
+
+    def after_set_epoch(self, stream: Stream) -> None:
+        """Act on an epoch that the framework itself has started."""
+
+    def tracked(self, batches: Iterator[Any], is_last: Callable[[int], bool], *, was_split: bool) -> Iterator[Any]:
+        """Return a loader's batches as the framework needs them. The queue `was_split` if the user has split it."""
+        return batches

@@ -49,8 +49,3 @@ def refuse_outer_workers() -> None:
 def called_by_getitem(queue: object) -> bool:
     """Tell whether a subclass's `__getitem__` is iterating over its own queue. The iterator must not call it back."""
     return (caller("", "__getitem__", depth=4) or {}).get("self") is queue
-
-
-def is_counting_its_own_passes() -> bool:
-    """Tell whether Fabric or Accelerate is setting the epoch. Their counts mistake peeks, and restart from 0."""
-    return any(caller(module, "__iter__", depth=6) for module in ("fabric.wrappers", "accelerate.data_loader"))

@@ -41,7 +41,7 @@ class Lightning(Framework):
         super().__init__(World(ranks["rank"], ranks["num_replicas"]) if ranks else None)
         self._trainer, self._loader = weakref.ref(trainer), weakref.ref(loader)
         self._is_epoch_new = False
-        self.is_for_training = caller("loops.fit_loop", "setup_data", depth=14) is not None
+        self.is_for_training = caller("loops.fit_loop", "setup_data", depth=15) is not None
         if self.is_for_training and loader is not queue:
             _equip(loader, queue, trainer.fit_loop)
 
@@ -49,12 +49,12 @@ class Lightning(Framework):
     def is_running(self) -> bool:
         return (trainer := self._trainer()) is not None and trainer.state.status == "running"
 
-    @property
-    def is_starting_an_epoch(self) -> bool:
-        """Whether the trainer is setting the training loader's epoch. That is never a request for the same patches."""
-        return self.is_for_training and caller("loops.fit_loop", "on_advance_start", depth=10) is not None
+    def before_set_epoch(self) -> bool:
+        if is_own := self.is_for_training and caller("loops.fit_loop", "on_advance_start", depth=10) is not None:
+            self._load_skipped_states()
+        return is_own
 
-    def load_skipped_states(self) -> None:
+    def _load_skipped_states(self) -> None:
         """Load the loaders' states from a checkpoint at an epoch's end. Lightning saves them there, and skips them."""
         loop = self._fit_loop
         states, loop._combined_loader_states_to_load = _states_to_load(loop), []
@@ -112,11 +112,11 @@ class Lightning(Framework):
 
 def calling_trainer(queue: Any, present: Framework | None) -> Framework | None:
     """Return the framework of a queue whose length is being asked. A trainer asks for it when it takes a loader."""
-    asked = caller("pytorch.utilities.data", "has_len_all_ranks", depth=10)
-    asked = asked or caller("pytorch_lightning.utilities.data", "has_len_all_ranks", depth=10)
+    asked = caller("pytorch.utilities.data", "has_len_all_ranks", depth=11)
+    asked = asked or caller("pytorch_lightning.utilities.data", "has_len_all_ranks", depth=11)
     if asked is None or getattr(loader := asked["dataloader"], "dataset", loader) is not queue:
         return present
-    loop = (caller("", "setup_data", depth=14) or {}).get("self")
+    loop = (caller("", "setup_data", depth=15) or {}).get("self")
     if loop is None:
         return present
     found = Lightning(loop.trainer, loader, queue)

@@ -25,7 +25,7 @@ from patchq.core.voxels import (
 from patchq.data.subjects.access import images_of, voxels
 from patchq.transforms.fast.mappings import interpolation_of, mapping_of, pad_value
 from patchq.transforms.kernels.mapping import SpatialMapping
-from patchq.transforms.kernels.resample import KERNELS, SourceRegion, margin_of, resample, resample_with_itk
+from patchq.transforms.kernels.resample import KERNELS, SourceRegion, WarpSource, margin_of, resample
 from patchq.transforms.own_steps import SurroundedStep
 
 
@@ -99,25 +99,14 @@ def warp(patch: tio.Subject, recipes: dict[str, Recipe], around: Surroundings) -
             made = [data.float() if resampling else data for data in datas]
         else:
             mapping.add_shift(patch[tio.LOCATION][:3].clamp(min=0).tolist())
-            sources, part = around.sources([recipes[name].source for name in names], mapping, margin_of(kinds))
-            made = _resample(mapping, sources, part, kinds, images, resampling[0])
+            arrays, part = around.sources([recipes[name].source for name in names], mapping, margin_of(kinds))
+            sources = [_source(resampling[0], *one) for one in zip(images, arrays, kinds, strict=True)]
+            made = resample(mapping, sources, Box(ORIGIN, mapping.size), part=part)
         results.update(zip(names, made, strict=True))
     return results
 
 
-def _resample(
-    mapping: SpatialMapping,
-    sources: list[Array],
-    part: SourceRegion,
-    kinds: list[str],
-    images: list[tio.Image],
-    first: tio.Transform,
-) -> list[torch.Tensor]:
-    outs, outside = resample(mapping, sources, kinds, Box(ORIGIN, mapping.size), part=part)
-    for source, kind, image, out in zip(sources, kinds, images, outs, strict=True):
-        if kind not in KERNELS:
-            resample_with_itk(mapping, source, image.spacing, first.get_sitk_interpolator(kind), out.numpy(), part)
-        if len(outside):
-            for original, channel in zip(voxels(image), out.numpy(), strict=True):
-                channel.reshape(-1)[outside] = pad_value(first, image, original)
-    return outs
+def _source(first: tio.Transform, image: tio.Image, array: Array, kind: str) -> WarpSource:
+    """Return how one of a patch's images is read. It is padded as the `first` resampling would pad the bare patch."""
+    for_itk = None if kind in KERNELS else (first.get_sitk_interpolator(kind), image.spacing)
+    return WarpSource(array, kind, lambda channel: pad_value(first, image, voxels(image)[channel]), for_itk)

@@ -128,12 +128,9 @@ def _boxes_of(image: Deferred, box: Box) -> list[Box]:
 
 def _warped(images: Sequence[Deferred], box: Box) -> list[torch.Tensor]:
     # Imported here, because Numba takes a second to import.
-    from patchq.transforms.kernels.resample import resample
+    from patchq.transforms.kernels.resample import WarpSource, resample
 
     warps = [image.warp for image in images if image.warp is not None]
-    sources, kinds = [image.source.numpy() for image in images], [warp.interpolation for warp in warps]
-    outs, outside = resample(warps[0].mapping, sources, kinds, box, warps[0].flips)
-    for warp, out in zip(warps, outs, strict=True):
-        for channel, pad in zip(out.numpy(), warp.pads, strict=True):
-            channel.reshape(-1)[outside] = pad
-    return outs
+    pairs = zip(images, warps, strict=True)
+    sources = [WarpSource(image.source.numpy(), warp.interpolation, warp.pads.__getitem__) for image, warp in pairs]
+    return resample(warps[0].mapping, sources, box, warps[0].flips)

@@ -45,16 +45,20 @@ class SpatialMapping:
         plain = not self.deformations and np.abs(self.matrices[0] - self._flip(axes)).max() < 1e-9
         return axes if plain else None
 
-    def source_box(self, shape: Sequence[int], margin: int) -> Box:
-        """Return a box in a source of this `shape` that holds every voxel that is read, with a `margin` around them."""
+    def reach(self) -> tuple[Array, Array]:
+        """Return the lowest and the highest coordinates in the source that the result's voxels may have."""
         centre = radius = (np.array(self.size) - 1) / 2
         for matrix, deformation in zip(self.matrices, [None, *self.deformations], strict=True):
             if deformation is not None:  # A B-spline stays within its control points.
                 radius = radius + np.abs(deformation.control).max(axis=(0, 1, 2))
             centre, radius = matrix[:3, :3] @ centre + matrix[:3, 3], np.abs(matrix[:3, :3]) @ radius
-        last = np.subtract(shape, 1)
-        low = np.nan_to_num(centre - radius, nan=0).clip(0, last).astype(int) - margin
-        high = np.nan_to_num(centre + radius, nan=max(shape)).clip(0, last).astype(int) + 1 + margin
+        return centre - radius, centre + radius
+
+    def source_box(self, shape: Sequence[int], margin: int) -> Box:
+        """Return a box in a source of this `shape` that holds every voxel that is read, with a `margin` around them."""
+        (lowest, highest), last = self.reach(), np.subtract(shape, 1)
+        low = np.nan_to_num(lowest, nan=0).clip(0, last).astype(int) - margin
+        high = np.nan_to_num(highest, nan=max(shape)).clip(0, last).astype(int) + 1 + margin
         return Box.between(np.maximum(low, 0), np.minimum(high, shape))
 
     def _flip(self, axes: Sequence[int]) -> Array:

@@ -1,9 +1,12 @@
-"""Resample images through a mapping: with the compiled kernels, or with any of ITK's interpolators."""
+"""Read images through a mapping. Every warp of a volume or of a patch is read here.
+
+Linear and nearest interpolation run in compiled loops. Any other uses ITK's interpolator, at the same coordinates.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +31,17 @@ class SourceRegion(NamedTuple):
     """The volume's spatial shape."""
 
 
+class WarpSource(NamedTuple):
+    """One image that is read through a mapping."""
+
+    voxels: Array
+    interpolation: str
+    pad_of: Callable[[int], float]
+    """Gives a channel's value outside the volume. It is called only if some voxel lies there."""
+    for_itk: tuple[int, Sequence[float]] | None = None
+    """ITK's interpolator and the image's spacing, if the interpolation is not in `KERNELS`."""
+
+
 def margin_of(kinds: Sequence[str]) -> int:
     """Return the most voxels that these interpolations read around a point."""
     return 2 if KERNELS.keys() >= set(kinds) else _MARGIN + 4
@@ -35,25 +49,34 @@ def margin_of(kinds: Sequence[str]) -> int:
 
 def resample(
     mapping: SpatialMapping,
-    sources: Sequence[Array],
-    kinds: Sequence[str],
+    sources: Sequence[WarpSource],
     box: Box,
     flips: Sequence[int] = (),
     part: SourceRegion | None = None,
-) -> tuple[list[torch.Tensor], Array]:
-    """Return a float32 `box` for each source, and the flat indices of the voxels that fell outside the sources.
+) -> list[torch.Tensor]:
+    """Return a float32 `box` for each source. The sources are read as if they were flipped along `flips`."""
+    outs, outside = _with_kernels(mapping, sources, box, flips, part)
+    for source, out in zip(sources, outs, strict=True):
+        if source.for_itk is not None:
+            assert part is not None
+            _with_itk(mapping, source.voxels, *source.for_itk, out.numpy(), part)
+        for number, channel in enumerate(out.numpy() if len(outside) else ()):
+            channel.reshape(-1)[outside] = source.pad_of(number)
+    return outs
 
-    The sources are read as if they were flipped along `flips`. For an interpolation that is not in `KERNELS`, the
-    result is left empty, and `resample_with_itk` fills it.
-    """
-    shape, size = sources[0].shape[1:], box.size
+
+def _with_kernels(
+    mapping: SpatialMapping, sources: Sequence[WarpSource], box: Box, flips: Sequence[int], part: SourceRegion | None
+) -> tuple[list[torch.Tensor], Array]:
+    """Return the boxes, and the flat indices of the voxels that fell outside. A box for ITK is left empty."""
+    shape, size = sources[0].voxels.shape[1:], box.size
     count, block = math.prod(size), max(1, _BLOCK // size[2]) * size[2]
-    outs = [empty((len(source), *size), torch.float32) for source in sources]
+    outs = [empty((len(source.voxels), *size), torch.float32) for source in sources]
     channels = [
-        (KERNELS[kind], channel.reshape(-1), out_channel.reshape(-1))
-        for source, kind, out in zip(sources, kinds, outs, strict=True)
-        if kind in KERNELS
-        for channel, out_channel in zip(source, out.numpy(), strict=True)
+        (KERNELS[source.interpolation], channel.reshape(-1), out_channel.reshape(-1))
+        for source, out in zip(sources, outs, strict=True)
+        if source.for_itk is None
+        for channel, out_channel in zip(source.voxels, out.numpy(), strict=True)
     ]
     strides = _strides(shape, flips)
     if part is not None:
@@ -88,8 +111,8 @@ def _strides(shape: Sequence[int], flips: Sequence[int]) -> Array:
     return strides
 
 
-def resample_with_itk(
-    mapping: SpatialMapping, source: Array, spacing: Sequence[float], interpolator: int, out: Array, part: SourceRegion
+def _with_itk(
+    mapping: SpatialMapping, source: Array, interpolator: int, spacing: Sequence[float], out: Array, part: SourceRegion
 ) -> None:
     """Fill `out` with an ITK interpolator, at the same coordinates, from a crop that holds them all."""
     coordinates = np.empty((3, math.prod(mapping.size)))

@@ -9,16 +9,17 @@ import zipfile
 
 import numpy as np
 import pytest
+import torch
 import torchio as tio
 from helpers import make_queue
 from stores import h5py, store, zarr
 
-from patchq import ArrayReader, SubjectError, load_subjects
+from patchq import ArrayReader, Queue, SubjectError, load_subjects, predict
 from patchq.core.voxels import tensor_of
 from patchq.data.files.stores import zarr_stores
 from patchq.data.files.stores.array_reader import StoredVoxels, boxes_of
 from patchq.data.subjects.base_dataset import BaseDataset
-from patchq.volumes.stores import reading_for, why_read_whole
+from patchq.volumes.stores import reading_for
 
 DATA = np.arange(1, 961, dtype=np.int16).reshape(8, 10, 12)
 CHANGED = "was changed, moved or deleted while it was being read"
@@ -308,10 +309,13 @@ def test_absurd_sizes_are_refused_from_the_metadata(tmp_path):
         boxes_of(StoredVoxels(ArrayReader(), [tmp_path / "b.zarr"]))
 
 
-@pytest.mark.parametrize("in_boxes", [True, False])
-def test_only_a_queue_is_told_of_samplers_and_patch_transforms(tmp_path, in_boxes):
-    scan = subject(hdf5(tmp_path / "a.h5"))
-    base = BaseDataset.of(tio.SubjectsDataset([scan], tio.Clamp(0, 1)))
-    reason = why_read_whole(scan, base, knows_sampler=in_boxes, for_patches=False)
-    assert ("Give predict a dataset without one" if in_boxes else "Save a smaller part") in reason
-    assert "sampler" not in reason and "patch_transform" not in reason
+def test_only_a_queue_is_told_of_samplers_and_patch_transforms(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", shape=(10**5,) * 3, chunks=(32,) * 3, dtype="u1")
+    dataset = tio.SubjectsDataset([subject(tmp_path / "a.zarr")], tio.Clamp(0, 1))
+    with pytest.raises(SubjectError, match="Give predict a dataset without one") as caught:
+        next(predict(torch.nn.Identity(), dataset, 4, progress=False))
+    assert "sampler" not in str(caught.value) and "patch_transform" not in str(caught.value)
+    queue = Queue(dataset, 1, 1, tio.UniformSampler(4), cache_dir=tmp_path / "cache")
+    for use in (queue.prepare, lambda: queue[0]):
+        with pytest.raises(SubjectError, match="Move Clamp to patch_transform"):
+            use()

@@ -13,11 +13,11 @@ import numpy as np
 import SimpleITK as sitk
 
 from patchq.core.errors import SubjectError, error_like, first_few
+from patchq.core.grids import agree
 from patchq.core.refusals import refuse
 from patchq.core.voxels import Array, dimensions
 from patchq.data.files.dicom.headers import Header, Plane, header_of, may_be_dicom
 from patchq.data.files.dicom.stacks import CONVERT_SEG, Stack, are_parallel, stack_of
-from patchq.data.files.geometry import agree
 from patchq.data.files.gzipped import COPY_AGAIN
 from patchq.data.files.integrity import require_room
 from patchq.data.files.members import IMAGE_FILE, Stamp, extension, members, name_for_itk, stamps, with_plain_names

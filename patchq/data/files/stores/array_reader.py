@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from patchq.core.errors import ArgumentError, PatchqError, SubjectError, described, error_like
+from patchq.core.grids import agree
 from patchq.core.machine import memory_limit, pretty_size
 from patchq.core.refusals import is_allowed, recording, refuse
 from patchq.core.voxels import (
@@ -166,7 +167,7 @@ class StoredVoxels:
             self.dtype = torch.promote_types(self.dtype, other.dtype)
         stated = {store.path: store.affine for store in self._stores if store.affine is not None}
         self.has_geometry, self.affine = bool(stated), next(iter(stated.values()), np.eye(4))
-        for path in (path for path, affine in stated.items() if not np.allclose(affine, self.affine, 1e-4, 1e-9)):
+        for path in (path for path, affine in [*stated.items()][1:] if not agree(first.shape[1:], self.affine, affine)):
             cause = f"{path} and {next(iter(stated))} are channels of one image, and differ in spacing or origin."
             refuse("ambiguous", f"{cause} Resample them to one grid.")
         self.further_files = [file for store in self._stores for file in store.further_files]

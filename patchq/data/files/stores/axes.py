@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from patchq.core.context import holding
 from patchq.core.errors import SubjectError
 from patchq.core.refusals import refuse
 from patchq.core.voxels import Array, dimensions
@@ -118,14 +119,9 @@ def channels_seem_last(shape: Sequence[int]) -> bool:
     return first >= min(*middle, 17 if last <= 4 else 65)
 
 
-@contextlib.contextmanager
-def leaving_channels_to_a_step() -> Iterator[None]:
+def leaving_channels_to_a_step() -> contextlib.AbstractContextManager[None]:
     """Read arrays as they are stored in this block, wherever their channels seem to be."""
-    token = _a_step_places_channels.set(True)
-    try:
-        yield
-    finally:
-        _a_step_places_channels.reset(token)
+    return holding(_a_step_places_channels, True)
 
 
 def refuse_channels_last(path: Path, shape: Sequence[int]) -> None:
