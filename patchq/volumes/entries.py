@@ -180,9 +180,8 @@ class EntryStore:
         with log.timing("read"):
             try:
                 if self._key(visit, again=True) != key:
-                    if (
-                        self._plans.of(visit).prefix.warning != prefix.warning
-                    ):  # Later steps may use the same generator.
+                    # If a step has turned out to be random, later steps may draw from the same generator.
+                    if self._plans.of(visit).prefix.warning != prefix.warning:
                         log.visits[kind] -= 1
                         return None
                     raise HasChanged("its files or its transform changed while it was being preprocessed")

@@ -1,1 +1,1 @@
-"""The passes over a queue: which epoch each one serves, how it resumes, and what frameworks do to it."""
+"""The passes over a queue: which epoch each one serves, and how it resumes."""

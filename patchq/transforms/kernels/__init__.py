@@ -1,1 +1,1 @@
-"""The arithmetic of the fast transforms, on plain arrays."""
+"""The arithmetic of the fast forms, on plain arrays."""
