@@ -19,7 +19,7 @@ import SimpleITK as sitk
 import torch
 import torchio as tio
 
-from patchq import Queue
+from patchq import Queue, SubjectsLoader
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("PATCHQ_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -62,6 +62,12 @@ def make_queue(subjects=6, max_length=5, samples_per_volume=3, sampler=None, tra
     dataset = tio.SubjectsDataset(subjects, transform) if isinstance(subjects, list) else subjects
     kwargs.setdefault("seed", 0)
     return Queue(dataset, max_length, samples_per_volume, sampler or tio.UniformSampler(4), **kwargs)
+
+
+def make_loader(workers, batch_size=2, subjects=None, **options):
+    """Its patches are large enough for shared memory."""
+    options = {"sampler": tio.UniformSampler(26), "num_workers": workers, **options}
+    return SubjectsLoader(make_queue(subjects or make_subjects(8, shape=(30, 30, 30)), 6, 5, **options), batch_size)
 
 
 def served(patches):

@@ -3,18 +3,10 @@
 import numpy as np
 import pytest
 import torchio as tio
+from augmentations import ROUNDED, SUBJECTS, USUAL, assert_history_replays, has_fast_forms, pipelines, subject_of
 from helpers import SHARED, frozen, make_queue, needs_scans, stream
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transforms.test_volume_steps import (
-    ROUNDED,
-    SUBJECTS,
-    USUAL,
-    assert_history_replays,
-    has_fast_forms,
-    pipelines,
-    subject_of,
-)
 
 from patchq import SubjectError, SubjectsLoader
 from patchq.transforms.kernels import deferred, resample

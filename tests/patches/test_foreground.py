@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 import torchio as tio
+from centres import assert_follows, lesions, starts
 from helpers import frozen, make_queue, make_subjects, stream
 from matplotlib import pyplot
-from test_samplers import assert_follows, lesions, starts
 
 from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader
 

@@ -6,25 +6,12 @@ import numpy as np
 import pytest
 import torch
 import torchio as tio
+from centres import assert_follows, lesions, starts
 from helpers import AFFINE, frozen, make_queue, make_subjects, stream
-from scipy import stats
 
-from patchq import ArgumentError, ForegroundSampler, SubjectError, SubjectsLoader, World
+from patchq import ArgumentError, ForegroundSampler, SubjectError, World
 from patchq.core.voxels import ArrayVoxels
 from patchq.patches.sampling.centres import Labelled
-
-
-def starts(subject, sampler, count):
-    batches = SubjectsLoader(make_queue([subject], 1, count, sampler), batch_size=500)
-    return torch.cat([batch["location"][:, :3] for batch in batches]).numpy()
-
-
-def assert_follows(drawn, probabilities):
-    counts = np.zeros(probabilities.shape)
-    np.add.at(counts, tuple(drawn.T), 1)
-    possible = probabilities > 0
-    assert not counts[~possible].any()
-    assert stats.chisquare(counts[possible], probabilities[possible] / probabilities.sum() * len(drawn)).pvalue > 1e-4
 
 
 def weighted_subject():
@@ -139,13 +126,6 @@ def test_a_subject_that_cannot_be_sampled_is_named_with_the_fix(tmp_path, sample
     with pytest.raises(kind, match=rf"Subject 0 \(.*image_0.nii.gz.*\) on rank 0: .*{message}") as caught:
         list(make_queue(changed(tmp_path, change), sampler=sampler, num_workers=workers))
     assert isinstance(caught.value, SubjectError)
-
-
-def lesions():
-    """A large class, a class of one voxel, and a class in the very corner."""
-    label = np.zeros((1, 9, 8, 7), np.int16)
-    label[0, 2:5, 2:5, 2:4], label[0, 6, 5, 5], label[0, 0, 0, 0] = 1, 7, 300
-    return label
 
 
 @pytest.mark.parametrize("form", ["classes", "float", "one-hot", "regions", "direct"])

@@ -5,9 +5,9 @@ import warnings
 
 import pytest
 import torchio as tio
+from augmentations import has_fast_forms
 from helpers import make_queue, make_subjects
 from torch.utils.data import ConcatDataset
-from transforms.test_volume_steps import has_fast_forms
 
 from patchq import Queue, cacheable
 from patchq.queue import engine_of

@@ -4,12 +4,12 @@ import os
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 import torchio as tio
+from commands import Command
 from helpers import alive, eventually, make_queue, make_subjects, running, stream, worker_pids
 from torch.utils.data import get_worker_info
 
@@ -30,27 +30,6 @@ def test_a_command_gets_the_signals_that_the_trainer_handles(number):
         assert make_queue(1, transform=run, num_workers=1)[0]["codes"] == [-number, 3]
     finally:
         signal.signal(number, before)
-
-
-class Command:
-    """Leaves a command, its child and a plain fork running, and notes their ids."""
-
-    def __init__(self, path, wait=False):
-        self.path, self.wait = Path(path), wait
-
-    def __call__(self, subject):
-        shell = subprocess.Popen(["sh", "-c", "sleep 100 & echo $!; wait"], stdout=subprocess.PIPE)
-        if not (fork := os.fork()):
-            time.sleep(100)
-            os._exit(0)
-        with open(self.path, "a") as file:
-            print(shell.pid, int(shell.stdout.readline()), fork, file=file)
-        if self.wait:
-            shell.wait()
-        return subject
-
-    def pids(self):
-        return list(map(int, self.path.read_text().split()))
 
 
 @pytest.mark.parametrize("ending", ["close", "timeout", "worker killed", "batch process killed"])
@@ -74,8 +53,8 @@ def test_commands_end_with_their_worker(tmp_path, ending):
 def test_commands_end_with_a_trainer_that_is_killed(tmp_path):
     script = """
 import sys, time
+from commands import Command
 from helpers import make_queue
-from workers.test_worker_life import Command
 queue = make_queue(1, transform=Command(sys.argv[1]), num_workers=1)
 print(queue[0]["index"], flush=True)
 time.sleep(100)

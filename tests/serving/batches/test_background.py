@@ -20,16 +20,10 @@ import psutil
 import pytest
 import torch
 import torchio as tio
-from helpers import Log, eventually, frozen, make_queue, make_subjects, python, stream, worker_pids
+from helpers import Log, eventually, frozen, make_loader, make_queue, make_subjects, python, stream, worker_pids
 
 from patchq import SubjectsLoader, WorkerError
 from patchq.workers import shared_blocks
-
-
-def make_loader(workers, batch_size=2, subjects=None, **options):
-    """Its patches are large enough for shared memory."""
-    options = {"sampler": tio.UniformSampler(26), "num_workers": workers, **options}
-    return SubjectsLoader(make_queue(subjects or make_subjects(8, shape=(30, 30, 30)), 6, 5, **options), batch_size)
 
 
 def mapped_blocks():
@@ -286,8 +280,7 @@ def test_a_sampler_may_reuse_a_tensor_from_patch_to_patch(workers):
 def test_shared_memory_is_memory_on_a_python_without_memfd_create():
     script = """
 import os; del os.memfd_create
-from helpers import stream, worker_pids
-from serving.batches.test_background import make_loader
+from helpers import make_loader, stream, worker_pids
 held = list(loader := make_loader(2))
 assert stream(held) == stream(make_loader(0))
 folder = f"/proc/{worker_pids()[0]}/fd/"
