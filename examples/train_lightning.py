@@ -36,3 +36,5 @@ if __name__ == "__main__":
     queue = Queue(dataset, 64, 8, ForegroundSampler(24), num_workers=1, shard=True)
     trainer = lightning.Trainer(devices=2, max_epochs=2, log_every_n_steps=4)
     trainer.fit(Segmenter(), SubjectsLoader(queue, batch_size=4), ckpt_path=sys.argv[1] if sys.argv[1:] else None)
+    if torch.distributed.is_initialized():  # Lightning leaves a gloo group open, which can abort the exit.
+        torch.distributed.destroy_process_group()
