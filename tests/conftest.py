@@ -1,11 +1,15 @@
 import gc
 import os
 
-# Before torch reads it. Threads that spin while they wait take the cores from the other test process.
+# Before NumPy and torch read them. Threads that spin while they wait take the cores from the other test processes.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # Its threads start again after each fork.
+# Each Python that a test starts finds the helpers, and sitecustomize.py.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 
 import pytest
 import torch
+from heap import settle_after_imports
 from helpers import make_subjects
 from hypothesis import HealthCheck, settings
 
@@ -16,8 +20,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Begin with the long tests and those that wait for timeouts, so that no core is idle at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(("tests/workers/", "tests/test_distributed.py")))
+
+
 def pytest_collection_finish():
-    gc.freeze()  # Otherwise each full collection would spend half a second on the imported libraries.
+    gc.set_threshold(700)  # Python's default, which sitecustomize.py has raised in xdist's processes.
+
+
+def pytest_runtest_setup():
+    settle_after_imports()
 
 
 @pytest.fixture(autouse=True)

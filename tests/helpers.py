@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -28,6 +27,9 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 START_METHODS = multiprocessing.get_all_start_methods()
 if "fork" in START_METHODS:  # Many tests give workers a lambda. The tests of the other start methods name theirs.
     multiprocessing.set_start_method("fork", force=True)
+if "forkserver" in START_METHODS:  # Otherwise each of its children would import torch and TorchIO for itself.
+    multiprocessing.set_forkserver_preload(["helpers"])
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 SHAPE = (12, 11, 10)
 AFFINE = np.array([[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]])
 
@@ -140,21 +142,25 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def kill_children(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+
+
 @contextlib.contextmanager
 def running(*arguments, **kwargs):
     """A Python process that is ended, with all that it started, when the block is left."""
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    env = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback, **kwargs.pop("env", {})}
+    env = os.environ | LOOPBACK | kwargs.pop("env", {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "encoding": "utf-8"}  # ITK may reset the locale.
     command = [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, env=env, start_new_session=True, **pipes, **kwargs) as process:
         try:
             yield process
         finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-                    child.send_signal(signal.SIGKILL)
+            if process.poll() is None:
+                kill_children(process.pid)
             process.kill()
 
 
@@ -167,11 +173,6 @@ def finish(process, seconds=200):
 def python(*arguments, **kwargs):
     with running(*arguments, **kwargs) as process:
         return finish(process)
-
-
-def torchrun_arguments(ranks, port=None):
-    address = ("--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", port or free_port())
-    return "-m", "torch.distributed.run", "--nproc-per-node", ranks, *address
 
 
 def write_dicom(folder, series, slices, offset=0):

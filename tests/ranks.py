@@ -1,18 +1,21 @@
 """Run a function on the ranks of a real gloo process group. The ranks are forked, so a job starts at once."""
 
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
 import tempfile
+import threading
 import traceback
 from collections import Counter
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from helpers import free_port
+from helpers import LOOPBACK, free_port
 from torch.nn.parallel import DistributedDataParallel
+from tqdm import TMonitor
 
 from patchq import PatchqError
 
@@ -42,7 +45,7 @@ def on_ranks(work, size=2, *, joined=True):
 def _run(rank, work, size, port, folder, joined):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(LOOPBACK, CUDA_VISIBLE_DEVICES="")
     os.chdir(folder)
     torch.set_num_threads(1)
     try:
@@ -50,12 +53,34 @@ def _run(rank, work, size, port, folder, joined):
             dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
         result = work(rank)
         dist.barrier()
-        dist.destroy_process_group()
+        end_the_job()
     except PatchqError as error:
         result = error
     except BaseException:
         result = AssertionError(traceback.format_exc())
     (folder / str(rank)).write_bytes(pickle.dumps(result))
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def end_the_job(seconds=20):
+    """End the process group, and fail if a thread is still alive. Every rank of every job calls this last.
+
+    Gloo aborts the process if one of its threads is still at work when Python ends.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if _other_threads():
+        gc.collect()  # A helper thread ends when its owner is freed.
+    for thread in _other_threads():
+        thread.join(seconds)
+    assert not _other_threads(), f"These threads outlive the job: {_other_threads()}"
+
+
+def _other_threads():
+    """tqdm keeps one thread, and ends it when Python ends."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return [thread for thread in others if not isinstance(thread, TMonitor)]
 
 
 def trained_on(batches):

@@ -1,4 +1,4 @@
-"""Python runs this in each process that `helpers.running` starts. It saves a quarter of a short job's time.
+"""Python runs this in each process that the tests start. It saves a quarter of a short job's time.
 
 Importing torch makes a million objects. The garbage collector would go through them many times, and again at the end.
 """

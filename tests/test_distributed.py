@@ -2,9 +2,7 @@
 
 import itertools
 import json
-import os
 import re
-import signal
 from collections import Counter, defaultdict
 
 import psutil
@@ -14,27 +12,26 @@ import torchio as tio
 from helpers import (
     ROOT,
     eventually,
-    finish,
     free_port,
     frozen,
     make_queue,
     make_subjects,
     needs_cuda,
     python,
-    running,
     stream,
-    torchrun_arguments,
 )
 from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchrun import NO_GPU, cold_job, running_warm, warm_job
 
-from patchq import World, load_subjects
+from patchq import ForegroundSampler, World, load_subjects
+from patchq.nnunet import Augment, Preprocess
 
 pytestmark = pytest.mark.slow
 
 JOBS = ROOT / "tests/jobs"
 UNEVEN = dict(enumerate([1, 2, 3, 4, 5, 6, 7, 20]))
-CPU = {"CUDA_VISIBLE_DEVICES": ""}
+EXAMPLE = ROOT / "examples/train_ddp.py"
 
 
 @pytest.fixture
@@ -81,10 +78,13 @@ def check_ddp_job(folder, ranks):
 
 
 def test_the_ranks_of_two_nodes_serve_and_open_only_their_own_subjects(folder):
-    port, job = free_port(), (JOBS / "ddp.py", folder)
-    nodes = [(*torchrun_arguments(ranks, port), "--nnodes", 2, "--node-rank", n) for n, ranks in enumerate([2, 1])]
-    with running(*nodes[0], *job) as first, running(*nodes[1], *job) as second:
-        finish(first), finish(second)
+    port = free_port()
+
+    def node(number, ranks):
+        return running_warm(ranks, JOBS / "ddp.py", folder, launch=("--nnodes", 2, "--node-rank", number), port=port)
+
+    with node(0, 2) as first, node(1, 1) as second:
+        first.finish(), second.finish()
     assert check_ddp_job(folder, 3)["sampler"][0][0]["lengths"] == [4, 16]
 
 
@@ -92,7 +92,7 @@ def test_the_ranks_of_two_nodes_serve_and_open_only_their_own_subjects(folder):
 def test_each_rank_trains_on_its_own_device(tmp_path, backend):
     make_subjects(8, tmp_path, (33, 33, 32))  # The first 10,000 voxels tell the subject, and a patch starts there.
     ranks = min(2, torch.cuda.device_count()) if backend == "nccl" else 2
-    python(*torchrun_arguments(ranks), JOBS / "devices.py", tmp_path, backend, env={"NCCL_SOCKET_IFNAME": "lo"})
+    cold_job(ranks, JOBS / "devices.py", tmp_path, backend, env={"NCCL_SOCKET_IFNAME": "lo"})
     by_rank = records(tmp_path, ranks)[backend]
     for epoch in range(2):
         assert sum((subjects_in(own, epoch) for own in by_rank), Counter()) == UNEVEN
@@ -102,8 +102,13 @@ def test_each_rank_trains_on_its_own_device(tmp_path, backend):
     assert by_rank[0][0]["weights"] != by_rank[0][1]["weights"]
 
 
+def test_a_job_fails_if_a_thread_outlives_it():
+    with pytest.raises(AssertionError, match=r"outlive the job.*patchq-forgotten"):
+        warm_job(1, JOBS / "leaking.py")
+
+
 def test_the_lightning_recipe_logs_the_mean_over_all_patches_on_two_ranks(tmp_path):
-    python(*torchrun_arguments(2), JOBS / "recipe.py", tmp_path, env=CPU, cwd=ROOT)
+    warm_job(2, JOBS / "recipe.py", tmp_path, cwd=ROOT)
     for own in records(tmp_path, 2)["recipe"]:
         assert own[0]["logged"] == pytest.approx(own[0]["mean"])
     assert [own[0]["patches"] for own in records(tmp_path, 2)["recipe"]] == [8, 7]
@@ -111,7 +116,7 @@ def test_the_lightning_recipe_logs_the_mean_over_all_patches_on_two_ranks(tmp_pa
 
 @pytest.mark.parametrize(("job", "frameworks"), [("lightning", ["trainer", "fabric"]), ("accelerate", ["accelerate"])])
 def test_frameworks_shard_once_reshuffle_and_resume(folder, job, frameworks):
-    python(*torchrun_arguments(2), JOBS / "frameworks.py", folder, job, env=CPU)
+    warm_job(2, JOBS / "frameworks.py", folder, job)
     cases = records(folder, 2)
     for framework, (split, wanted) in itertools.product(
         frameworks, [("shard", UNEVEN), ("sampler", dict.fromkeys(range(8), 6))]
@@ -137,7 +142,7 @@ def test_1_and_3_ranks_give_a_checkpoint_the_same_validation_sums_and_prediction
         for old in folder.glob("rank*.jsonl"):
             old.unlink()
         (out := folder / f"{ranks} ranks").mkdir()
-        python(*torchrun_arguments(ranks), JOBS / "validation.py", folder, out, env=CPU)
+        warm_job(ranks, JOBS / "validation.py", folder, out)
         written.append({path.name: path.read_bytes() for path in out.iterdir()})
         cases = records(folder, ranks)
         assert len(cases.pop("sanity")[0]) == 2
@@ -172,11 +177,9 @@ def test_torchdata_resumes_from_its_own_state(split, drop_last):
 
 
 def test_the_example_learns_resumes_and_writes_the_labels_that_it_scored(tmp_path):
-    def run(epochs, *options):
-        options = ("--epochs", epochs, "--checkpoint", "state.pt", *options)
-        return python(*torchrun_arguments(2), ROOT / "examples/train_ddp.py", *options, cwd=tmp_path, env=CPU)
-
-    first, second = run(1), run(2, "--steps", 2, "--predict", "out")
+    script = (EXAMPLE, "--checkpoint", "state.pt")
+    first = cold_job(2, *script, "--epochs", 1, cwd=tmp_path, env=NO_GPU)
+    second = warm_job(2, *script, "--epochs", 2, "--steps", 2, "--predict", "out", cwd=tmp_path)
     (start, learnt), (loaded, last) = (list(map(float, re.findall(r"Dice ([\d.]+)", text))) for text in (first, second))
     shares = [json.loads(share) for share in re.findall(r"epoch 0: 20 steps, subjects (\[.*\])", first)]
     assert sorted(re.findall(r"rank (\d) trains on cpu", first)) == ["0", "1"]
@@ -196,32 +199,32 @@ def test_the_example_learns_resumes_and_writes_the_labels_that_it_scored(tmp_pat
 
 def test_the_example_ends_with_an_unbroken_runs_weights_after_a_rank_is_killed(tmp_path):
     options = ("--epochs", 2, "--steps", 12, "--patch-size", 16, "--save-every", 3)
-    script = (ROOT / "examples/train_ddp.py", *options, "--checkpoint")
+    script = (EXAMPLE, *options, "--checkpoint")
     exports = re.findall(r"^export (\w+)=(\w+)", (ROOT / "examples/train.slurm").read_text(), re.MULTILINE)
     c10d = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--rdzv-conf", "is_host=1")
 
     def killed_in_mid_epoch(checkpoint, launch, env):
-        arguments = (*torchrun_arguments(2), *launch, "--max-restarts", 1, *script, checkpoint)
-        with running(*arguments, cwd=tmp_path, env=env) as job:
+        with running_warm(2, *script, checkpoint, launch=(*launch, "--max-restarts", 1), cwd=tmp_path, env=env) as job:
             eventually(lambda: checkpoint.exists() and torch.load(checkpoint)["loader"]["delivered"], 120)
-            (rank,) = [child for child in psutil.Process(job.pid).children() if child.environ().get("RANK") == "1"]
-            os.kill(rank.pid, signal.SIGKILL)
-            assert finish(job).count("start: Dice") == 2
+            _, rank_1 = sorted(psutil.Process(job.agent.pid).children(), key=lambda one: (one.create_time(), one.pid))
+            rank_1.kill()
+            assert job.finish().count("start: Dice") == 2
         return frozen(dict(torch.load(checkpoint)["model"]))
 
-    python(*torchrun_arguments(2), *script, "unbroken.pt", cwd=tmp_path, env=CPU)
+    warm_job(2, *script, "unbroken.pt", cwd=tmp_path)
     unbroken = frozen(dict(torch.load(tmp_path / "unbroken.pt")["model"]))
-    assert killed_in_mid_epoch(tmp_path / "plain.pt", (), CPU) == unbroken
-    assert killed_in_mid_epoch(tmp_path / "as_on_slurm.pt", c10d, CPU | dict(exports)) == unbroken
+    assert killed_in_mid_epoch(tmp_path / "plain.pt", (), {}) == unbroken
+    assert killed_in_mid_epoch(tmp_path / "as_on_slurm.pt", c10d, dict(exports)) == unbroken
 
 
 def test_the_example_learns_with_nnunets_recipe(tmp_path):
-    options = ("--recipe", "nnunet", "--epochs", 1)
-    output = python(*torchrun_arguments(2), ROOT / "examples/train_ddp.py", *options, cwd=tmp_path, env=CPU)
+    first = load_subjects(ROOT / "data_samples")[:2]  # This compiles the kernels. Otherwise each rank would.
+    list(make_queue(first, 1, 20, ForegroundSampler(24), Preprocess.fit(first), patch_transform=Augment()))
+    output = warm_job(2, EXAMPLE, "--recipe", "nnunet", "--epochs", 1, cwd=tmp_path)
     start, learnt = map(float, re.findall(r"Dice ([\d.]+)", output))
     assert "Preprocess to the spacing" in output and learnt > start + 0.3
 
 
 def test_the_lightning_example_runs_under_lightnings_own_launcher(tmp_path):
-    python(ROOT / "examples/train_lightning.py", cwd=tmp_path, env={**CPU, "MASTER_ADDR": "127.0.0.1"})
+    python(ROOT / "examples/train_lightning.py", cwd=tmp_path, env={**NO_GPU, "MASTER_ADDR": "127.0.0.1"})
     assert [path.name for path in tmp_path.glob("**/*.ckpt")] == ["epoch=1-step=24.ckpt"]

@@ -1,6 +1,5 @@
 """What the distributed jobs share. Each takes a folder, and writes one JSON line a record for each rank."""
 
-import atexit
 import json
 import multiprocessing
 import sys
@@ -8,20 +7,12 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-import torch.distributed as dist
 import torchio as tio
 
-multiprocessing.set_start_method("fork")  # The jobs give workers local functions, and have no main guard.
+multiprocessing.set_start_method("fork", force=True)  # The jobs give workers local functions, and have no main guard.
 
 FOLDER = Path(sys.argv[1])
 UNEVEN = [1, 2, 3, 4, 5, 6, 7, 20]
-
-
-@atexit.register
-def leave_the_group():
-    """Gloo aborts the process if one of its threads is still at work when Python ends."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 def note(rank, **record):

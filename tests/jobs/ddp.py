@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torchio as tio
 from common import UNEVEN, dataset, identities, note
+from ranks import end_the_job
 from torch.utils.data import DistributedSampler
 
 from patchq import Queue, ShardSampler, SubjectsLoader
@@ -40,4 +41,4 @@ train("static", queue_of("static", [4] * 12, lambda s: ShardSampler(s, static=Tr
 train("shard", early, peek=True)
 train("pad", queue_of("pad", UNEVEN, DistributedSampler, uneven="pad"))
 train("drop", queue_of("drop", UNEVEN, ShardSampler, uneven="drop"))
-dist.destroy_process_group()
+end_the_job()

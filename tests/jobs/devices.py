@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torchio as tio
 from common import UNEVEN, dataset, identities, note
+from ranks import end_the_job
 
 from patchq import Queue, SubjectsLoader
 
@@ -30,4 +31,4 @@ with Queue(dataset(UNEVEN), 6, 4, tio.UniformSampler(32), shard=True, num_worker
             devices |= {str(batch["image"]["data"].device), str(batch["location"].device)}
         weights = [one.item() for one in model.parameters()]
         note(dist.get_rank(), case=backend, epoch=epoch, patches=patches, devices=list(devices), weights=weights)
-dist.destroy_process_group()
+end_the_job()

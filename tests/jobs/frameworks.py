@@ -9,6 +9,7 @@ import lightning
 import torch
 import torchio as tio
 from common import FOLDER, UNEVEN, dataset, identities, note
+from ranks import end_the_job
 from torch.utils.data import DistributedSampler
 
 from patchq import ArgumentError, Queue, SubjectsLoader
@@ -101,3 +102,4 @@ def with_accelerate(split):
 for framework in {"lightning": (with_trainer, with_fabric), "accelerate": (with_accelerate,)}[sys.argv[2]]:
     for split in ("shard", "sampler"):
         framework(split)
+end_the_job()

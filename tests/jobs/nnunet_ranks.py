@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from common import FOLDER, note
 from nnunetv2.training.nnUNetTrainer import nnUNetTrainer as module
+from ranks import end_the_job
 
 from benchmarks import nnunet_folders as folders
 from patchq.nnunet.trainer import nnUNetTrainerPatchq
@@ -40,4 +41,4 @@ with mock.patch.object(
     module, "DDP", lambda network, **_: torch.nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)
 ):
     train(2, train(1))
-dist.destroy_process_group()
+end_the_job()

@@ -8,6 +8,7 @@ import lightning
 import torch
 import torchio as tio
 from common import note
+from ranks import end_the_job
 
 from patchq import Queue, SubjectsLoader, load_subjects
 
@@ -25,3 +26,4 @@ losses = [model.training_step(batch).item() for batch in SubjectsLoader(make_que
 trainer = lightning.Trainer(accelerator="cpu", devices=2, logger=False, enable_progress_bar=False)
 (result,) = trainer.validate(model, SubjectsLoader(queue := make_queue(True), 4), verbose=False)
 note(os.environ["RANK"], case="recipe", logged=result["loss"], mean=sum(losses) / len(losses), patches=len(queue))
+end_the_job()

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torchio as tio
 from common import FOLDER, UNEVEN, dataset, identities, note
 from predicting import write_predictions
+from ranks import end_the_job
 
 from patchq import Queue, ShardSampler, SubjectsLoader
 
@@ -79,3 +80,4 @@ for name, split in SPLITS.items():
     trainer.validate(model, validation, verbose=False)
 
 write_predictions(Path(sys.argv[2]))
+end_the_job()

@@ -1,19 +1,28 @@
 """Small datasets that nnU-Net has planned, and the draws of its own pipeline."""
 
+import multiprocessing.dummy
+
 import numpy as np
 import pytest
 import torch
 from scipy import ndimage
+from threadpoolctl import ThreadpoolController
 
 from patchq.nnunet.draws import ChannelDraw, Draw
 
 pytest.importorskip("nnunetv2", reason="`make test` installs nnU-Net")
 
+from nnunetv2.training.dataloading import data_loader
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities import utils
 
 from benchmarks import nnunet_folders as folders
 
 __all__ = ["folders", "nnUNetTrainer"]
+
+# Neither changes a result. nnU-Net forks 12 processes to list a folder, and looks for the BLAS libraries in each batch.
+utils.Pool = multiprocessing.dummy.Pool
+data_loader.threadpool_limits = ThreadpoolController().limit
 
 
 def case(seed, shape=(26, 30, 22), spacing=(1, 1, 1), channels=1, masked=False):

@@ -82,13 +82,13 @@ def numbers_in(drawn):
     """Every choice in a draw, by name. A step that is left out gives NaN."""
     matrix = np.eye(3) if drawn.matrix is None else drawn.matrix
     scales = np.linalg.norm(matrix, axis=0)
-    angles = Rotation.from_matrix(matrix / scales).as_euler("xyz")
+    angles = [0] * 3 if drawn.matrix is None else Rotation.from_matrix(matrix / scales).as_euler("xyz")
     found = {f"scale {axis}": math.nan if abs(n - 1) < 1e-9 else n for axis, n in enumerate(scales)}
     found |= {f"angle {axis}": math.nan if abs(n) < 1e-9 else n for axis, n in enumerate(angles)}
     found |= {f"flip {axis}": 1 if axis in drawn.flips else math.nan for axis in range(3)}
     for name, first, second in zip(ChannelDraw._fields, *drawn.channels, strict=True):
         one, other = (np.nan if n is None else n[0] if name == "noise" else n for n in (first, second))
-        one, other = np.broadcast_to(one, 3), np.broadcast_to(other, 3)
+        one, other = (n if hasattr(n, "__len__") else [n] * 3 for n in (one, other))
         found |= {name: one[2], f"{name} across channels": one[2] - other[2], f"{name} across axes": one[2] - one[1]}
     return found
 

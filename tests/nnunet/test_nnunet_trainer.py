@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, python, torchrun_arguments
+from helpers import ROOT
 from scipy import stats
 from stock import case, folders, nnUNetTrainer
+from torchrun import warm_job
 
 import patchq
 from patchq.nnunet import Preprocess, draws
@@ -229,8 +230,7 @@ def test_a_released_checkpoint_continues_its_stream(root):
 def test_two_ranks_share_one_stream(root, tmp_path):
     shutil.copytree(root, tmp_path, dirs_exist_ok=True)
     folders.configure(tmp_path, "small", patch_size=[12, 12, 16], batch_size=5)
-    environment = {"nnUNet_n_proc_DA": "1", "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
-    python(*torchrun_arguments(2), ROOT / "tests/jobs/nnunet_ranks.py", tmp_path, env=environment)
+    warm_job(2, ROOT / "tests/jobs/nnunet_ranks.py", tmp_path, env={"nnUNet_n_proc_DA": "1"})
     ranks = [list(map(json.loads, (tmp_path / f"rank{rank}.jsonl").read_text().splitlines())) for rank in (0, 1)]
     assert [batch["epoch"] for batch in ranks[1]] == [0, 0, 0, 1, 1, 1]
     for first, second in zip(*ranks, strict=True):

@@ -90,7 +90,7 @@ def test_a_replaced_method_is_called(monkeypatch, folder, make, place, where, wo
 
 @pytest.mark.slow
 def test_a_replaced_method_reaches_workers_that_are_not_forked():
-    options = {"transform": replaced(tio.RandomFlip()), "num_workers": 1, "multiprocessing_context": "spawn"}
+    options = {"transform": replaced(tio.RandomFlip()), "num_workers": 1, "multiprocessing_context": "forkserver"}
     assert {float(value) for patch in make_queue(2, **options) for value in patch.image.data.unique()} == {7}
 
 

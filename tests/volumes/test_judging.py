@@ -223,7 +223,7 @@ def test_a_datalists_description_reaches_workers_that_are_not_forked(tmp_path):
     case = {"image": nii(tmp_path / "i.nii", IMAGE).name, "label": nii(tmp_path / "l.nii", LABEL).name}
     (tmp_path / "list.json").write_text(json.dumps({"labels": {"0": "background", "1": "organ"}, "training": [case]}))
     with pytest.raises(SubjectError, match="value 2"):
-        list(make_queue(load_subjects(tmp_path / "list.json"), num_workers=1, multiprocessing_context="spawn"))
+        list(make_queue(load_subjects(tmp_path / "list.json"), num_workers=1, multiprocessing_context="forkserver"))
 
 
 def test_a_label_in_a_store_is_judged(tmp_path):

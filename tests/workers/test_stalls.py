@@ -73,7 +73,7 @@ def test_a_batch_may_take_longer_than_the_timeout_while_each_subject_does_not(mo
 
 @contextlib.contextmanager
 def handling(handler, *delays):
-    """Call the handler from a signal after each delay."""
+    """Call the handler on SIGUSR1, and send that signal after each delay."""
     main, before = threading.main_thread().ident, signal.signal(signal.SIGUSR1, lambda *_: handler())
     timers = [threading.Timer(delay, signal.pthread_kill, (main, signal.SIGUSR1)) for delay in delays]
     try:
@@ -87,15 +87,23 @@ def handling(handler, *delays):
         signal.signal(signal.SIGUSR1, before)
 
 
-def test_close_in_a_signal_handler_ends_the_processes_at_once_and_the_pass_goes_on(caplog):
-    queue, survivors = make_queue(2, transform=sleepy(1), num_workers=1), []
+def test_close_in_a_signal_handler_ends_the_processes_at_once_and_the_pass_goes_on(caplog, tmp_path):
+    def signal_once(subject):
+        if not (tmp_path / "once").exists():
+            (tmp_path / "once").touch()
+            time.sleep(0.3)  # The trainer is waiting for its batch by then.
+            os.kill(trainer, signal.SIGUSR1)
+            time.sleep(100)
+        return subject
+
+    trainer, queue, survivors = os.getpid(), make_queue(2, transform=signal_once, num_workers=1), []
 
     def preempted():
         pids = worker_pids()
         queue.close()
         survivors.append((len(pids), list(filter(alive, pids))))
 
-    with handling(preempted, 0.6):
+    with handling(preempted):
         assert stream(SubjectsLoader(queue, 2)) == stream(SubjectsLoader(make_queue(2), 2))
     assert survivors == [(2, [])] and caplog.messages == []
 

@@ -78,7 +78,7 @@ class Marked(tio.SubjectsDataset):
         return subject
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_workers_have_torchs_info_their_own_dataset_and_the_default_dtype(method):
     queue = make_queue(Marked(make_subjects(6)), num_workers=2, multiprocessing_context=method)
     torch.set_default_dtype(torch.float64)

@@ -109,7 +109,7 @@ def test_the_length_holds_while_its_pass_is_served():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_the_workers_are_replaced_after_a_change_and_only_then(tmp_path, method):
     log, clamp = Log(tmp_path / "log"), tio.Clamp(0, 9)
     transform = tio.Compose([cacheable(Scale(2), 1), clamp, tio.RandomAffine(), log])
@@ -135,7 +135,9 @@ def test_an_object_that_is_too_large_to_compare_gets_new_workers_for_each_pass(m
 def test_a_subject_that_failed_in_the_read_ahead_and_was_mended_is_served(tmp_path):
     def picky(subject):
         Log(tmp_path / "log")(subject)
-        assert subject["is ready"] or len(Log(tmp_path / "log").rows()) < 2
+        # With an assert the function would name pytest's modules, and the queue would search them all for generators.
+        if not subject["is ready"] and len(Log(tmp_path / "log").rows()) >= 2:
+            raise ValueError("It is not ready.")
         return subject
 
     (subject,) = make_subjects(1)
@@ -147,7 +149,7 @@ def test_a_subject_that_failed_in_the_read_ahead_and_was_mended_is_served(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_cached_step_that_changes_in_every_epoch_does_not_fill_the_disk(subjects, folder, method):
     step = cacheable(scale := Scale(1), 1)
     queue = make_queue(subjects, transform=step, cache_dir=folder, num_workers=1, multiprocessing_context=method)
