@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The release that the tests run on. For the newest: make demo TORCH=torch
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Test processes. One more than there are cores is fastest, since some tests wait for timeouts.
+JOBS ?= 3
 
 # For `make compat`, whose environments come from conda-forge. mamba and conda work too.
 CONDA ?= micromamba
@@ -13,15 +15,15 @@ demo: .venv/.installed
 		--master-addr 127.0.0.1 --local-addr 127.0.0.1 examples/train_ddp.py $(if $(DATA),--data "$(DATA)")
 
 test: .venv/.installed-dev .venv/.installed-nnunet
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal
 
 test-quick: .venv/.installed-dev .venv/.installed-nnunet
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not slow"
 
 compat: compat-oldest compat-newest
 
 compat-oldest compat-newest: compat-%: .compat/%/.installed
-	.compat/$*/bin/python -m pytest -q -n 2 --dist worksteal $(COMPAT_TESTS)
+	.compat/$*/bin/python -m pytest -q -n $(JOBS) --dist worksteal $(COMPAT_TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -45,23 +47,26 @@ FROM_PIP.oldest := torchio==0.20.0 "numpy<2"
 	.compat/$*/bin/python -m pip install -q -e ".[test]" $(FROM_PIP.$*)
 	touch $@
 
-.venv/.installed: pyproject.toml
+.venv/.installed-torch: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q "$(TORCH)"
+	touch $@
+
+.venv/.installed: .venv/.installed-torch
 	$(BIN)/python -m pip install -q -e .
 	touch $@
 
-.venv/.installed-dev: .venv/.installed
+.venv/.installed-dev: .venv/.installed-torch
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	touch $@
 
 # nnU-Net's own requirements would bring another torch, for torchvision. Only its commands need that.
-.venv/.installed-nnunet: .venv/.installed
+.venv/.installed-nnunet: .venv/.installed-torch
 	$(BIN)/python -m pip install -q connected-components-3d future scikit-image scikit-learn seaborn yacs
 	$(BIN)/python -m pip install -q --no-deps nnunetv2==2.8.1 acvl_utils batchgenerators batchgeneratorsv2==0.3.6 \
 		dynamic-network-architectures fft-conv-pytorch
 	touch $@
 
-.venv/.installed-peers: .venv/.installed-nnunet
+.venv/.installed-peers: .venv/.installed .venv/.installed-nnunet
 	$(BIN)/python -m pip install -q -e ".[hdf5,zarr]" monai nilearn psutil
 	touch $@
