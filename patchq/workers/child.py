@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import pickle
 import select
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -40,12 +42,18 @@ def detach_from_parent(parent: Parent) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignoring it would lose the exit codes of this process's children.
     # A thread pool's threads do not survive a fork, and waiting for them never ends.
     torch.set_num_threads(1)
-    threadpool_limits(1)
+    _limit_thread_pools(len(sys.modules))
     sitk.ProcessObject.SetGlobalDefaultThreader("PLATFORM")
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
     if parent.is_main_thread:
         system.end_with_parent()
     system.run_in_background()
+
+
+@functools.cache
+def _limit_thread_pools(modules_imported: int) -> None:
+    """Limit each library to one thread. A fork inherits the limits, and skips the search unless it has more modules."""
+    threadpool_limits(1)
 
 
 def listen(parent: Parent, hear: Callable[[Any], None]) -> None:
