@@ -205,6 +205,7 @@ def test_a_slow_subject_does_not_hold_up_batches_that_are_made(tmp_path):
     assert stream(got) == stream(make_loader(0, 1, **options))[:15]
 
 
+@pytest.mark.slow
 def test_the_batch_process_may_be_killed_at_any_step(caplog):
     loader, held = make_loader(2), []
     for batch in itertools.chain(loader, loader):
@@ -279,7 +280,7 @@ def test_a_sampler_may_reuse_a_tensor_from_patch_to_patch(workers):
 @pytest.mark.slow
 def test_shared_memory_is_memory_on_a_python_without_memfd_create():
     script = """
-import os; del os.memfd_create
+import os; vars(os).pop("memfd_create", None)
 from helpers import make_loader, stream, worker_pids
 held = list(loader := make_loader(2))
 assert stream(held) == stream(make_loader(0))
