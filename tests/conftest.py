@@ -22,11 +22,12 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """Begin with the long tests and those that wait for timeouts, so that no core is idle at the end."""
-    items.sort(key=lambda item: not item.nodeid.startswith(("tests/workers/", "tests/test_distributed.py")))
+    first = ("tests/workers/", "tests/test_distributed.py", "tests/volumes/test_stored_queue.py")
+    items.sort(key=lambda item: not item.nodeid.startswith(first))
 
 
 def pytest_collection_finish():
-    gc.set_threshold(700)  # Python's default, which sitecustomize.py has raised in xdist's processes.
+    gc.set_threshold(5000)  # Lower than in sitecustomize.py, so that a forgotten queue's workers do not stay for long.
 
 
 def pytest_runtest_setup():

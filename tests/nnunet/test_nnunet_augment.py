@@ -89,6 +89,7 @@ def test_keep_zeros_holds_only_the_voxels_that_are_zero_in_every_channel(monkeyp
             assert torch.equal(patch["image"].data[1] != 0, patch["inside"].data[0] | (not keeps))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64, torch.float16, torch.bfloat16, torch.float64])
 def test_images_become_float32_and_labels_keep_their_dtype(dtype, only_warps):
     places = with_places((9, 9, 9))["image"].data

@@ -87,6 +87,7 @@ def planned(request, tmp_path_factory):
     return root, patchq.load_subjects(root / "raw" / folders.NAME), request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("configuration", ["3d_fullres", "2d", "coarse"])
 def test_it_gives_the_arrays_that_nnunet_stores(planned, configuration):
     root, subjects, _ = planned

@@ -78,6 +78,7 @@ def frozen(loader, count):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deep_supervision", [True, False])
 @pytest.mark.parametrize("configuration", ["small", "thick", "slices", "3d_lowres"])
 @pytest.mark.parametrize("dataset", ["root", "hard_root"])

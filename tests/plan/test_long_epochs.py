@@ -55,6 +55,7 @@ def test_workers_go_from_one_long_epoch_into_the_next(monkeypatch):
     assert stream(make_queue(num_workers=2, **options), 3) == listed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, [1, 3]])
 def test_the_longest_epoch_begins_and_resumes_near_its_end_in_little_memory(weights, workers):
     def make(shard):

@@ -88,6 +88,7 @@ def deployed(kind, model):
     }[kind]()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning:patchq", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: lambda x: m(x), torch.nn.Sequential])
 @pytest.mark.parametrize("kind", ["exported", "frozen", "scripted", "traced", "compiled"])
@@ -199,6 +200,7 @@ class Accelerator(TorchDispatchMode):
         return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["labels", "regions", "values"])
 @pytest.mark.parametrize("transform", [None, tio.Resample(1.2)])
 def test_the_copies_to_and_from_the_device_do_not_grow_with_the_windows_in_a_slab(output, transform):

@@ -123,6 +123,7 @@ def assert_figures_are_numpys(figures, images, labels, tolerance=2e-5):
     assert figures["image"]["shape"] == {name: sizes.tolist() for name, sizes in spread.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.int16, np.uint16, np.float32, np.float64])
 def test_the_figures_are_numpys_with_any_number_of_workers(dtype):
     random, images, labels, subjects = np.random.default_rng(0), [], [], []

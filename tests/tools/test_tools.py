@@ -74,6 +74,7 @@ def test_check_names_every_planted_fault_and_nothing_else(tmp_path, dataset):
     assert str(subjects[3].image.path) in CliRunner().invoke(app, ["check", str(folder), "--patch-size", "16"]).stdout
 
 
+@pytest.mark.slow
 def test_check_passes_a_clean_dataset_and_predicts_its_sizes(tmp_path):
     status, report = check_json(ROOT / "data_samples", "--patch-size", "32,32,16")
     queue = Queue(load_subjects(ROOT / "data_samples"), 64, 8, tio.LabelSampler((32, 32, 16)), cache_dir=tmp_path)

@@ -73,6 +73,7 @@ def test_deterministic_steps_and_flips_are_bit_identical_to_torchio(step, subjec
     assert frozen(ours) == frozen(theirs)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.sampled_from(ROUNDED), SUBJECTS, st.integers(0, 10**6))
 def test_a_random_step_agrees_with_torchio_to_rounding(step, subject, seed):

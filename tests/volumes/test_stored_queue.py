@@ -59,6 +59,7 @@ def noted(folder, transform=None, **arrays):
     return tio.SubjectsDataset([subject], transform)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["npy", "hdf5", "zarr3-sharded"])
 @pytest.mark.parametrize(
     ("label", "sampler"),
@@ -77,6 +78,7 @@ def test_every_known_sampler_gives_the_stream_of_the_same_voxels_in_memory(tmp_p
     assert stored == held and len(set(stored)) > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LAZY_KINDS)
 @pytest.mark.parametrize("size", [8, (8, 30, 6)])
 def test_a_patch_transform_sees_the_real_surroundings(tmp_path, kind, size):
@@ -123,6 +125,7 @@ def test_a_cache_holds_the_index_for_all_and_no_voxels(tmp_path, monkeypatch):
     assert len(Noting.reads) == 3 * 5 and upkeep.remove(tmp_path / "cache")[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["npy", "b2nd", "hdf5", "zarr2-flat", "zarr3", "ome-0.5"])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_store_that_is_rewritten_between_epochs_is_not_served_stale(tmp_path, kind, workers):
@@ -195,6 +198,7 @@ def test_a_volume_far_larger_than_memory_trains_and_is_refused_whole(tmp_path, e
         subjects[0].load()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", ["classes", "one-hot", "regions"])
 def test_check_gives_the_figures_of_the_whole_volume(tmp_path, label):
     stored, held = (make_queue(one, sampler=tio.LabelSampler(4)).check() for one in both(tmp_path, "hdf5", label=label))
@@ -202,6 +206,7 @@ def test_check_gives_the_figures_of_the_whole_volume(tmp_path, label):
     assert vars(stored.images["image"].channels[0]) == pytest.approx(vars(held.images["image"].channels[0]))
 
 
+@pytest.mark.slow
 def test_check_finds_faults_in_any_piece(tmp_path):
     image, label = (data.astype(np.float32) for data in case().values())
     image[0, 0, 0] = image[-1, -1, -1] = np.nan
@@ -227,6 +232,7 @@ class _Small:
         return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_check_plot_and_predict_read_in_pieces(tmp_path, workers):
     (stored,), held = both(tmp_path, "hdf5", 1)

@@ -52,6 +52,7 @@ def test_values_come_whole_and_in_boxes_as_from_memory(tmp_path, kind, form):
     assert stored.image.data.dtype == held.image.data.dtype and torch.equal(stored.image.data, held.image.data)
 
 
+@pytest.mark.slow
 @every_kind
 @pytest.mark.parametrize("size", [SHAPE, (8, 10, 6), (12, 5, 8)])
 @pytest.mark.parametrize("pad_value", [-7, "minimum"])
@@ -63,6 +64,7 @@ def test_edges_and_padding(tmp_path, kind, size, pad_value):
     assert (locations.amin(0)[:3] <= 0).all() and (locations.amax(0)[3:] >= torch.tensor(SHAPE)).all()
 
 
+@pytest.mark.slow
 @every_kind
 def test_damage_names_the_subject_and_the_store(tmp_path, kind):
     data = np.random.default_rng(0).integers(0, 9, (24, 20, 18)).astype(np.int16)
@@ -81,6 +83,7 @@ def test_damage_names_the_subject_and_the_store(tmp_path, kind):
         assert [patch["index"] for patch in make_queue(subjects, 1, 1, queue.sampler, on_error="skip")] == [0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "zarr" in kind or "ome" in kind])
 def test_zarr_reads_the_same_where_tensorstore_cannot_run(tmp_path, kind, monkeypatch):
     monkeypatch.setattr(zarr_stores, "_may_use_tensorstore", False)
@@ -198,6 +201,7 @@ def test_a_missing_library_is_named_with_its_extra(tmp_path, monkeypatch, kind, 
         read(path).load()
 
 
+@pytest.mark.slow
 def test_patchq_imports_no_stores_library():
     code = "import patchq, sys; assert not {'h5py', 'zarr', 'tensorstore'} & set(sys.modules)"
     hidden = "import sys; sys.modules['h5py'] = None; import nibabel; del sys.modules['h5py']; "  # nibabel tries it.

@@ -98,6 +98,7 @@ def header(shape):
     return head.binaryblock + bytes(4)
 
 
+@pytest.mark.slow
 def test_a_file_over_4_gib_unpacked_is_judged_by_its_true_size(tmp_path, monkeypatch):
     monkeypatch.setattr(integrity, "memory_for_one_process", lambda: 1 << 40)
     plane = gzip.compress(bytes(4096 * 4096))
@@ -263,6 +264,7 @@ def no_crash_dump():
         faulthandler.enable(sys.__stderr__)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_crash_dump")
 def test_a_file_that_crashes_its_reader_is_named_with_the_signal(tmp_path):
     subjects = make_subjects(3, tmp_path)

@@ -43,6 +43,7 @@ def test_memory_is_not_reused_while_any_view_of_it_lives(view, name):
     assert contents(held) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 1, 2, 4])
 def test_the_stream_is_the_same_whether_batches_are_held_or_overwritten_and_dropped(batch_size):
     loader, got = make_loader(batch_size), []

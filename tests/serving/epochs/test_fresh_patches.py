@@ -139,6 +139,7 @@ def test_an_evaluation_is_the_same_after_any_loop():
         assert draws(loader) == wanted
 
 
+@pytest.mark.slow
 @each_order
 @pytest.mark.parametrize("keeps_iterator", [False, True])
 def test_a_short_queue_inside_a_long_epoch_resumes_at_every_step(order, keeps_iterator):
@@ -237,6 +238,7 @@ class RandomLoop:
 ACTIONS = [name for name in vars(RandomLoop) if name not in ("start", "take", "planned") and not name.startswith("_")]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:In epoch .* the ranks have from")
 def test_a_random_loop_neither_repeats_nor_loses_a_patch(workers):
     for seed in range(3 if workers else 30):

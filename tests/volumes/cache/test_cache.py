@@ -209,6 +209,7 @@ def test_prepare_fills_the_cache_and_names_what_fails(subjects, folder, capsys):
         make_queue().prepare()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("can_ask", [True, False], ids=["RWF_NOWAIT", "without"])
 def test_the_disk_is_asked_for_each_patchs_bytes_and_not_for_the_volume(folder, compression, can_ask, monkeypatch):
     data = torch.randint(1000, (1, 96, 128, 512)).float()

@@ -71,6 +71,7 @@ READS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["step", "reader"])
 @pytest.mark.parametrize(("name", "write", "read"), READS.values(), ids=READS)
 def test_a_file_whose_path_is_built_in_the_call_is_followed(subjects, folder, tmp_path, name, write, read, role):

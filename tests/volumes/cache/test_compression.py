@@ -73,6 +73,7 @@ WARPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The maximum displacement")
 @pytest.mark.parametrize("warp", WARPS.values(), ids=WARPS)
 @pytest.mark.parametrize(("shape", "size"), [((70, 66, 45), 10), ((200, 190, 1), (12, 12, 1)), ((70, 66, 8), 10)])
