@@ -63,7 +63,7 @@ def _one_thread() -> Iterator[None]:
         if threads > 1:
             torch.set_num_threads(1)
         # In a fork, setting any limit starts OpenBLAS's threads again, and they spin.
-        is_limited = all(library.num_threads == 1 for library in _blas().lib_controllers)
+        is_limited = all(library.get_num_threads() == 1 for library in _blas().lib_controllers)
         with contextlib.nullcontext() if is_limited else _blas().limit(limits=1):
             yield
     finally:
