@@ -9,7 +9,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file_
 
 import pytest
 import torch
-from heap import settle_after_imports
+from heap import settle_if_grown
 from helpers import make_subjects
 from hypothesis import HealthCheck, settings
 
@@ -31,7 +31,7 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup():
-    settle_after_imports()
+    settle_if_grown()
 
 
 @pytest.fixture(autouse=True)

@@ -6,20 +6,23 @@ import re
 import sys
 from pathlib import Path
 
+import psutil
+
 _MADV_COLLAPSE, _HUGE_PAGE = 25, 2 << 20
-_modules_settled = 0
+_GROWTH = 64 << 20
+_settled_at = 0
 
 
-def settle_after_imports():
-    """Do nothing unless a large library has been imported since the last time."""
-    global _modules_settled
-    if len(sys.modules) < _modules_settled + 200:
+def settle_if_grown():
+    """Do nothing unless this process has grown much since the last time, as it does when a library is imported."""
+    global _settled_at
+    if psutil.Process().memory_info().rss < _settled_at + _GROWTH:
         return
-    _modules_settled = len(sys.modules)
     gc.collect()
     gc.freeze()  # Otherwise each full collection would spend half a second on the libraries.
     if sys.platform == "linux":
         _move_to_huge_pages()
+    _settled_at = psutil.Process().memory_info().rss
 
 
 def _move_to_huge_pages():
