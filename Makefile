@@ -7,6 +7,8 @@ JOBS ?= 3
 
 # For `make compat`, whose environments come from conda-forge. mamba and conda work too.
 CONDA ?= micromamba
+# Installs for the Python that it is given. `make test UV=uv` is faster, but torch always comes through pip.
+install = $(if $(UV),$(UV) pip install --python $(1),$(1) -m pip install) -q
 
 .PHONY: demo test test-quick lint compat compat-oldest compat-newest benchmark benchmark-quick
 
@@ -44,7 +46,7 @@ FROM_PIP.oldest := torchio==0.20.0 "numpy<2"
 
 .compat/%/.installed: pyproject.toml
 	test -d .compat/$*/conda-meta || $(CONDA) create -q -y -p "$(CURDIR)/.compat/$*" -c conda-forge pip $(FROM_CONDA.$*)
-	.compat/$*/bin/python -m pip install -q -e ".[test]" $(FROM_PIP.$*)
+	$(call install,.compat/$*/bin/python) -e ".[test]" $(FROM_PIP.$*)
 	touch $@
 
 .venv/.installed-torch: pyproject.toml
@@ -53,20 +55,20 @@ FROM_PIP.oldest := torchio==0.20.0 "numpy<2"
 	touch $@
 
 .venv/.installed: .venv/.installed-torch
-	$(BIN)/python -m pip install -q -e .
+	$(call install,$(BIN)/python) -e .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed-torch
-	$(BIN)/python -m pip install -q -e ".[dev]"
+	$(call install,$(BIN)/python) -e ".[dev]"
 	touch $@
 
 # nnU-Net's own requirements would bring another torch, for torchvision. Only its commands need that.
 .venv/.installed-nnunet: .venv/.installed-torch
-	$(BIN)/python -m pip install -q connected-components-3d future scikit-image scikit-learn seaborn yacs
-	$(BIN)/python -m pip install -q --no-deps nnunetv2==2.8.1 acvl_utils batchgenerators batchgeneratorsv2==0.3.6 \
+	$(call install,$(BIN)/python) connected-components-3d future scikit-image scikit-learn seaborn yacs
+	$(call install,$(BIN)/python) --no-deps nnunetv2==2.8.1 acvl_utils batchgenerators batchgeneratorsv2==0.3.6 \
 		dynamic-network-architectures fft-conv-pytorch
 	touch $@
 
 .venv/.installed-peers: .venv/.installed .venv/.installed-nnunet
-	$(BIN)/python -m pip install -q -e ".[hdf5,zarr]" monai nilearn psutil
+	$(call install,$(BIN)/python) -e ".[hdf5,zarr]" monai nilearn psutil
 	touch $@
