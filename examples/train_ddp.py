@@ -139,6 +139,7 @@ def main() -> None:
                 save(parts, args.checkpoint)
         save(parts, args.checkpoint)
         validate(f"epoch {epoch}", model, held_out, args, device)
+    del parallel  # If it outlives the process group, gloo can deadlock when it is freed.
     dist.destroy_process_group()
 
 

@@ -19,6 +19,9 @@ from tqdm import TMonitor
 
 from patchq import PatchqError
 
+_ended_groups = []
+"""Gloo can deadlock if a DistributedDataParallel is freed with the last reference to its group. This keeps another."""
+
 
 def on_ranks(work, size=2, *, joined=True):
     """Return what `work(rank)` gives on each rank. If a rank raises an error of patchq's, that is raised here.
@@ -69,6 +72,8 @@ def end_the_job(seconds=20):
     Gloo aborts the process if one of its threads is still at work when Python ends.
     """
     if dist.is_initialized():
+        if multiprocessing.parent_process():  # A forked rank ends without freeing anything.
+            _ended_groups.append(dist.group.WORLD)
         dist.destroy_process_group()
     if _other_threads():
         gc.collect()  # A helper thread ends when its owner is freed.

@@ -31,4 +31,5 @@ with Queue(dataset(UNEVEN), 6, 4, tio.UniformSampler(32), shard=True, num_worker
             devices |= {str(batch["image"]["data"].device), str(batch["location"].device)}
         weights = [one.item() for one in model.parameters()]
         note(dist.get_rank(), case=backend, epoch=epoch, patches=patches, devices=list(devices), weights=weights)
+del model  # If it outlives the process group, gloo can deadlock when it is freed.
 end_the_job()
