@@ -1,11 +1,15 @@
 import gc
 import os
 
-# Before torch reads it. Threads that spin while they wait take the cores from the other test process.
+# Before NumPy and torch read them. Threads that spin while they wait take the cores from the other test processes.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # Its threads start again after each fork.
+# Each Python that a test starts finds the helpers, and sitecustomize.py.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 
 import pytest
 import torch
+from heap import settle_if_grown
 from helpers import make_subjects
 from hypothesis import HealthCheck, settings
 
@@ -16,8 +20,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Begin with the long tests and those that wait for timeouts, so that no core is idle at the end."""
+    first = ("tests/workers/", "tests/test_distributed.py", "tests/volumes/test_stored_queue.py")
+    items.sort(key=lambda item: not item.nodeid.startswith(first))
+
+
 def pytest_collection_finish():
-    gc.freeze()  # Otherwise each full collection would spend half a second on the imported libraries.
+    gc.set_threshold(5000)  # Lower than in sitecustomize.py, so that a forgotten queue's workers do not stay for long.
+
+
+def pytest_runtest_setup():
+    settle_if_grown()
 
 
 @pytest.fixture(autouse=True)
