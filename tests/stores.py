@@ -88,13 +88,16 @@ class Noting(ArrayReader):
     reads = []  # noqa: RUF012
 
     def open(self, path):
-        return _Noted(super().open(path))
+        return _Noted(super().open(path), self.note)
+
+    def note(self, values):
+        self.reads.append(values.shape)
 
 
 class _Noted:
-    def __init__(self, array):
-        self.array, self.shape, self.dtype, self.chunks = array, array.shape, array.dtype, array.chunks
+    def __init__(self, array, note):
+        self.array, self.shape, self.dtype, self.chunks, self.note = array, array.shape, array.dtype, array.chunks, note
 
     def __getitem__(self, box):
-        Noting.reads.append((values := np.asarray(self.array[box])).shape)
+        self.note(values := np.asarray(self.array[box]))
         return values

@@ -217,19 +217,9 @@ def test_check_finds_faults_in_any_piece(tmp_path):
     assert [(one.subject, one.kind) for one in report.problems] == kinds and " 2 NaN" in report.problems[0].message
 
 
-class SmallReadsOnly(ArrayReader):
-    def open(self, path):
-        return _Small(super().open(path))
-
-
-class _Small:
-    def __init__(self, array):
-        self.array, self.shape, self.dtype, self.chunks = array, array.shape, array.dtype, array.chunks
-
-    def __getitem__(self, box):
-        values = self.array[box]
+class SmallReadsOnly(Noting):
+    def note(self, values):
         assert values.size < np.prod(SHAPE) // 10
-        return values
 
 
 @pytest.mark.slow

@@ -94,7 +94,7 @@ def test_a_number_that_is_missing_is_nan(tmp_path):
         ("image,num_samples\n1.nii,-1", "row 2: num_samples is '-1'"),
         ("image;volume\n1.nii;1,250", "row 2: the comma in volume '1,250' may mark decimals or thousands"),
         ('image,note\n1.nii,"open\n2.nii,x\n', "row 2: a quote"),
-        ("PK\3\4", "Save the table as CSV"),
+        pytest.param("PK\3\4", "Save the table as CSV", id="a workbook"),
     ],
 )
 def test_an_ambiguous_table_gets_its_row_and_cause(tmp_path, text, message):
