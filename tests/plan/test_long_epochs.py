@@ -9,10 +9,16 @@ import pytest
 from helpers import make_queue, make_subjects, stream
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from released import fail_on_three
 
 from patchq import ArgumentError, World
 from patchq.plan import visits, weights
+
+
+def fail_on_three(subject):
+    if subject["index"] == 3:
+        raise ValueError("It is the third.")
+    return subject
+
 
 pytestmark = pytest.mark.filterwarnings("ignore:Skipping", "ignore:.*has a weight and 0", "ignore:Rank . has gone on")
 
