@@ -98,7 +98,7 @@ def run(name: str, data: Path, only: list[str], commits: list[str]) -> None:
     work = WORKLOADS[name]
     volumes(data, work)
     contestants = [contestant for contestant in work.contestants if not only or contestant in only]
-    contestants[1:1] = [f"patchq at {commit}" for commit in commits]
+    contestants[1:1] = [f"{contestants[0]} at {commit}" for commit in commits]
     if "nnU-Net" in contestants:  # Its preprocessing is a step of its own, and is not timed.
         command = trial(name, "nnU-Net", "preprocess", data)
         if not (command[-1] / f"case{work.subjects - 1}.pkl").exists():
