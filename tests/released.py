@@ -173,6 +173,7 @@ def cached_queue(name, folder):
 @contextlib.contextmanager
 def copy_of_cache(folder, versions):
     """A copy of a cache that was written under these versions. In the block, the libraries claim to have them."""
+    importlib.import_module("blosc2")  # It looks at NumPy's version when it is imported.
     with contextlib.ExitStack() as stack:
         # TorchIO's version stays, since it also decides which of its code is called.
         for library in (name for name in LIBRARIES[1:] if versions[name] != environment()[name]):
@@ -248,7 +249,7 @@ def public_objects():
             "ArrayReader": (lambda: patchq.ArrayReader("raw", spacing=2, channels_last=True), repr),
             "Queue after a peek": (lambda: _peeked(queue_of(dict)), served),
             "prediction": (_sheared_prediction, _as_saved),
-            "padded patch": (_padded_patch, lambda patch: digest([patch, patch.apply_inverse_transform()])),
+            "padded patch": (_padded_patch, _as_padded),
             "picture": (_picture_reader, lambda read: read(FIXTURES / "scans/picture.png")[0].flatten().tolist()),
             "error of predict": (_error_of_predict, lambda error: [str(error), isinstance(error, KeyError)]),
             "Queue after an epoch": (lambda: _after_an_epoch(queue_of(STATES["shard"])), served),
@@ -307,6 +308,12 @@ def _padded_patch():
     """Its history holds the value that each channel was padded with."""
     subject = tio.Subject(image=tio.ScalarImage(tensor=torch.arange(1.0, 17).reshape(2, 2, 2, 2)))
     return patchq.Queue([subject], 1, 1, ForegroundSampler(4, foreground=0, pad_value="minimum"))[0]
+
+
+def _as_padded(patch):
+    (mode,) = (given["padding_mode"] for _, given in patch.applied_transforms if callable(given.get("padding_mode")))
+    mode(line := np.zeros(2), (0, 0), 0, {})
+    return [patch["image"].data[:, 0, 0, 0].tolist(), line.tolist()]
 
 
 def _picture_reader():
