@@ -1,4 +1,4 @@
-"""Read images through a mapping. Every warp of a volume or of a patch is read here.
+"""Read images through a mapping. Every warp by TorchIO's steps is read here, of a volume or of a patch.
 
 Linear and nearest interpolation run in compiled loops. Any other uses ITK's interpolator, at the same coordinates.
 """
