@@ -23,7 +23,7 @@ FACTS = {release: json.loads((FIXTURES / release / "facts.json").read_text()) fo
 NEW_DEFAULTS = ("uneven",)
 """The arguments whose defaults have changed. Each has its upgrade step in the changelog."""
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fast forms")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fast forms")]
 
 
 def each(kind):
@@ -59,7 +59,6 @@ def test_a_released_pickle_opens_whole_and_can_be_saved_again(release, name):
     assert show(pickle.loads(pickle.dumps(opened))) == show(opened) == FACTS[release]["pickles"][name]
 
 
-@pytest.mark.slow
 def test_released_pickles_open_before_patchq_is_imported():
     script = "import pickle, sys; print(*(pickle.load(open(file, 'rb')).foreground for file in sys.argv[1:]))"
     files = [FIXTURES / release / "ForegroundSampler.pickle" for release in reversed(RELEASES)]
