@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from nibabel import orientations
 from scipy.optimize import linear_sum_assignment
 
-from patchq.core.grids import Grid, is_same_grid, turn_onto
+from patchq.core.grids import Grid, is_same_grid, turn_onto, turned
 from patchq.core.records import ImageMetadata
 from patchq.core.visit_log import VisitLog
-from patchq.core.voxels import Array
+from patchq.core.voxels import Array, bits_of
 from patchq.data.files.members import PICTURES, extension
 from patchq.data.files.stores.arrays import is_array_file
 from patchq.data.subjects import Subject, access
@@ -55,7 +56,7 @@ def aligned(subject: Subject) -> Subject:
     for image in images.values() if "image" in images else ():
         grid, own = (Grid(one.spatial_shape, one.affine) for one in (images["image"], image))
         if not is_same_grid(grid, own) and (turn := turn_onto(grid, own)) is not None:
-            flipped = access.voxels(image).flip([1 + axis for axis in range(3) if turn[axis, 1] < 0])
-            image.set_data(flipped.permute(0, *1 + turn[:, 0].argsort()))
+            data = access.voxels(image)
+            image.set_data(torch.from_numpy(turned(bits_of(data), turn).copy()).view(data.dtype))
             image.affine = grid.affine.copy()
     return subject

@@ -19,7 +19,7 @@ from patchq.patches.sampling.centres import Weighted
 from patchq.patches.sampling.placing import followed_by, rule_for
 from patchq.plan.visits import Visit
 from patchq.transforms.kernels.deferred import PatchDemand
-from patchq.transforms.placement import Patching
+from patchq.transforms.placement import PatchPlan
 from patchq.transforms.steps import is_stock, leaf_steps, name_of, steps_of
 from patchq.volumes.source import VolumeSource
 from patchq.workers.ordered_map import Task
@@ -36,10 +36,10 @@ class PatchMaker:
         """Look at the sampler and the transforms again, since the user may have changed them in place."""
         self.rule = rule_for(self.sampler)
         """The sampler's rule. It is None for a sampler of unknown class, which is then called as it is."""
-        self.patching = Patching(self.patch_transform, knows_sampler=self.rule is not None)
+        self.patch_plan = PatchPlan(self.patch_transform, knows_sampler=self.rule is not None)
         self.sampler_generators = GeneratorFinder("sampler", self.sampler, opaque=(Subject, Image))
         self.transform_generators = GeneratorFinder("patch_transform", self.patch_transform, opaque=(Subject, Image))
-        self.source.reread(self.patching)
+        self.source.reread(self.patch_plan)
         judge = self.source.judge
         judge.probability_map = followed_by(self.sampler)
         judge.weight_map = self.rule.name if type(self.rule) is Weighted else None
@@ -50,7 +50,7 @@ class PatchMaker:
 
         It has the subject's count and not the visit's, so that a split or resumed visit rounds in the same way.
         """
-        if self.rule is None or not self.source.plans.of(visit).defers:
+        if self.rule is None or not self.patch_plan.lets_steps_wait:
             return None
         return PatchDemand(self.rule.size, int(self.source.catalogue.counts[visit.subject]))
 

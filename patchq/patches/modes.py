@@ -91,12 +91,15 @@ class OpenVisit(abc.ABC):
         before, seeds = _shapes_of(subject), seeds_for(self.visit, Use.PATCH_TRANSFORM, number)
         timed = functools.partial(log.timing, "patch_transform")
         with allowing(self._maker.source.allow), timed():
-            with isolated(seeds, self._transform_generators), restored_afterwards(self._maker.patching.torchios_steps):
+            with (
+                isolated(seeds, self._transform_generators),
+                restored_afterwards(self._maker.patch_plan.torchios_steps),
+            ):
                 made = augment(self._maker.patch_transform, subject, around, timed)
                 subject = _require_patch(made, "patch_transform")
             judge = self._maker.source.judge
-            judge.require_finite(subject, after_users_code=self._maker.patching.has_users_code)
-            if self._maker.patching.may_blur_labels:
+            judge.require_finite(subject, after_users_code=self._maker.patch_plan.has_users_code)
+            if self._maker.patch_plan.may_blur_labels:
                 judge.require_whole_labels(subject, self.volume.metadata.labels)
         reshaped = {name for name, _ in before ^ _shapes_of(subject)}
         return patch_of(self.visit.subject, subject, self.volume.metadata)._replace(reshaped=tuple(reshaped))
@@ -156,7 +159,7 @@ class AugmentedCrops(Crops):
     def patches(self, numbers: Sequence[int], log: VisitLog) -> Iterator[Patch]:
         for crop, number in zip(super().patches(numbers, log), numbers, strict=True):
             with self._maker.naming_subject(self.visit), log.timing("sample"):
-                is_read_later = self._maker.patching.reads_its_own_voxels
+                is_read_later = self._maker.patch_plan.reads_its_own_voxels
                 subject = subject_of(crop.metadata, _stand_ins(crop) if is_read_later else crop.tensors(), crop.start)
                 patch = self._augmented(subject, number, self._surroundings, log)
             yield patch

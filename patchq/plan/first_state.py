@@ -14,7 +14,7 @@ from patchq.core.isolation.generators import generators_in, restore_from_json, s
 DATA = (Dataset,)
 """What a sampler may hold without drawing from it."""
 
-_PLAIN = (int, list, np.ndarray, type(None))
+_COPIED_TYPES = (int, list, np.ndarray, type(None))
 
 
 class FirstState:
@@ -22,7 +22,7 @@ class FirstState:
 
     def __init__(self, sampler: Any) -> None:
         attributes = getattr(sampler, "__dict__", {}).items()
-        self._attributes = {name: copy.copy(value) for name, value in attributes if isinstance(value, _PLAIN)}
+        self._attributes = {name: copy.copy(value) for name, value in attributes if isinstance(value, _COPIED_TYPES)}
         self._generators = [(one, state_as_json(one)) for one in generators_in("", sampler, DATA).values()]
 
     def changed_in(self, sampler: Any) -> FirstState:

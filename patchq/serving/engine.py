@@ -159,11 +159,11 @@ class Engine:
         if recognising.is_counting_its_own_passes():
             return
         framework = self._running_framework()
-        is_frameworks = framework is not None and framework.before_set_epoch()
-        self.clock().set_epoch(epoch, may_replay=not is_frameworks)
+        is_set_by_framework = framework is not None and framework.before_set_epoch()
+        self.clock().set_epoch(epoch, may_replay=not is_set_by_framework)
         if self._order is not None:
             self._order.tell_epoch(epoch)
-        if framework is not None and is_frameworks:
+        if framework is not None and is_set_by_framework:
             framework.after_set_epoch(self)
 
     def state(self) -> dict[str, Any]:

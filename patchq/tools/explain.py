@@ -42,7 +42,7 @@ class Explanation(tuple[Row, ...]):
 
 def explain(maker: PatchMaker) -> Explanation:
     placements = [one for plan in maker.source.plans.distinct() for one in plan.placements()]
-    rows = [Row(name, _WORDS[where], reason) for name, where, reason in (*placements, *maker.patching.placements())]
+    rows = [Row(name, _WORDS[where], reason) for name, where, reason in (*placements, *maker.patch_plan.placements())]
     return Explanation([*dict.fromkeys(_on_stores(maker)), *rows])
 
 

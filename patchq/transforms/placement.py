@@ -50,7 +50,7 @@ class Placement(NamedTuple):
     reason: str
 
 
-class Patching:
+class PatchPlan:
     """What a queue does with a volume after the dataset's transform: it samples patches, and may transform them."""
 
     def __init__(self, transform: Any, knows_sampler: bool) -> None:
@@ -59,6 +59,11 @@ class Patching:
         """Whether patchq places the patches itself. A user's own sampler is called, and needs the whole volume."""
         self.torchios_steps = transforms_in(transform)
         self.has_users_code, self.may_blur_labels = has_users_code(transform), may_blur_labels(transform)
+
+    @property
+    def lets_steps_wait(self) -> bool:
+        """Whether the dataset's steps may be deferred. A user's sampler and a patch transform need the whole volume."""
+        return self.knows_sampler and self.transform is None
 
     @property
     def reads_its_own_voxels(self) -> bool:

@@ -14,7 +14,7 @@ from patchq.data.subjects.base_dataset import BaseDataset
 from patchq.transforms.fast import forms
 from patchq.transforms.monai_steps import takes_dicts
 from patchq.transforms.own_steps import FixedStep, SurroundedStep
-from patchq.transforms.placement import Patching, Placement, Where
+from patchq.transforms.placement import PatchPlan, Placement, Where
 from patchq.transforms.steps import (
     MarkedDeterministic,
     has_users_code,
@@ -62,7 +62,7 @@ class TransformPlan:
     """
 
     base: BaseDataset
-    patching: Patching | None
+    patch_plan: PatchPlan | None
     """It is None if the caller takes whole volumes, as `predict` does."""
     has_cache: bool
     hash_step: HashStep
@@ -97,25 +97,21 @@ class TransformPlan:
         return next((number for number, step in enumerate(self.steps) if not is_deterministic(step)), len(self.steps))
 
     @functools.cached_property
-    def seeing_nans(self) -> int:
+    def steps_that_see_nans(self) -> int:
         """The number of steps that see a file's NaNs. The user's own do, since they may be there to replace them."""
         return self._up_to_the_last(has_users_code)
 
     @functools.cached_property
-    def blurring(self) -> int:
+    def steps_that_may_blur(self) -> int:
         """The number of steps up to the last one that may mix a label's classes."""
         return self._up_to_the_last(may_blur_labels)
 
-    @property
-    def defers(self) -> bool:
-        """Whether steps may wait for the patches. A user's sampler and a patch transform need the whole volume."""
-        return self.patching is not None and self.patching.knows_sampler and self.patching.transform is None
-
     def placements(self) -> Iterator[Placement]:
-        """Yield the place of each step of the dataset's transform. `patching` has those of the patch transform."""
+        """Yield the place of each step of the dataset's transform. `patch_plan` has those of the patch transform."""
         if not self.base.stock:
             reason = "the dataset's own code loads and transforms each subject"
             yield Placement(self.base.getter_name, Where.IN_TORCHIO, reason)
+        defers = self.patch_plan is not None and self.patch_plan.lets_steps_wait
         parts = [(number, part) for number, step in enumerate(self.steps) for part in leaf_steps(step)]
         for place, (number, part) in enumerate(parts):
             if self.has_cache and number < len(self.prefix.steps):
@@ -127,7 +123,7 @@ class TransformPlan:
                 where, reasons = Where.IN_TORCHIO, [*reasons, fault]
             elif forms.only_saves_a_copy(part):
                 reasons.append("TorchIO's code runs without its copy of the subject")
-            elif self.defers and all(forms.can_wait(later) for _, later in parts[place:]):
+            elif defers and all(forms.can_wait(later) for _, later in parts[place:]):
                 where = Where.DEFERRED
             yield Placement(name_of(part), where, "; ".join(reasons))
 
@@ -163,7 +159,7 @@ class TransformPlan:
         if number == self.deterministic and not is_random(self.steps[number]):
             also = "" if self.has_cache else " and set cache_dir"
             return f"If it is deterministic, wrap it in patchq.cacheable(){also}."
-        if self.patching is not None and self.patching.could_begin_with(self.steps[number:]):
+        if self.patch_plan is not None and self.patch_plan.could_begin_with(self.steps[number:]):
             return "If each patch may have a draw of its own, move it and what follows to the start of patch_transform."
         return ""
 

@@ -12,7 +12,7 @@ from patchq.data.datasets.catalogue import Catalogue
 from patchq.data.subjects.base_dataset import BaseDataset
 from patchq.plan.visits import Visit
 from patchq.transforms.fast.forms import version_warnings
-from patchq.transforms.placement import Patching
+from patchq.transforms.placement import PatchPlan
 from patchq.transforms.plan import HashStep, TransformPlan
 from patchq.transforms.steps import leaf_steps, name_of, steps_of
 
@@ -37,10 +37,15 @@ class PlanWatch:
         catalogue: Catalogue,
         has_cache: bool,
         hash_step: HashStep,
-        patching: Patching | None = None,
+        patch_plan: PatchPlan | None = None,
         changing: Iterable[Any] = (),
     ) -> None:
-        self._catalogue, self._has_cache, self._hash_step, self._patching = catalogue, has_cache, hash_step, patching
+        self._catalogue, self._has_cache, self._hash_step, self._patch_plan = (
+            catalogue,
+            has_cache,
+            hash_step,
+            patch_plan,
+        )
         self._changing = {id(step): step for step in changing}
         self._known: dict[int, _Known] = {}
         self.warnings = list(map(_keeps_changing, self._changing.values()))
@@ -50,13 +55,13 @@ class PlanWatch:
             self._catalogue,
             self._has_cache,
             self._hash_step,
-            self._patching,
+            self._patch_plan,
             [*self._changing.values()],
         )
 
-    def reread(self, patching: Patching) -> None:
+    def reread(self, patch_plan: PatchPlan) -> None:
         """Make each plan again when it is next needed."""
-        self._patching = patching
+        self._patch_plan = patch_plan
         for known in self._known.values():
             known.is_due = True
 
@@ -66,12 +71,15 @@ class PlanWatch:
             self._renew(base, epoch)
 
     def begin(self, visit: Visit) -> TransformPlan:
-        """Return the plan for a visit that is about to be loaded. Only a plan with fingerprints is worth keeping."""
-        plan = self.of(visit, again=not self._has_cache)
-        is_current = not (self._has_cache and plan.base.stock) or _ids(plan.steps) == _ids(
-            steps_of(plan.base.transform)
-        )
-        return plan if is_current else self.of(visit, again=True)
+        """Return the plan for a visit that is about to be loaded, with the steps that the transform has now.
+
+        Without a cache a plan costs little, so each visit gets a new one. With a cache it costs a hash of each step.
+        """
+        if not self._has_cache:
+            return self.of(visit, again=True)
+        plan = self.of(visit)
+        has_other_steps = plan.base.stock and _ids(plan.steps) != _ids(steps_of(plan.base.transform))
+        return self.of(visit, again=True) if has_other_steps else plan
 
     def of(self, visit: Visit, *, again: bool = False) -> TransformPlan:
         """Return a visit's plan. It is made once an epoch, and `again` before anything is stored under its key."""
@@ -82,7 +90,7 @@ class PlanWatch:
         return known.plan
 
     def new(self, base: BaseDataset) -> TransformPlan:
-        return TransformPlan(base, self._patching, self._has_cache, self._hash_step, self._changing)
+        return TransformPlan(base, self._patch_plan, self._has_cache, self._hash_step, self._changing)
 
     def distinct(self) -> list[TransformPlan]:
         """Return a new plan for each different transform."""
@@ -104,7 +112,7 @@ class PlanWatch:
     def about_torchio(self) -> Iterator[str]:
         """Yield a warning if TorchIO's version keeps any step from its fast form."""
         on_volumes = [part for plan in self.distinct() for step in plan.steps for part in leaf_steps(step)]
-        return version_warnings(on_volumes, [] if self._patching is None else self._patching.unfused_steps())
+        return version_warnings(on_volumes, [] if self._patch_plan is None else self._patch_plan.unfused_steps())
 
     def _renew(self, base: BaseDataset, epoch: int) -> _Known:
         before, new = self._known.get(id(base)), _Known(self.new(base), epoch)

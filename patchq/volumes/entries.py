@@ -150,7 +150,7 @@ class EntryStore:
 
     def _with_nans(self, visit: Visit, name: str) -> str:
         """Return the name for a subject with NaNs. Its voxels depend on whether and where they are replaced."""
-        replaced_after = min((plan := self._plans.of(visit)).seeing_nans, len(plan.prefix.steps) + 1)
+        replaced_after = min((plan := self._plans.of(visit)).steps_that_see_nans, len(plan.prefix.steps) + 1)
         return Fingerprint(name.encode(), None if is_allowed(NAN) else replaced_after).digest()
 
     def _name_for(self, visit: Visit, key: Key, made: PrefixResult) -> str:

@@ -54,7 +54,7 @@ class Begun(NamedTuple):
 
     subject: Subject
     doubts: list[Doubt]
-    steps: int = 0
+    steps_done: int = 0
 
 
 class SubjectReader:
@@ -161,11 +161,11 @@ class SubjectReader:
         demand: PatchDemand | None,
     ) -> StepRunner:
         """Run the `steps` that are left. Each has its own seed and sees the same memory order, cached or not."""
-        if not (plan.seeing_nans or begun.steps):
+        if not (plan.steps_that_see_nans or begun.steps_done):
             self.judge.settle_nans(begun.subject, begun.doubts, after_users_code=False)
         running = StepRunner(begun.subject, functools.partial(log.timing, "transform"), demand)
         with log.timing("transform"):
-            for number, step in enumerate(steps[begun.steps :], begun.steps):
+            for number, step in enumerate(steps[begun.steps_done :], begun.steps_done):
                 if number <= plan.deterministic:
                     access.make_contiguous(running.subject())
                 for part, spacing in target_spacings(step):
@@ -179,13 +179,13 @@ class SubjectReader:
         self, steps: int, running: StepRunner, doubts: list[Doubt], plan: TransformPlan, visit: Visit
     ) -> None:
         """Refuse what the first `steps` have spoilt. A subject that the dataset does not preload is judged late."""
-        if steps == plan.seeing_nans:
+        if steps == plan.steps_that_see_nans:
             self.judge.settle_nans(running.subject(), doubts if plan.base.preloads else None, after_users_code=True)
         if not plan.base.preloads:
             return
-        if steps > plan.seeing_nans:
+        if steps > plan.steps_that_see_nans:
             self.judge.require_finite(running.latest(), after_users_code=False)
-        if steps == plan.blurring:
+        if steps == plan.steps_that_may_blur:
             had_fractions = {doubt.image for doubt in doubts if doubt.kind == FRACTIONAL and doubt.message}
             names = access.images_of(self.catalogue.subjects[visit.subject]).keys() - had_fractions
             self.judge.require_whole_labels(running.subject(), sorted(names))

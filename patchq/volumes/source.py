@@ -18,7 +18,7 @@ from patchq.data.subjects import access
 from patchq.data.subjects.convert import whole_subject
 from patchq.plan.visits import Visit
 from patchq.transforms.kernels.deferred import PatchDemand
-from patchq.transforms.placement import Patching
+from patchq.transforms.placement import PatchPlan
 from patchq.transforms.plan_watch import PlanWatch
 from patchq.volumes import stores
 from patchq.volumes.cache.folder import Cache
@@ -58,9 +58,9 @@ class VolumeSource:
         self.cache = None if cache_dir is None else Cache(Path(cache_dir).expanduser().absolute(), compression)
         self.entries = None if self.cache is None else EntryStore(self.reader, self.cache)
 
-    def reread(self, patching: Patching) -> None:
+    def reread(self, patch_plan: PatchPlan) -> None:
         """Forget what was worked out from the transforms. The volumes will be cut into patches in this way."""
-        self.plans.reread(patching)
+        self.plans.reread(patch_plan)
         self.reader.reread()
         if self.entries is not None:
             self.entries.reread()

@@ -53,14 +53,14 @@ def why_read_whole(subject: Subject, plan: TransformPlan) -> str | None:
 
     Only a queue has a sampler and a patch_transform, so the fixes for `predict` differ.
     """
-    images, patching = stored_images(subject).values(), plan.patching
+    images, patch_plan = stored_images(subject).values(), plan.patch_plan
     if not plan.base.stock:
-        fix = "move that work to patch_transform" if patching else "do that work in the model"
+        fix = "move that work to patch_transform" if patch_plan else "do that work in the model"
         return f"{plan.base.getter_name} loads it. Use a tio.SubjectsDataset, and {fix}"
     if names := ", ".join(map(name_of, plan.steps)):
         fix = "Give predict a dataset without one, and normalise each window in the model"
-        return f"the dataset has a transform. {f'Move {names} to patch_transform' if patching else fix}"
-    if patching and not patching.knows_sampler:
+        return f"the dataset has a transform. {f'Move {names} to patch_transform' if patch_plan else fix}"
+    if patch_plan and not patch_plan.knows_sampler:
         return "the sampler is a class of your own. Use one of TorchIO's samplers, or patchq.ForegroundSampler"
     if not access.loads_as_usual(subject):
         return "its class loads images in its own way. Use TorchIO's classes, and override ArrayReader.open"

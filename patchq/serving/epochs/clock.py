@@ -13,7 +13,7 @@ from patchq.serving.epochs.redraws import Redraws, mark_of
 
 _NO_ROUND = (-1, 0)
 _MANY_PEEKS = 100
-_PLAIN = ("last_set", "sets_often", "times_set", "last_replay", "furthest")
+_SAVED_AS_THEY_ARE = ("last_set", "sets_often", "times_set", "last_replay", "furthest")
 
 
 class Clock:
@@ -42,7 +42,7 @@ class Clock:
         return {
             "latest": latest.saved(),
             **{name: position and asdict(position) for name, position in positions.items()},
-            **{name: getattr(self, f"_{name}") for name in _PLAIN},
+            **{name: getattr(self, f"_{name}") for name in _SAVED_AS_THEY_ARE},
             "redraws": asdict(self._redraws),
             "redraws_as_set": asdict(self._as_set[1]),
         }
@@ -52,7 +52,7 @@ class Clock:
         self._next, self._pending = (saved[name] and Position(**saved[name]) for name in ("next", "pending"))
         self._as_set = Position(**saved["as_set"]), Redraws(**saved["redraws_as_set"])
         self._redraws = Redraws(**saved["redraws"])
-        vars(self).update({f"_{name}": saved[name] for name in _PLAIN})
+        vars(self).update({f"_{name}": saved[name] for name in _SAVED_AS_THEY_ARE})
 
     @property
     def current(self) -> Position:

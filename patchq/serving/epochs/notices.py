@@ -52,7 +52,7 @@ class Notices:
                     refuse("patch_transform", fault, error=ArgumentError)
             self._setup = setup
             self.log_cache(setup)
-            for message in setup.maker.patching.late_step_warnings():
+            for message in setup.maker.patch_plan.late_step_warnings():
                 self.warn(message, "late")
             for message in setup.maker.source.plans.about_torchio():
                 self.warn(message)
