@@ -10,7 +10,7 @@ CONDA ?= micromamba
 # Installs for the Python that it is given. `make test UV=uv` is faster, but torch always comes through pip.
 install = $(if $(UV),$(UV) pip install --python $(1),$(1) -m pip install) -q
 
-.PHONY: demo test test-quick lint compat compat-oldest compat-newest benchmark benchmark-quick
+.PHONY: demo test test-quick lint compat compat-oldest compat-newest compat-batchgenerators benchmark benchmark-quick
 
 demo: .venv/.installed
 	$(BIN)/torchrun --nproc-per-node $$($(BIN)/python -c 'import torch; print(min(2, torch.cuda.device_count()) or 2)') \
@@ -22,7 +22,11 @@ test: .venv/.installed-dev .venv/.installed-nnunet
 test-quick: .venv/.installed-dev .venv/.installed-nnunet
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not slow"
 
-compat: compat-oldest compat-newest
+compat: compat-oldest compat-newest compat-batchgenerators
+
+compat-batchgenerators: .venv/.installed-dev .venv/.installed-nnunet
+	$(call install,$(BIN)/python) --upgrade --no-deps --target .compat/batchgenerators batchgeneratorsv2==0.3.2
+	PYTHONPATH="$(CURDIR)/.compat/batchgenerators" $(BIN)/pytest -q tests/nnunet/test_nnunet_forms.py
 
 compat-oldest compat-newest: compat-%: .compat/%/.installed
 	.compat/$*/bin/python -m pytest -q -n $(JOBS) --dist worksteal $(COMPAT_TESTS)

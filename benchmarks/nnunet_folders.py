@@ -3,6 +3,7 @@
 nnU-Net is imported late, so that it is not in the memory of a contestant that does not need it.
 """
 
+import importlib
 import json
 import multiprocessing.dummy
 import multiprocessing.pool
@@ -76,6 +77,24 @@ def trainer_for(kind, root: Path, configuration: str = "3d_fullres", fold="all")
     trainer = kind({**plans, "continue_training": False}, configuration, fold, description, torch.device("cpu"))
     trainer._set_batch_size_and_oversample()
     return trainer
+
+
+def variant(module: str, name: str = "", folder: str = "data_augmentation"):
+    """Return one of nnU-Net's other trainers. Its own search for them needs torchvision."""
+    package = f"nnunetv2.training.nnUNetTrainer.variants.{folder}"
+    return getattr(importlib.import_module(f"{package}.nnUNetTrainer{module}"), f"nnUNetTrainer{name or module}")
+
+
+def with_labels_as_previous_stage(root: Path, configuration: str, kind) -> None:
+    """Let a cascade's trainer find each case's own label, moved a little, as the result of its previous stage."""
+    trainer = trainer_for(kind, root, configuration)
+    (previous := Path(trainer.folder_with_segs_from_previous_stage)).mkdir(parents=True, exist_ok=True)
+    trainer.do_split()
+    dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
+    for key in dataset.identifiers:
+        label = dataset.load_case(key)[1]
+        moved = np.roll(label[0].clip(0), 1, axis=1).astype(np.uint8)
+        dataset.save_seg(moved, str(previous / key), label.chunks[1:], label.blocks[1:])
 
 
 def _on_threads():

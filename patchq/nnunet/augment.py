@@ -59,7 +59,7 @@ class Augment(SurroundedStep):
         mirror = tuple(spatial_axes(self.mirror, next(iter(images.values())).affine))
         random = np.random.default_rng(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
         drawn = draw(random, Recipe.for_size(place.size, mirror), sum(sources[name].shape[0] for name in scans))
-        cut = Cut.of(drawn, place.size, place, extent)
+        cut = Cut.of(drawn.matrix, drawn.flips, place.size, place, extent)
 
         @functools.cache
         def read(name: str, box: Box) -> Array:

@@ -24,19 +24,47 @@ def change_intensities(channel: Array, drawn: ChannelDraw, flips: Sequence[int])
     """Apply one channel's steps. nnU-Net mirrors last, and this channel has been mirrored along `flips` already."""
     values = torch.from_numpy(channel)
     if drawn.noise is not None:
-        values.copy_(Noise(channel.shape, 0, *drawn.noise).add(values, Box(ORIGIN, channel.shape)))
+        add_noise(channel, *drawn.noise)
     if drawn.blur is not None:
-        _filter(channel, list(map(_gaussian, channel.shape, drawn.blur)), ())
+        blur(channel, drawn.blur)
     if drawn.brightness is not None:
         values.mul_(drawn.brightness)
     if drawn.contrast is not None:
         mean, (low, high) = float(values.mean()), torch.aminmax(values)
         values.sub_(mean).mul_(drawn.contrast).add_(mean).clamp_(float(low), float(high))
     if drawn.low_resolution is not None:
-        _filter(channel, list(map(_coarsening, channel.shape, drawn.low_resolution)), flips)
+        coarsen(channel, drawn.low_resolution, flips)
     for exponent, is_inverted in ((drawn.inverted_gamma, True), (drawn.gamma, False)):
         if exponent is not None:
-            _gamma(channel.reshape(-1), exponent, is_inverted)
+            gamma(channel, exponent, is_inverted, keeps_statistics=True)
+
+
+def add_noise(channel: Array, deviation: float, seed: int) -> None:
+    values = torch.from_numpy(channel)
+    values.copy_(Noise(channel.shape, 0, deviation, seed).add(values, Box(ORIGIN, channel.shape)))
+
+
+def blur(channel: Array, sigmas: Sequence[float]) -> None:
+    _filter(channel, list(map(_gaussian, channel.shape, sigmas)), ())
+
+
+def coarsen(channel: Array, scales: Sequence[float], flips: Sequence[int] = ()) -> None:
+    _filter(channel, list(map(_coarsening, channel.shape, scales)), flips)
+
+
+def gamma(channel: Array, exponent: float, is_inverted: bool, keeps_statistics: bool) -> None:
+    """Raise the values, scaled to between 0 and 1, to a power. Then restore their range or their statistics."""
+    values = torch.from_numpy(flat := channel.reshape(-1))
+    (mean, squares), (low, high) = kernels.moments(flat), map(float, torch.aminmax(values))
+    span = (low - high) if is_inverted else (high - low)
+    zero, scale = high if is_inverted else low, 1 / math.copysign(max(abs(span), _TINY), span)
+    kernels.raise_scaled(flat, np.float32(zero), np.float32(scale), np.float32(exponent))
+    factor, offset = span, zero
+    if keeps_statistics:
+        (new_mean, new_squares), count = kernels.moments(flat), max(1, len(flat) - 1)
+        factor = span * math.sqrt(squares / count) / max(abs(span) * math.sqrt(new_squares / count), _TINY)
+        offset = mean - factor * new_mean
+    torch.add(torch.tensor(offset, device="cpu"), values, alpha=factor, out=values)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,16 +99,3 @@ def _filter(channel: Array, taps: list[Taps], flips: Sequence[int]) -> None:
         taps[axis] = channel.shape[axis] - 1 - taps[axis][0][::-1], taps[axis][1][::-1]
     indices = tuple(np.ascontiguousarray(one, np.uint32) for one, _ in taps)
     kernels.filter_axes(channel.copy(), indices, tuple(np.ascontiguousarray(w, np.float32) for _, w in taps), channel)
-
-
-def _gamma(flat: Array, exponent: float, is_inverted: bool) -> None:
-    """Raise the values, scaled to between 0 and 1, to a power. Then restore their mean and standard deviation."""
-    values, (mean, squares) = torch.from_numpy(flat), kernels.moments(flat)
-    low, high = map(float, torch.aminmax(values))
-    span = (low - high) if is_inverted else (high - low)
-    zero, scale = high if is_inverted else low, 1 / math.copysign(max(abs(span), _TINY), span)
-    kernels.raise_scaled(flat, np.float32(zero), np.float32(scale), np.float32(exponent))
-    new_mean, new_squares = kernels.moments(flat)
-    count = max(1, len(flat) - 1)
-    factor = span * math.sqrt(squares / count) / max(abs(span) * math.sqrt(new_squares / count), _TINY)
-    torch.add(torch.tensor(mean - factor * new_mean, device="cpu"), values, alpha=factor, out=values)

@@ -28,12 +28,40 @@ def place(source: Array, start: Triple, flips: Any, fill: Any, out: Array) -> No
                 continue
             row[: start[2]], row[start[2] + depth :] = fill, fill
             line = source[width - 1 - a if flips[0] else a, height - 1 - b if flips[1] else b]
-            if flips[2]:
-                for k in range(depth):
-                    row[u64(start[2] + k)] = line[u64(depth - 1 - k)]
-            else:
-                for k in range(depth):
-                    row[u64(start[2] + k)] = line[u64(k)]
+            _copy_row(line, flips[2], row[start[2] :])
+
+
+@compiled
+def mirror(voxels: Array, flips: Any) -> None:
+    """Mirror in place, along each axis whose flip is set."""
+    width, height, depth = voxels.shape
+    kept = np.empty((2, depth), voxels.dtype)
+    for i in range(width):
+        for j in range(height):
+            a, b = width - 1 - i if flips[0] else i, height - 1 - j if flips[1] else j
+            if (i, j) <= (a, b):
+                _copy_row(voxels[i, j], flips[2], kept[0])
+                _copy_row(voxels[a, b], flips[2], kept[1])
+                _copy_row(kept[0], False, voxels[a, b])
+                _copy_row(kept[1], False, voxels[i, j])
+
+
+@compiled
+def _copy_row(row: Array, is_reversed: bool, out: Array) -> None:
+    if is_reversed:
+        for k in range(len(row)):
+            out[u64(k)] = row[u64(len(row) - 1 - k)]
+    else:
+        for k in range(len(row)):
+            out[u64(k)] = row[u64(k)]
+
+
+@compiled
+def replace(values: Array, old: Any, new: Any) -> None:
+    old, new = values.dtype.type(old), values.dtype.type(new)
+    for v in range(len(values)):
+        value = values[v]
+        values[v] = new if value == old else value
 
 
 @compiled
@@ -105,6 +133,30 @@ def warp_image(source: Array, shape: Triple, steps: Any, matrix: Array, out: Arr
                     q = low * f32(source[a + di + dj]) + high * f32(source[a + di + dj + dk])
                     total += w[1, k] * (w[2, k] * p + w[3, k] * q)
                 out[i, j, u64(first + k)] = total
+
+
+@compiled
+def warp_nearest(source: Array, shape: Triple, steps: Any, matrix: Array, fill: Any, out: Array) -> None:
+    """Take the nearest voxel, with `fill` around the source."""
+    at, slopes = np.empty(out.shape[2], i32), matrix[:, 2].astype(f32)
+    ahead, origins = _ahead(matrix, steps), np.empty(3, f32)
+    for i in range(out.shape[0]):
+        for j in range(out.shape[1]):
+            for axis in range(3):
+                origins[axis] = matrix[axis, 0] * i + matrix[axis, 1] * j + matrix[axis, 3] + 0.5
+            for k in range(len(at)):
+                address, is_inside = i32(0), np.bool_(True)
+                for axis in range(3):
+                    index = i32(np.floor(origins[axis] + slopes[axis] * f32(i32(k))))
+                    address, is_inside = (
+                        i32(address + index * i32(steps[axis])),
+                        is_inside & (u32(index) < u32(shape[axis])),
+                    )
+                at[k] = address if is_inside else i32(-1)
+            row = out[i, j]
+            for k in range(len(at)):
+                prefetch(source, u64(at[k]) + ahead)
+                row[k] = source[u64(at[k])] if at[k] >= 0 else fill
 
 
 @compiled

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from nibabel.affines import from_matvec
 from numpy.lib.stride_tricks import as_strided
 
-from patchq.core.voxels import Array, Box, Triple
+from patchq.core.voxels import ORIGIN, Array, Box, Triple
 from patchq.nnunet import kernels
-from patchq.nnunet.draws import Draw
 from patchq.transforms.kernels.mapping import SpatialMapping
 
 
@@ -28,34 +28,67 @@ class Cut(NamedTuple):
     """The 3×4 matrix from the patch's indices to those in `box`, with the flips. It is None for a plain crop."""
 
     @classmethod
-    def of(cls, drawn: Draw, size: Triple, around: Box, seen: Box | None) -> Cut:
-        """Place a patch in the middle of the box `around`. Only the voxels in `seen` are read."""
-        i, j, k = (first + n // 2 - p // 2 for first, n, p in zip(*around, size, strict=True))
-        if drawn.matrix is None or seen is None:
-            return cls(size, seen and seen.shared_with(Box((i, j, k), size)), (i, j, k), drawn.flips, None)
-        steps = drawn.matrix * [-1 if axis in drawn.flips else 1 for axis in range(3)]
-        origin = np.add(around.start, np.subtract(around.size, 1) / 2) - steps @ np.subtract(size, 1) / 2
+    def of(
+        cls,
+        matrix: Array | None,
+        flips: tuple[int, ...],
+        size: Triple,
+        around: Box,
+        seen: Box | None,
+        shift: Sequence[float] = ORIGIN,
+    ) -> Cut:
+        """Place a patch in the box `around`, at a `shift` from its middle. Only the voxels in `seen` are read.
+
+        `matrix` leads from a voxel's offset from the patch's centre to its offset in the source. None is a crop.
+        """
+        i, j, k = (
+            first + math.floor(n / 2 + by) - p // 2 for first, n, p, by in zip(*around, size, shift, strict=True)
+        )
+        if matrix is None or seen is None:
+            return cls(size, seen and seen.shared_with(Box((i, j, k), size)), (i, j, k), flips, None)
+        steps = matrix * [-1 if axis in flips else 1 for axis in range(3)]
+        origin = np.add(around.start, np.subtract(around.size, 1) / 2) - steps @ np.subtract(size, 1) / 2 + shift
         (mapping := SpatialMapping(size)).add_matrix(from_matvec(steps, origin))
         lowest, highest = mapping.reach()
         box = seen.shared_with(Box.between(np.floor(lowest + 1e-6), np.ceil(highest - 1e-6) + 1))
-        return cls(size, box, (i, j, k), drawn.flips, box and np.column_stack([steps, origin - box.start]))
+        return cls(size, box, (i, j, k), flips, box and np.column_stack([steps, origin - box.start]))
 
-    def fill(self, out: Array, read: Callable[[Box], Array], label_fill: int | None = None) -> None:
+    def fill(
+        self, out: Array, read: Callable[[Box], Array], label_fill: int | None = None, is_nearest: bool = False
+    ) -> None:
         """Fill (C, W, H, D) voxels. With a `label_fill` they are labels, and otherwise they are padded with zeros."""
+        fill = out.dtype.type(label_fill or 0)
         if self.box is None:
-            out[...] = label_fill or 0
+            out[...] = fill
         elif self.matrix is None:
             part = self.box.relative_to(Box(self.start, self.size)).mirrored(self.flips, self.size)
             for channel, result in zip(read(self.box), out, strict=True):
                 flips = tuple(axis in self.flips for axis in range(3))
-                kernels.place(_readable(channel), part.start, flips, out.dtype.type(label_fill or 0), result)
+                kernels.place(_readable(channel), part.start, flips, fill, result)
         else:
             for channel, result in zip(read(self.box), out, strict=True):
                 flat, steps = _flat(_readable(channel), self.matrix)
-                if label_fill is None:
+                if is_nearest:
+                    kernels.warp_nearest(flat, channel.shape, steps, self._without_ties(), fill, result)
+                elif label_fill is None:
                     kernels.warp_image(flat, channel.shape, steps, self.matrix, result)
                 else:
-                    kernels.warp_label(flat, channel.shape, steps, self.matrix, flat.dtype.type(label_fill), result)
+                    kernels.warp_label(
+                        flat, channel.shape, steps, self._without_ties(), flat.dtype.type(label_fill), result
+                    )
+
+    def _without_ties(self) -> Array:
+        """Return the matrix for choosing among voxels.
+
+        Along an axis that is neither turned nor scaled, all voxels may lie half way between two. The side that wins
+        then changes from patch to patch. Otherwise the labels would be off by half a voxel on average.
+        """
+        assert self.matrix is not None
+        matrix = self.matrix.copy()
+        for row, first in zip(matrix, self.start, strict=True):
+            if row[3] % 1 == 0.5 and not (row[:3] % 1).any():
+                row[3] += 1e-3 if first % 2 else -1e-3
+        return matrix
 
 
 def _readable(channel: Array) -> Array:

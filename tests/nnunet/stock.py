@@ -17,8 +17,9 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities import utils
 
 from benchmarks import nnunet_folders as folders
+from benchmarks.nnunet_folders import variant
 
-__all__ = ["folders", "nnUNetTrainer"]
+__all__ = ["folders", "nnUNetTrainer", "variant"]
 
 # Neither changes a result. nnU-Net forks 12 processes to list a folder, and looks for the BLAS libraries in each batch.
 utils.Pool = multiprocessing.dummy.Pool
@@ -39,15 +40,12 @@ def case(seed, shape=(26, 30, 22), spacing=(1, 1, 1), channels=1, masked=False):
     return image, label, np.diag([*spacing, 1.0])
 
 
-def pipeline_for(size, mirror=None, masks=None):
-    """Return nnU-Net's training pipeline for a patch size, and the size of the crop that it takes."""
-    trainer = nnUNetTrainer.__new__(nnUNetTrainer)
+def pipeline_for(size, kind=nnUNetTrainer, scales=None, **options):
+    """Return a trainer's pipeline for a patch size, and the size of the crop that it takes."""
+    trainer = kind.__new__(kind)
     trainer.configuration_manager, trainer.print_to_log_file = type("Plans", (), {"patch_size": size}), len
     rotation, is_thick, initial, axes = trainer.configure_rotation_dummyDA_mirroring_and_inital_patch_size()
-    transform = trainer.get_training_transforms(
-        size, rotation, None, axes if mirror is None else mirror, is_thick, masks
-    )
-    return transform, tuple(map(int, initial))
+    return trainer.get_training_transforms(size, rotation, scales, axes, is_thick, **options), tuple(map(int, initial))
 
 
 def run_with_draws(transform, image, label):

@@ -1,4 +1,4 @@
-"""Given the same draws, each step gives batchgeneratorsv2's values, and the draws have its distribution."""
+"""Given the same draws, `Augment` gives batchgeneratorsv2's values, and its draws have that library's distribution."""
 
 import functools
 import math
@@ -15,7 +15,6 @@ from patchq.core.voxels import ORIGIN, Box
 from patchq.nnunet import draws
 from patchq.nnunet.draws import ChannelDraw, Recipe
 from patchq.nnunet.intensity import change_intensities
-from patchq.nnunet.pipelines import pipeline_of
 from patchq.nnunet.spatial import Cut
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -29,10 +28,10 @@ def in_3d(size):
 
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
 def test_augment_chooses_nnunets_rules_for_a_patch_size(size):
-    found = pipeline_of(pipeline_for(size)[0], list(size)).recipe
-    own = Recipe.for_size(in_3d(size), found.mirror)
-    assert (own.fixed_axis, own.rotation.chance) == (found.fixed_axis, found.rotation.chance)
-    assert own.rotation.range == pytest.approx(found.rotation.range)
+    steps = pipeline_for(size)[0].transforms
+    spatial, own = next(one for one in steps if hasattr(one, "rotation")), Recipe.for_size(in_3d(size), ())
+    assert (own.fixed_axis, own.rotation.chance) == (0 if len(spatial.patch_size) == 2 else None, spatial.p_rotation)
+    assert own.rotation.range == pytest.approx(spatial.rotation)
 
 
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
@@ -53,7 +52,7 @@ def test_the_same_draws_give_the_same_patch(size):
             transform, image.reshape(2, *initial), label.reshape(1, *initial)
         )
         whole = Box(ORIGIN, label.shape)
-        cut = Cut.of(drawn, in_3d(size), whole, whole)
+        cut = Cut.of(drawn.matrix, drawn.flips, in_3d(size), whole, whole)
         cut.fill(made := np.empty((2, *cut.size), np.float32), lambda box, image=image: image[box.slices])
         cut.fill(voted := np.empty((1, *cut.size), np.int16), lambda box, label=label: label[None][box.slices], -1)
         for channel, own in zip(made, drawn.channels, strict=True):

@@ -1,28 +1,31 @@
-"""`nnUNetTrainerPatchq` serves the stock trainer's batches, or says that it cannot."""
+"""`nnUNetTrainerPatchq` serves the batches of nnU-Net's own trainers."""
 
-import importlib
+import copy
 import itertools
 import json
 import multiprocessing
 import os
+import random
+import re
 import shutil
 import signal
 import zipfile
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import ROOT
 from scipy import stats
-from stock import case, folders, nnUNetTrainer
+from stock import case, folders, nnUNetTrainer, variant
 from torchrun import warm_job
 
 import patchq
-from patchq.nnunet import Preprocess, draws
-from patchq.nnunet.stream import BatchStream
+from patchq.nnunet import Preprocess
 from patchq.nnunet.trainer import nnUNetTrainerPatchq
+from patchq.nnunet.training.batches import BatchMaker
 from patchq.workers.pool import WorkerOptions
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -49,6 +52,8 @@ def prepared(root, masked=False, **description):
     folders.configure(root, "slices", parent="2d", patch_size=[16, 16], batch_size=3)
     folders.configure(root, "3d_lowres", parent="small", spacing=[1.5] * 3, next_stage="cascade", preprocessed=True)
     folders.configure(root, "cascade", parent="small", previous_stage="3d_lowres")
+    for kind in (nnUNetTrainer, nnUNetTrainerPatchq):
+        folders.with_labels_as_previous_stage(root, "cascade", kind)
     return root
 
 
@@ -80,7 +85,7 @@ def frozen(loader, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("deep_supervision", [True, False])
-@pytest.mark.parametrize("configuration", ["small", "thick", "slices", "3d_lowres"])
+@pytest.mark.parametrize("configuration", ["small", "thick", "slices", "3d_lowres", "cascade"])
 @pytest.mark.parametrize("dataset", ["root", "hard_root"])
 def test_the_same_places_give_the_stock_trainers_batches(dataset, configuration, deep_supervision, request):
     """Without the random steps, all that is left must be equal: keys, dtypes, padding, masks, regions and scales."""
@@ -90,29 +95,27 @@ def test_the_same_places_give_the_stock_trainers_batches(dataset, configuration,
         for kind in (nnUNetTrainerPatchq, nnUNetTrainer)
     ]
     for own, stock in zip(*both, strict=True):
-        assert isinstance(own, BatchStream)
-        placer, theirs, boxes = own.maker.placer, stock.data_loader, []
+        placer, theirs, boxes = own.generator, stock.data_loader, []
         placer.get_bbox = lambda *given, old=placer.get_bbox, boxes=boxes: boxes.append(old(*given)) or boxes[-1]
         theirs.get_bbox = lambda *_, boxes=boxes: boxes.pop(0)
-        for step in theirs.transforms.transforms:
+        for step in (*theirs.transforms.transforms, *placer.transforms.transforms):
             vars(step).update(p_rotation=0, p_scaling=0, apply_probability=0, allowed_axes=())
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("patchq.nnunet.batches.draw", lambda *_: draws.Draw(None, (), []))
-            for batch in itertools.islice(own, 8):
-                theirs.get_indices = lambda batch=batch: batch["keys"]
-                expected = next(stock)
-                assert list(batch) == list(expected) and type(batch["target"]) is type(expected["target"])
-                for made, wanted in zip(arrays(batch), arrays(expected), strict=True):
-                    assert made.dtype == wanted.dtype and made.is_contiguous() and torch.equal(made, wanted)
+        for batch in itertools.islice(own, 8):
+            theirs.get_indices = lambda batch=batch: batch["keys"]
+            expected = next(stock)
+            assert list(batch) == list(expected) and type(batch["target"]) is type(expected["target"])
+            for made, wanted in zip(arrays(batch), arrays(expected), strict=True):
+                assert made.dtype == wanted.dtype and made.is_contiguous() and torch.equal(made, wanted)
 
 
-def statistics(loader, count=500):
+def statistics(loader, count):
     """For each row of the batch, numbers that show where its patch lies and what was done to it."""
     found = []
     for batch in itertools.islice(loader, count):
         data, target = batch["data"][:, 0], batch["target"][0][:, 0].float()
         flat, axes = data.flatten(1), range(1, data.ndim)
         numbers = [flat.mean(1), flat.std(1), flat.amax(1), (flat == 0).float().mean(1), target.flatten(1).mean(1)]
+        numbers.append(batch["data"][:, -1].flatten(1).mean(1))  # In a cascade, a class of the previous stage.
         numbers += [data.diff(dim=axis).abs().flatten(1).mean(1) for axis in axes]
         for axis in axes:  # Where the labels lie along each axis.
             along = target.movedim(axis, 1).flatten(2).sum(2)
@@ -125,18 +128,34 @@ def least_chance(one, other):
     return min(stats.ks_2samp(*pair, method="asymp").pvalue for pair in zip(one, other, strict=True))
 
 
+def with_patchq(base):
+    return nnUNetTrainerPatchq if base is nnUNetTrainer else type("Mine", (nnUNetTrainerPatchq, base), {})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("dataset", "configuration"), [("root", "small"), ("hard_root", "thick"), ("root", "slices")])
-def test_thousands_of_patches_have_the_stock_trainers_statistics(dataset, configuration, request, monkeypatch):
-    root = request.getfixturevalue(dataset)
-    stock, own = (loaders(kind, root, configuration) for kind in (nnUNetTrainer, nnUNetTrainerPatchq))
-    training, validation = statistics(stock[0], 500 if configuration == "small" else 250), statistics(stock[1], 200)
-    assert least_chance(statistics(own[0]), training) > 1e-4 and least_chance(statistics(own[1]), validation) > 1e-4
-    if configuration == "small":  # The comparison can fail.
+@pytest.mark.parametrize(
+    ("dataset", "configuration", "base"),
+    [
+        ("root", "small", nnUNetTrainer),
+        ("hard_root", "thick", nnUNetTrainer),
+        ("root", "slices", nnUNetTrainer),
+        ("root", "cascade", nnUNetTrainer),
+        ("root", "small", variant("DA5")),
+        ("root", "small", variant("DAOrd0", "_DASegOrd0")),
+    ],
+)
+def test_many_patches_have_the_statistics_of_nnunets_own(dataset, configuration, base, request):
+    root, is_default = request.getfixturevalue(dataset), (configuration, base) == ("small", nnUNetTrainer)
+    stock, own = (loaders(kind, root, configuration) for kind in (base, with_patchq(base)))
+    training = statistics(stock[0], 400 if is_default else 150)
+    assert least_chance(statistics(own[0], 300), training) > 1e-4
+    if base is nnUNetTrainer:
+        assert least_chance(statistics(own[1], 200), statistics(stock[1], 100)) > 1e-4
+    if is_default:  # The comparison can fail.
         fewer = loaders(nnUNetTrainerPatchq, root, oversample_foreground_percent=0.1)[0]
-        assert least_chance(statistics(fewer), training) < 1e-4
-        monkeypatch.setattr(draws, "BLUR", draws.BLUR._replace(chance=0.8))
-        assert least_chance(statistics(own[0]), training) < 1e-4
+        assert least_chance(statistics(fewer, 300), training) < 1e-4
+        own[0].generator.transforms.transforms[2].apply_probability = 0.8  # The blur.
+        assert least_chance(statistics(own[0], 300), training) < 1e-4
 
 
 def test_cases_come_evenly_and_each_batch_has_its_foreground(root):
@@ -151,7 +170,7 @@ def test_cases_come_evenly_and_each_batch_has_its_foreground(root):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])  # nnU-Net's ranks are spawned, and so are their workers.
 def test_workers_give_the_same_stream_and_a_dead_one_is_replaced(root, method, monkeypatch):
-    monkeypatch.setattr("patchq.nnunet.stream.WorkerOptions", lambda: WorkerOptions(context=method))
+    monkeypatch.setattr("patchq.nnunet.training.stream.WorkerOptions", lambda: WorkerOptions(context=method))
     expected = frozen(loaders(nnUNetTrainerPatchq, root)[0], 30)
     monkeypatch.setenv("nnUNet_n_proc_DA", "2" if method == "fork" else "1")
     torch.manual_seed(0)
@@ -281,8 +300,7 @@ def test_the_loaders_have_nnunets_generator(root):
 
 
 def test_a_checkpoint_names_the_plain_trainer_that_builds_its_network(root, tmp_path):
-    variants = f"{nnUNetTrainer.__module__.rpartition('.')[0]}.variants"
-    other_network = importlib.import_module(f"{variants}.network_architecture.nnUNetTrainerBN").nnUNetTrainerBN
+    other_network = variant("BN", folder="network_architecture")
     builder = {"build_network_architecture": staticmethod(nnUNetTrainer.build_network_architecture)}
     for kind, name in [
         (nnUNetTrainerPatchq, "nnUNetTrainer"),
@@ -311,7 +329,7 @@ def test_a_models_folder_gives_its_own_preprocessing_under_any_name(root, tmp_pa
 
 
 def log_of(trainer):
-    return [line for line in Path(trainer.log_file).read_text().splitlines() if "patchq:" in line][-1]
+    return next(line for line in Path(trainer.log_file).read_text().splitlines() if "patchq:" in line)
 
 
 class Gentle(nnUNetTrainerPatchq):
@@ -320,52 +338,76 @@ class Gentle(nnUNetTrainerPatchq):
         return (-0.1, 0.2), is_thick, initial_size, (1,)
 
 
-def test_a_subclass_that_changes_mirroring_rotation_or_oversampling_stays_fast(root):
+def test_a_subclass_may_change_the_oversampling(root):
     stream, _ = loaders(Gentle, root, oversample_foreground_percent=1)
-    assert stream.maker.pipeline.recipe == draws.Recipe(draws.Odds(0.2, (-0.1, 0.2)), None, (1,))
     assert all(batch["target"][0].flatten(1).any(1).all() for batch in itertools.islice(stream, 20))
 
 
-def test_one_of_nnunets_variants_may_be_a_second_base(root):
-    variant = importlib.import_module(
-        f"{nnUNetTrainer.__module__.rpartition('.')[0]}.variants.data_augmentation.nnUNetTrainerNoMirroring"
-    )
-    stream, _ = loaders(type("Mine", (nnUNetTrainerPatchq, variant.nnUNetTrainerNoMirroring), {}), root)
-    assert stream.maker.pipeline.recipe.mirror == ()
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        (lambda steps: setattr(steps[0], "p_elastic_deform", 0.2), "SpatialTransform has p_elastic_deform=0.2"),
-        (lambda steps: setattr(steps[0], "mode_seg", "nearest"), "mode_seg='nearest'"),
-        (lambda steps: setattr(steps[0], "rotation", lambda **_: 0.1), "has rotation=<function"),
-        (lambda steps: setattr(steps[1], "apply_probability", 0.11), "apply_probability=0.11"),
-        (lambda steps: setattr(steps[3].transform, "multiplier_range", (0.75, 1.25)), "BGContrast is expected"),
-        (lambda steps: setattr(steps[4].transform, "new_option", 1), "has the setting new_option"),
-        (lambda steps: setattr(steps[2].transform, "__class__", type("Own", (type(steps[2].transform),), {})), "Own"),
-        (lambda steps: steps.insert(1, steps.pop(2)), "RandomTransform has apply_probability=0.2"),
-        (lambda steps: steps.insert(-1, steps[-2]), "a further RemoveLabel"),
-    ],
-)
-def test_any_other_pipeline_gets_nnunets_loader_and_a_reason(root, change, reason):
+def changed(change):
     class Changed(nnUNetTrainerPatchq):
         @staticmethod
         def get_training_transforms(*arguments, **options):
             change((transform := nnUNetTrainer.get_training_transforms(*arguments, **options)).transforms)
             return transform
 
-    trainer = folders.trainer_for(Changed, root, "small")
-    assert [type(one).__name__ for one in trainer.get_dataloaders()] == ["SingleThreadedAugmenter"] * 2
-    assert "using nnU-Net's own loader" in log_of(trainer) and reason in log_of(trainer)
+    return Changed
 
 
-def test_the_cascade_gets_nnunets_loader(root):
-    trainer = folders.trainer_for(nnUNetTrainerPatchq, root, "cascade")
-    (previous := Path(trainer.folder_with_segs_from_previous_stage)).mkdir(parents=True)
-    trainer.do_split()
-    dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
-    for key in dataset.identifiers:
-        dataset.save_seg(dataset.load_case(key)[1][0].clip(0), str(previous / key))
-    assert next(trainer.get_dataloaders()[0])["data"].shape[1] == 2 + 3
-    assert "does not reproduce the cascade" in log_of(trainer)
+class Stamp:
+    """Writes one number from each kind of RNG into the patch."""
+
+    def __init__(self):
+        self.random = np.random.default_rng()
+
+    def __call__(self, image, **others):
+        image[0, 0, 0, :4] = torch.tensor([self.random.random(), np.random.rand(), random.random(), torch.rand(())])
+        return {"image": image, **others}
+
+
+def test_an_added_step_runs_in_its_place_and_follows_the_seed(root, workers, monkeypatch):
+    kind, both = changed(lambda steps: steps.insert(-1, Stamp())), []
+    for count in (0, workers):
+        monkeypatch.setenv("nnUNet_n_proc_DA", str(count))
+        torch.manual_seed(0)
+        trainer = folders.trainer_for(kind, root, "small")
+        both.append(torch.cat([batch["data"] for batch in itertools.islice(trainer.get_dataloaders()[0], 6)]))
+        trainer._patchq_close()
+    stamps = both[1][:, 0, 0, 0, :4]
+    assert torch.equal(*both) and len(stamps.unique()) == 6 * 3 * 4 and 0 < stamps.min() < stamps.max() < 1
+    assert re.search("in a fast form: Spatial, GaussianNoise.*as they are: .*Contrast, Stamp", log_of(trainer))
+
+
+@pytest.mark.slow
+def test_the_cascades_stream_does_not_depend_on_the_patches_before(root):
+    torch.manual_seed(0)
+    first, second = (loaders(nnUNetTrainerPatchq, root, "cascade")[0].maker for _ in range(2))
+    second.seed, positions = first.seed, range(0, 60, 3)
+    forwards = [first.make(position).arrays[0].copy() for position in positions]
+    assert np.array_equal(forwards[::-1], [second.make(position).arrays[0].copy() for position in positions[::-1]])
+
+
+def test_patches_of_unequal_shapes_are_refused(root):
+    def crop(image, **others):
+        return {"image": image[:, : np.random.randint(2, 12)], **others}
+
+    with pytest.raises(patchq.SubjectError, match=r"Case case0\d in .*same shapes"):
+        frozen(loaders(changed(lambda steps: steps.append(crop)), root)[0], 5)
+
+
+def test_a_base_with_loaders_of_its_own_keeps_them(root):
+    base = type("Own", (nnUNetTrainer,), {"get_dataloaders": lambda _: ("training", "validation")})
+    assert (trainer := folders.trainer_for(with_patchq(base), root, "small")).get_dataloaders()[0] == "training"
+    assert "runs as it is" in log_of(trainer)
+
+
+def test_the_loader_of_a_later_nnunet_gives_the_same_batches(root):
+    """There, `load_case` leaves the properties out, and `get_bbox` takes the case's name."""
+    expected = (stream := loaders(nnUNetTrainerPatchq, root)[0]).maker.make(0).arrays
+    loader, dataset = copy.copy(stream.generator), stream.generator._data
+
+    def get_bbox(identifier, data_shape, force_fg, overwrite_class=None):
+        return stream.generator.get_bbox(data_shape, force_fg, dataset.load_case(identifier)[3]["class_locations"])
+
+    loader._data = SimpleNamespace(**vars(dataset), load_case=lambda key: dataset.load_case(key)[:3])
+    loader.get_bbox = get_bbox
+    assert all(map(np.array_equal, BatchMaker(loader, stream.maker.seed).make(0).arrays, expected))

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from patchq.core.voxels import Array
-from patchq.nnunet.batches import BatchMaker
+from patchq.nnunet.training.batches import Batch, BatchMaker
 from patchq.serving.batches.allocation import Allocate, ReusedBytes, in_bytes, pinned_for
 from patchq.workers.ordered_map import OrderedMap
 from patchq.workers.pool import WorkerOptions
-from patchq.workers.slots import InSlot, Slots
+from patchq.workers.slots import Slots
 
 
 class BatchStream:
@@ -36,7 +35,7 @@ class BatchStream:
         """
         self.maker, self._positions, self._number = maker, positions, number
         self.position, self._first_row, self._job_size = positions[number], rows.start, job_size
-        self.generator = self.data_loader = maker.placer  # nnU-Net's loaders have one of these two names for it.
+        self.generator = self.data_loader = maker.loader  # nnU-Net's loaders have one of these two names for it.
         self._workers = workers
         self._allocate = pinned_for(device) if device.type == "cuda" else in_bytes(ReusedBytes().allocate)
         self._batches: OrderedMap | None = self._start()
@@ -55,10 +54,9 @@ class BatchStream:
         except BaseException:
             self.close()
             raise
-        data, *targets = made if self.num_processes else map(torch.from_numpy, made)
-        keys = np.array(self.maker.keys(self.position + self._first_row))
+        data, *targets = made.arrays if self.num_processes else map(torch.from_numpy, made.arrays)
         self.position = self._positions[self._number] = self.position + self._job_size
-        return {"data": data, "target": targets[0] if self.maker.pipeline.scales is None else targets, "keys": keys}
+        return {"data": data, "target": targets if made.has_target_list else targets[0], "keys": np.array(made.keys)}
 
     def close(self) -> None:
         """End the workers. The next batch starts them again."""
@@ -74,8 +72,8 @@ class BatchStream:
         return OrderedMap(self.maker, positions, self._workers, WorkerOptions(), ahead=2, receive=receive, early=True)
 
 
-def _received(allocate: Allocate, arrays: list[InSlot | Array], slots: Slots) -> list[torch.Tensor]:
-    outputs = allocate([(array.shape, getattr(torch, array.dtype.name)) for array in arrays])
-    for array, output in zip(arrays, outputs, strict=True):
+def _received(allocate: Allocate, batch: Batch, slots: Slots) -> Batch:
+    outputs = allocate([(array.shape, getattr(torch, array.dtype.name)) for array in batch.arrays])
+    for array, output in zip(batch.arrays, outputs, strict=True):
         slots.take(array, output.bits)
-    return [output.tensor for output in outputs]
+    return batch._replace(arrays=[output.tensor for output in outputs])

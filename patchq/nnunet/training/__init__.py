@@ -1,0 +1,1 @@
+"""The batches and the final validation of `nnUNetTrainerPatchq`."""
