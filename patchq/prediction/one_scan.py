@@ -7,22 +7,23 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from patchq.core.errors import SubjectError, error_like
 from patchq.core.launchers import ranks_on_node
 from patchq.core.machine import memory_for_one_process, memory_limit, pretty_size
-from patchq.core.voxels import Triple, dimensions
+from patchq.core.voxels import Voxels, dimensions
 from patchq.data.files.stores.array_reader import StoredVoxels
-from patchq.prediction.grids.regrid import regridded
+from patchq.prediction.grids.regrid import Regridder
+from patchq.prediction.grids.way_back import WayBack
 from patchq.prediction.inputs import Inputs
 from patchq.prediction.mirror import spatial_axes
 from patchq.prediction.network import Network
-from patchq.prediction.outputs import OutputKind, output_kind
-from patchq.prediction.scans import Scan
+from patchq.prediction.outputs import Output, OutputKind
 from patchq.prediction.slab import Slab, blended, slab_shape
-from patchq.prediction.windows import Window, Windows
+from patchq.prediction.windows import Tiling, Window, Windows
 
 # cuBLAS and cuDNN take memory outside torch's allocator, and their failures arrive as a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(
@@ -30,8 +31,17 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 
+_WORTH_COMPILING = 1 << 26  # Logits. For fewer, Numba takes longer to start than the compiled loops save.
+
 ProgressCallback = Callable[[float], None]
 """A function that is called with the share of a scan's windows that are done."""
+
+
+class Wanted(NamedTuple):
+    """One result that is made from a volume's logits."""
+
+    way: WayBack
+    output: Output
 
 
 @dataclass(frozen=True)
@@ -39,65 +49,73 @@ class ScanPredictor:
     """Predicts scans with one network and one set of window settings."""
 
     network: Network
-    size: Triple
-    overlap: float
+    tiling: Tiling
     mirror: Sequence[int | str]
-    output: str
-    fill: Sequence[float] | None
 
-    def predict(self, scan: Scan, progress: ProgressCallback) -> tuple[torch.Tensor, list[str]]:
-        """Return the result on the scan's own grid, and warnings. The slab is on the network's device if it fits."""
+    def predict(
+        self, images: Sequence[Voxels], wanted: Sequence[Wanted], progress: ProgressCallback
+    ) -> list[torch.Tensor]:
+        """Return each wanted result, from one pass of the network. The slab is on the network's device if it fits."""
         with self.network.evaluating():
             if (device := self.network.device).type != "cpu":
                 try:
-                    return self._predict(scan, device, progress)
+                    return self._predict(images, wanted, device, progress)
                 except RuntimeError as error:
                     if not (isinstance(error, torch.cuda.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error))):
                         raise
                 logging.getLogger("patchq").warning("%s is out of memory. Blending on the CPU.", device)
                 torch.cuda.empty_cache()
-            return self._predict(scan, torch.device("cpu"), progress)
+            return self._predict(images, wanted, torch.device("cpu"), progress)
 
-    def _predict(self, scan: Scan, device: torch.device, progress: ProgressCallback) -> tuple[torch.Tensor, list[str]]:
-        windows = Windows(scan.way.volume.shape, self.size, self.overlap, device)
-        channels = sum(image.shape[0] for image in scan.images)
-        batch = min(self.network.batch_size, len(windows)) * channels * math.prod(self.size)
-        self._require_room(scan, batch, output_kind(self.output, 1, None, 0))
-        mirror = spatial_axes(self.mirror, scan.way.volume.affine)
-        results = self.network.results(Inputs(scan.images, windows, device), windows, mirror)
+    def _predict(
+        self, images: Sequence[Voxels], wanted: Sequence[Wanted], device: torch.device, progress: ProgressCallback
+    ) -> list[torch.Tensor]:
+        way, output = wanted[0]
+        windows = Windows(way.volume.shape, self.tiling, device)
+        batch = (
+            min(self.network.batch_size, len(windows)) * sum(one.shape[0] for one in images) * math.prod(windows.size)
+        )
+        _require_room(images, wanted[0], batch, output._replace(fill=None).kind(1, 0))
+        mirror = spatial_axes(self.mirror, way.volume.affine)
+        results = self.network.results(Inputs(images, windows, device), windows, mirror)
         first = [next(results)]  # Only a call tells how many classes there are.
         shape = slab_shape(windows, classes := len(first[0][1]))
-        output = output_kind(self.output, classes, self.fill, self.network.threshold)
-        self._require_room(scan, batch + math.prod(shape) * (device.type == "cpu"), output)
+        kinds = [one.output.kind(classes, self.network.threshold) for one in wanted]
+        _require_room(images, wanted[0], batch + math.prod(shape) * (device.type == "cpu"), kinds[0])
 
         def counted() -> Iterator[tuple[Window, torch.Tensor]]:
             for done in range(len(windows)):
                 yield first.pop() if first else next(results)
                 progress((done + 1) / len(windows))
 
-        result = regridded(blended(windows, counted(), Slab(shape, windows.axis, device)), scan.way, output)
-        return output.finished(result), self.network.warnings()
+        logits = classes * max(math.prod(way.volume.shape), math.prod(way.scan.shape))
+        is_compiled = device.type == "cpu" and logits >= _WORTH_COMPILING
+        regridders = [Regridder(one.way, kind, is_compiled) for one, kind in zip(wanted, kinds, strict=True)]
+        for planes in blended(windows, counted(), Slab(shape, windows.axis, device), is_compiled):
+            for regridder in regridders:
+                regridder.add(planes)
+        del planes  # It holds the slab.
+        return [regridder.result() for regridder in regridders]
 
-    def _require_room(self, scan: Scan, floats: int, output: OutputKind) -> None:
-        """Refuse a scan whose input, result and `floats` for blending exceed this rank's share of the memory."""
-        voxels = math.prod(scan.way.scan.shape)
-        blending, result = 4 * floats, output.voxel_bytes * voxels
-        held = sum(
-            math.prod(one.shape) * one.dtype.itemsize for one in scan.images if not isinstance(one, StoredVoxels)
-        )
-        room = min(memory_limit() // ranks_on_node(), held + memory_for_one_process())
-        if (needed := held + blending + result) <= room:
-            return
-        if held + voxels > room or (result >= blending and self.output == "labels"):
-            fix = "Cut the scan into parts, and predict each as a subject of its own."
-        elif result >= blending:
-            fix = 'Use output="labels", or cut the scan into parts.'
-        else:
-            fix = "Use a smaller patch_size or batch_size, or cut the scan into parts."
-        raise error_like(
-            SubjectError,
-            MemoryError,
-            f"Predicting its {dimensions(scan.way.volume.shape)} voxels needs {pretty_size(needed)}, of which "
-            f"{pretty_size(blending)} is for blending and {pretty_size(result)} for the result. This rank has "
-            f"{pretty_size(room)}. {fix}",
-        )
+
+def _require_room(images: Sequence[Voxels], wanted: Wanted, floats: int, kind: OutputKind) -> None:
+    """Refuse a scan whose input, result and `floats` for blending exceed this rank's share of the memory."""
+    voxels = math.prod(wanted.way.scan.shape)
+    blending, result = 4 * floats, kind.voxel_bytes * voxels
+    held = sum(math.prod(one.shape) * one.dtype.itemsize for one in images if not isinstance(one, StoredVoxels))
+    room = min(memory_limit() // ranks_on_node(), held + memory_for_one_process())
+    if (needed := held + blending + result) <= room:
+        return
+    if held + voxels > room or (result >= blending and wanted.output.name == "labels"):
+        fix = "Cut the scan into parts, and predict each as a subject of its own."
+    elif result >= blending:
+        fix = 'Use output="labels", or cut the scan into parts.'
+    else:
+        fix = "Use a smaller patch_size or batch_size, or cut the scan into parts."
+    raise error_like(
+        SubjectError,
+        MemoryError,
+        f"Predicting its {dimensions(wanted.way.volume.shape)} voxels needs {pretty_size(needed)}, of which "
+        f"{pretty_size(blending)} is for blending and {pretty_size(result)} for the result. This rank has "
+        f"{pretty_size(room)}. {fix}",
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -39,14 +40,23 @@ def has_threshold(name: str, classes: int) -> bool:
     return name == "regions" or (name == "labels" and classes == 1)
 
 
-def output_kind(name: str, classes: int, fill: Sequence[float] | None, threshold: float) -> OutputKind:
-    if has_threshold(name, classes):
-        return Regions(classes, threshold)
-    if name == "labels":
-        return Labels(classes)
-    if fill is None:
-        fill = [0] if name == "values" else [0] * (classes > 1) + [_RULED_OUT] * max(1, classes - 1)
-    return Values(classes, fill)
+class Output(NamedTuple):
+    """The kind of result that is asked for, before the number of classes is known."""
+
+    name: str
+    fill: Sequence[float] | None = None
+    region_labels: Sequence[int] | None = None
+    """If the channels are regions: the label of each. A voxel gets that of the last region that it is in."""
+
+    def kind(self, classes: int, threshold: float) -> OutputKind:
+        if self.region_labels is not None:
+            return RegionLabels(self.region_labels)
+        if has_threshold(self.name, classes):
+            return Regions(classes, threshold)
+        if self.name == "labels":
+            return Labels(classes)
+        usual = [0] if self.name == "values" else [0] * (classes > 1) + [_RULED_OUT] * max(1, classes - 1)
+        return Values(classes, usual if self.fill is None else self.fill)
 
 
 class Values(OutputKind):
@@ -62,13 +72,26 @@ class Labels(OutputKind):
     """The label is the first class with the highest logit."""
 
     def __init__(self, classes: int) -> None:
-        dtype = next(kind for kind in (torch.uint8, torch.int16, torch.int32) if classes - 1 <= torch.iinfo(kind).max)
-        self.background = torch.zeros(1, dtype=dtype, device="cpu")
+        self.background = _label_zero(classes - 1)
 
     def of(self, logits: torch.Tensor) -> torch.Tensor:
         highest, classes = _highest(logits)
         _require_number(float(highest.max()))
         return classes.to(self.background.dtype)
+
+
+class RegionLabels(OutputKind):
+    """The label is that of the last region whose logit is above 0."""
+
+    def __init__(self, labels: Sequence[int]) -> None:
+        self.background, self._labels = _label_zero(max(labels)), labels
+
+    def of(self, logits: torch.Tensor) -> torch.Tensor:
+        _require_number(float(logits.amax()))
+        result = logits.new_zeros((1, *logits.shape[1:]), dtype=self.background.dtype)
+        for label, region in zip(self._labels, logits, strict=False):
+            result.masked_fill_(region > 0, label)
+        return result
 
 
 class Regions(OutputKind):
@@ -103,6 +126,11 @@ class Regions(OutputKind):
 @held_in_pickles
 class NotANumber(SubjectError, ArgumentError):
     """The model gave NaN. The cause may be in the subject or in the model."""
+
+
+def _label_zero(highest: int) -> torch.Tensor:
+    dtype = next(kind for kind in (torch.uint8, torch.int16, torch.int32) if highest <= torch.iinfo(kind).max)
+    return torch.zeros(1, dtype=dtype, device="cpu")
 
 
 def _require_number(highest: float) -> None:

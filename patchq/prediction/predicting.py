@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import numbers
 import os
@@ -12,7 +13,6 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from patchq.core import system
 from patchq.core.errors import ArgumentError, SubjectError, one_of, whole_number
@@ -26,15 +26,16 @@ from patchq.plan.world import World
 from patchq.prediction.grids.original import ONLY_PREPROCESSING, faults_in_transform, may_add_images, random_steps
 from patchq.prediction.mirror import checked_axes
 from patchq.prediction.network import Network
-from patchq.prediction.one_scan import ScanPredictor
+from patchq.prediction.one_scan import ScanPredictor, Wanted
+from patchq.prediction.outputs import Output
+from patchq.prediction.progress import Progress
 from patchq.prediction.results import image_on
 from patchq.prediction.scans import ScanReader, scans_in_order
+from patchq.prediction.windows import Tiling
 from patchq.serving.arguments import MOST_WORKERS
 from patchq.serving.epochs.notices import Notices
 from patchq.volumes.source import VolumeSource
 from patchq.workers.pool import WorkerOptions
-
-_BAR = "{l_bar}{bar}| {n:.1f}/{total_fmt} subjects [{elapsed}<{remaining}]"
 
 _Model = Callable[[torch.Tensor], torch.Tensor]
 
@@ -124,7 +125,7 @@ def predict(
             raise ArgumentError(f"{name} must be {wanted}, not {value!r}.")
     allowed = allowed_kinds(allow)
     network = Network(models, device, whole_number("batch_size", batch_size, 1), output)
-    predictor = ScanPredictor(network, patch_size_of(patch_size), float(overlap), checked_axes(mirror), output, fills)
+    predictor = ScanPredictor(network, Tiling(patch_size_of(patch_size), float(overlap)), checked_axes(mirror))
     workers = whole_number("num_workers", num_workers, 0, MOST_WORKERS)
     if workers and not system.HAS_WORKERS:
         warnings.warn(system.NO_WORKERS, stacklevel=2)
@@ -143,7 +144,8 @@ def predict(
             stacklevel=2,
         )
     reader, options = ScanReader(source, names, world.rank), WorkerOptions(dataset=subjects_dataset)
-    return _predictions(predictor, reader, indices, workers, options, shows_bar=bool(progress) and not world.rank)
+    shows_bar = bool(progress) and not world.rank
+    return _predictions(predictor, Output(output, fills), reader, indices, workers, options, shows_bar=shows_bar)
 
 
 def _source_of(
@@ -171,6 +173,7 @@ def _source_of(
 
 def _predictions(
     predictor: ScanPredictor,
+    output: Output,
     reader: ScanReader,
     indices: range,
     workers: int,
@@ -179,26 +182,24 @@ def _predictions(
     shows_bar: bool,
 ) -> Generator[tuple[int, Image], None, None]:
     scans, notices = scans_in_order(reader, indices, workers, options), Notices()
-    bar = tqdm(total=len(indices), desc="Predicting", bar_format=_BAR, miniters=0, leave=False, disable=not shows_bar)
+    bar = Progress(len(indices), is_shown=shows_bar)
 
     def next_image(done: int) -> Image:
-        def show(share: float) -> None:
-            bar.n = done + share
-            bar.update(0)
-
         scan = next(scans).result()
         for warning in scan.warnings:
             notices.warn(warning)
         try:
             with allowing(reader.allow):
-                result, doubts = predictor.predict(scan, show)
+                (result,) = predictor.predict(
+                    scan.images, [Wanted(scan.way, output)], functools.partial(bar.show, done)
+                )
         except SubjectError as error:  # The model's own errors pass as they are.
             error.args = (f"{reader.name(indices[done])}: {error}",)
             raise
-        for warning in doubts:
+        for warning in predictor.network.warnings():
             notices.warn(warning)
         return image_on(scan.way.scan, scan.forms, result)
 
-    with contextlib.closing(scans), bar:
+    with contextlib.closing(scans), contextlib.closing(bar):
         for done, index in enumerate(indices):
             yield index, next_image(done)

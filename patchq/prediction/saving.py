@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import nibabel
@@ -46,6 +48,17 @@ def save(data: torch.Tensor, affine: Array, forms: Forms | None, path: Path, squ
         _save_and_compare(voxels, affine, path, squeeze)
 
 
+@contextlib.contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """Yield a path to write to. After the block, that file takes the place of `path`, with any files beside it."""
+    with tempfile.TemporaryDirectory(prefix=".patchq-", dir=path.parent) as folder:
+        yield (draft := Path(folder, path.name))
+        for file in sorted(Path(folder).iterdir(), key=draft.__eq__):  # The file itself comes last.
+            with open(file, "rb+") as opened:
+                os.fsync(opened)
+            os.replace(file, path.with_name(file.name))
+
+
 def _save_with_forms(voxels: Array, forms: Forms, path: Path) -> None:
     is_single = voxels.shape[-1] == 1
     file = nibabel.Nifti1Image(voxels[..., 0] if is_single else voxels[..., None, :], None, dtype=voxels.dtype)
@@ -79,11 +92,11 @@ def _save_and_compare(voxels: Array, affine: Array, path: Path, squeeze: bool | 
         )
     if len(voxels) > 1 and not (is_picture or kind in _WITH_CHANNELS):
         raise ArgumentError(f"{path} is not saved, since its format cannot hold {len(voxels)} channels. {_FIX}")
-    with tempfile.TemporaryDirectory(prefix=".patchq-", dir=path.parent) as folder:
+    with written_whole(path) as draft:
         try:
             image = io.nib_to_sitk(voxels, affine, force_3d=not (is_picture if squeeze is None else squeeze))
             # Compressing a small DICOM file corrupts the process's memory.
-            sitk.WriteImage(image, str(draft := Path(folder, path.name)), is_picture or kind in _WITH_CHANNELS)
+            sitk.WriteImage(image, str(draft), is_picture or kind in _WITH_CHANNELS)
             found, found_affine = read_scan(draft)
         except Exception as error:  # Each writer fails in its own way.
             cause = described(error).splitlines()[-1]
@@ -96,5 +109,3 @@ def _save_and_compare(voxels: Array, affine: Array, path: Path, squeeze: bool | 
             raise ArgumentError(
                 f"{path} is not saved, since its format would lose the orientation or the shear. {_FIX}"
             )
-        for file in Path(folder).iterdir():
-            os.replace(file, path.with_name(file.name))

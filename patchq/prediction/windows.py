@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -31,14 +32,28 @@ class WindowSpan(NamedTuple):
 Window = tuple[WindowSpan, ...]
 
 
+@dataclass(frozen=True)
+class Tiling:
+    """The size of the windows, how far they are apart, and where their weight is highest."""
+
+    size: Triple
+    overlap: float
+
+    def longest_step(self, width: int) -> float:
+        return max(1, math.floor(round(width * (1 - self.overlap), 6)))
+
+    def peak(self, width: int) -> float:
+        return (width - 1) / 2
+
+
 class Windows:
     """The windows of one volume, in an order that finishes its planes along `axis` one after another."""
 
-    def __init__(self, shape: tuple[int, ...], size: Triple, overlap: float, device: torch.device) -> None:
-        self.shape, self.size = shape, size
-        self.axis = min(range(3), key=lambda axis: size[axis] / shape[axis])
+    def __init__(self, shape: tuple[int, ...], tiling: Tiling, device: torch.device) -> None:
+        self.shape, self.size = shape, tiling.size
+        self.axis = min(range(3), key=lambda axis: self.size[axis] / shape[axis])
         """The axis along which the slab moves. It is the one that makes the slab smallest."""
-        self._spans = [_on(device, _spans(n, width, overlap)) for n, width in zip(shape, size, strict=True)]
+        self._spans = [_on(device, _spans(n, width, tiling)) for n, width in zip(shape, self.size, strict=True)]
 
     def __len__(self) -> int:
         return math.prod(map(len, self._spans))
@@ -54,15 +69,15 @@ def _on(device: torch.device, spans: list[WindowSpan]) -> list[WindowSpan]:
     return [span._replace(weights=own) for span, own in zip(spans, weights, strict=True)]
 
 
-def _spans(length: int, width: int, overlap: float) -> list[WindowSpan]:
-    """Return the fewest windows that overlap by at least this share, spread evenly from end to end."""
+def _spans(length: int, width: int, tiling: Tiling) -> list[WindowSpan]:
+    """Return the fewest windows that overlap enough, spread evenly from end to end."""
     if length <= width:
         ((before, _),) = padding_for([length], [width])
         whole, ones = slice(0, length), torch.ones(length, dtype=torch.float32)
         return [WindowSpan(-before, whole, slice(before, before + length), whole, ones)]
-    step = max(1, math.floor(round(width * (1 - overlap), 6)))
-    starts = np.linspace(0, length - width, -(-(length - width) // step) + 1).round().astype(int).tolist()
-    bell = np.exp(-0.5 * ((np.arange(width) - (width - 1) / 2) * _DEVIATIONS / width) ** 2)
+    steps = math.ceil((length - width) / tiling.longest_step(width))
+    starts = np.linspace(0, length - width, steps + 1).round().astype(int).tolist()
+    bell = np.exp(-0.5 * ((np.arange(width) - tiling.peak(width)) * _DEVIATIONS / width) ** 2)
     total = np.zeros(length)
     for start in starts:
         total[start : start + width] += bell

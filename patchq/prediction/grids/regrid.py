@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from patchq.core.errors import SubjectError
-from patchq.core.voxels import Array
+from patchq.core.voxels import Array, empty
 from patchq.prediction.grids.way_back import ROUNDING, WayBack
-from patchq.prediction.outputs import OutputKind
+from patchq.prediction.outputs import Labels, OutputKind
 from patchq.prediction.slab import Planes
 
 _AT_ONCE = 1 << 20  # Logits, which then stay in the processor's cache. An accelerator takes `_AT_ONCE << 5`.
@@ -23,24 +23,33 @@ Choice = Callable[[torch.Tensor], torch.Tensor]
 """A function that returns the result's channels from (classes, ...) logits."""
 
 
-def regridded(planes: Iterator[Planes], way: WayBack, output: OutputKind) -> torch.Tensor:
-    """Return the result on the scan's grid, from the `planes` of the transformed volume."""
-    result = output.background.view(-1, 1, 1, 1).expand(-1, *way.scan.shape)
-    result = result.clone(memory_format=torch.contiguous_format)
-    grid_map, written = _GridMap(way), 0
-    carry = _carry_oblique if grid_map.scan_axes is None else _carry_aligned
-    for finished in planes:
-        choose: Choice = output.of
-        if grid_map.interpolates and not finished.logits.sum().isfinite():
-            finished = finished._replace(logits=finished.logits.clamp(-_HUGE, _HUGE))
-            choose = functools.partial(_with_infinities, output)
-        written += carry(finished, grid_map, choose, result)
-    if not written:
-        raise SubjectError(
-            "By their affines, the transformed image and the scan have no voxel in common. "
-            "Make each step that moves the image set its affine to match."
-        )
-    return result
+class Regridder:
+    """Makes the result on the scan's grid, from the planes of the transformed volume as they are finished."""
+
+    def __init__(self, way: WayBack, output: OutputKind, is_compiled: bool) -> None:
+        result = output.background.view(-1, 1, 1, 1).expand(-1, *way.scan.shape)
+        self._result = empty(result.shape, result.dtype).copy_(result)
+        self._grid_map, self._output, self._written = _GridMap(way), output, 0
+        self._has_kernel = is_compiled and type(output) is Labels and self._grid_map.scan_axes is not None
+
+    def add(self, planes: Planes) -> None:
+        if self._has_kernel and (written := _carry_labels(planes, self._grid_map, self._result)) is not None:
+            self._written += written
+            return
+        choose: Choice = self._output.of
+        if self._grid_map.interpolates and not planes.logits.sum().isfinite():
+            planes = planes._replace(logits=planes.logits.clamp(-_HUGE, _HUGE))
+            choose = functools.partial(_with_infinities, self._output)
+        carry = _carry_oblique if self._grid_map.scan_axes is None else _carry_aligned
+        self._written += carry(planes, self._grid_map, choose, self._result)
+
+    def result(self) -> torch.Tensor:
+        if not self._written:
+            raise SubjectError(
+                "By their affines, the transformed image and the scan have no voxel in common. "
+                "Make each step that moves the image set its affine to match."
+            )
+        return self._output.finished(self._result)
 
 
 def _with_infinities(output: OutputKind, logits: torch.Tensor) -> torch.Tensor:
@@ -61,12 +70,25 @@ class _GridMap:
         is_aligned = len(set(along[:3])) == 3 and drift.max() < ROUNDING
         self.scan_axes: list[int] | None = along[:3].tolist() if is_aligned else None
         """For each axis of the volume, the scan's axis that is parallel to it. None if the grids are oblique."""
-        self._cut_axes = along[3:]
+        self._cut_axes, self._slices = along[3:], way.slices
         off_voxels = np.abs(way.matrix - way.matrix.round()) @ [*self.scan_shape, 1]
         self.interpolates = not is_aligned or off_voxels.max() >= ROUNDING
 
-    def kept_along(self, scan_axis: int) -> Array:
-        """Return the indices along one axis of the scan that were not cropped. The grids must not be oblique."""
+    @functools.cached_property
+    def samples(self) -> list[_AxisSamples]:
+        """The scan's voxels along each axis of the volume. The grids must not be oblique."""
+        samples = []
+        for axis, scan_axis in enumerate(self.scan_axes or ()):
+            step = self.steps[axis, scan_axis]
+            indices = self._kept_along(scan_axis)[:: 1 if step > 0 else -1]
+            samples.append(_AxisSamples(indices, self.clamped(axis, self.origin[axis] + step * indices)))
+        if self._slices is not None:
+            axis, planes = self._slices
+            samples[axis] = samples[axis]._replace(places=planes.astype(float))
+        return samples
+
+    def _kept_along(self, scan_axis: int) -> Array:
+        """Return the indices along one axis of the scan that were not cropped."""
         indices, cuts = np.arange(self.scan_shape[scan_axis]), self.cuts[self._cut_axes == scan_axis]
         return np.asarray(indices[(cuts[:, [scan_axis]] * indices + cuts[:, 3:] > -ROUNDING).all(axis=0)])
 
@@ -92,8 +114,12 @@ class _AxisSamples(NamedTuple):
     def in_scan(self) -> slice:
         return slice(int(self.indices.min()), int(self.indices.max()) + 1)
 
+    @property
+    def neighbours(self) -> tuple[Array, Array]:
+        return np.floor(self.places).astype(np.int64), np.ceil(self.places).astype(np.int64)
+
     def read(self, logits: torch.Tensor, dim: int) -> torch.Tensor:
-        below, above = np.floor(self.places).astype(np.int64), np.ceil(self.places).astype(np.int64)
+        below, above = self.neighbours
         if np.array_equal(self.places, below[0] + np.arange(len(below))):
             return logits.narrow(dim, int(below[0]), len(below))
         logits = logits.narrow(dim, int(below[0]), int(above[-1] - below[0]) + 1)
@@ -109,20 +135,35 @@ def _select(logits: torch.Tensor, dim: int, indices: torch.Tensor) -> torch.Tens
     return logits.gather(dim, indices.expand(*logits.shape[:-1], -1))
 
 
-def _carry_aligned(planes: Planes, grid_map: _GridMap, choose: Choice, result: torch.Tensor) -> int:
-    """Interpolate along one axis after another. Return the number of voxels written."""
+def _due(
+    planes: Planes, grid_map: _GridMap, result: torch.Tensor
+) -> tuple[list[_AxisSamples], torch.Tensor, list[int]]:
+    """Return the samples that these planes complete, the result with the volume's axes, and its axes that run back."""
     assert grid_map.scan_axes is not None
-    taps = []
-    for axis, scan_axis in enumerate(grid_map.scan_axes):
-        step = grid_map.steps[axis, scan_axis]
-        indices = grid_map.kept_along(scan_axis)[:: 1 if step > 0 else -1]
-        taps.append(_AxisSamples(indices, grid_map.clamped(axis, grid_map.origin[axis] + step * indices)))
+    taps = list(grid_map.samples)
     ready = taps[planes.axis].part(_is_ready(taps[planes.axis].places, planes))
     taps[planes.axis] = ready._replace(places=ready.places - planes.first)
+    backwards = [1 + axis for axis, scan_axis in enumerate(grid_map.scan_axes) if grid_map.steps[axis, scan_axis] < 0]
+    return taps, result.permute(0, *(1 + axis for axis in grid_map.scan_axes)), backwards
+
+
+def _carry_labels(planes: Planes, grid_map: _GridMap, result: torch.Tensor) -> int | None:
+    """Do what `_carry_aligned` does for labels, in a compiled loop. Return None if a logit is not finite."""
+    from patchq.prediction.kernels import choose_labels  # Numba takes a second to import.
+
+    taps, turned, backwards = _due(planes, grid_map, result)
+    if not all(len(one.places) for one in taps):
+        return 0
+    out = np.flip(turned[(slice(None), *(one.in_scan for one in taps))].numpy(), tuple(backwards))[0]
+    neighbours = [(*one.neighbours, (one.places % 1).astype(np.float32)) for one in taps]
+    return out.size if choose_labels(planes.logits, neighbours, out) else None
+
+
+def _carry_aligned(planes: Planes, grid_map: _GridMap, choose: Choice, result: torch.Tensor) -> int:
+    """Interpolate along one axis after another. Return the number of voxels written."""
+    taps, turned, backwards = _due(planes, grid_map, result)
     if not (voxels := math.prod(len(one.places) for one in taps)):
         return 0
-    turned = result.permute(0, *(1 + axis for axis in grid_map.scan_axes))
-    backwards = [1 + axis for axis, scan_axis in enumerate(grid_map.scan_axes) if grid_map.steps[axis, scan_axis] < 0]
     rows = max(1, _at_once(planes) * len(taps[0].places) // voxels)
     for row in range(0, len(taps[0].places), rows):
         parts, logits = [taps[0].part(slice(row, row + rows)), *taps[1:]], planes.logits

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from nibabel.affines import from_matvec
 
 from patchq.core.grids import Grid, is_same_grid
 from patchq.core.voxels import Array
@@ -27,6 +28,16 @@ class WayBack(NamedTuple):
     """A row for each plane at which the scan was cropped. A voxel was kept if all of `cuts @ [i, j, k, 1]` are >= 0."""
     edges: Array
     """The lowest and the highest position, for each axis of the volume, that holds the scan and not padding."""
+    slices: tuple[int, Array] | None = None
+    """For a `stretched` way: an axis that is not interpolated, and the volume's plane for each of the scan's."""
+
+    @classmethod
+    def stretched(cls, shape: Sequence[int], volume_shape: Sequence[int], slices: tuple[int, Array] | None) -> WayBack:
+        """Return the way from a volume to a scan that has the same axes and fills the same box."""
+        scales = np.divide(volume_shape, shape)
+        matrix = from_matvec(np.diag(scales), (scales - 1) / 2)
+        volume = Grid(tuple(volume_shape), np.eye(4))
+        return cls(Grid(tuple(shape), matrix), volume, matrix, np.zeros((0, 4)), _extent(volume), slices)
 
     @classmethod
     def of(cls, scan: Grid, moves: Sequence[Move], volume: Grid) -> WayBack:
