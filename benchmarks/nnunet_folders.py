@@ -8,6 +8,7 @@ import json
 import multiprocessing.dummy
 import multiprocessing.pool
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -43,9 +44,10 @@ def plan(root: Path, cases, channels=("MRI",), **description) -> None:
     usual = {"channel_names": dict(enumerate(channels)), "labels": labels, "numTraining": count}
     (raw / "dataset.json").write_text(json.dumps({**usual, "file_ending": ".nii.gz", **description}))
     use(root)
+    shutil.copytree(raw / "labelsTr", plans_file(root).with_name("gt_segmentations"))
     extractor = DatasetFingerprintExtractor(NAME, 1)
     extractor.num_foreground_voxels_for_intensitystats = 3e6
-    with _on_threads(), mock.patch.dict(os.environ, nnUNet_n_proc_DA="1"):
+    with on_threads(), mock.patch.dict(os.environ, nnUNet_n_proc_DA="1"):
         extractor.run()
         ExperimentPlanner(NAME).plan_experiment()
 
@@ -64,7 +66,7 @@ def preprocess(root: Path, configuration: str = "3d_fullres") -> None:
     from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
 
     use(root)
-    with _on_threads():
+    with on_threads():
         DefaultPreprocessor(verbose=False).run(NAME, configuration, "nnUNetPlans", 1)
 
 
@@ -77,6 +79,15 @@ def trainer_for(kind, root: Path, configuration: str = "3d_fullres", fold="all")
     trainer = kind({**plans, "continue_training": False}, configuration, fold, description, torch.device("cpu"))
     trainer._set_batch_size_and_oversample()
     return trainer
+
+
+def save_model(trainer, fold=0) -> Path:
+    """Save a trainer's network as one fold of a trained model, and return the model's folder."""
+    (folder := Path(trainer.output_folder_base, f"fold_{fold}")).mkdir(parents=True, exist_ok=True)
+    trainer.save_checkpoint(str(folder / "checkpoint_final.pth"))
+    for name, content in (("plans", trainer.plans_manager.plans), ("dataset", trainer.dataset_json)):
+        folder.with_name(f"{name}.json").write_text(json.dumps(content))
+    return folder.parent
 
 
 def variant(module: str, name: str = "", folder: str = "data_augmentation"):
@@ -97,6 +108,6 @@ def with_labels_as_previous_stage(root: Path, configuration: str, kind) -> None:
         dataset.save_seg(moved, str(previous / key), label.chunks[1:], label.blocks[1:])
 
 
-def _on_threads():
+def on_threads():
     """nnU-Net spawns a pool of processes, which take longer to import it than to do this work."""
     return mock.patch("multiprocessing.get_context", lambda _: multiprocessing.dummy)

@@ -118,6 +118,31 @@ def check(
     raise typer.Exit(0 if report.ok else 1)
 
 
+@app.command(context_settings={"allow_extra_args": True})
+def predict(
+    context: typer.Context,
+    model: Annotated[Path, typer.Option("-m", "--model", help="The folder with plans.json and the folds.")],
+    scans: Annotated[Path, typer.Option("-i", "--input", exists=True, help="A folder of scans, or one scan.")],
+    results: Annotated[Path, typer.Option("-o", "--output", file_okay=False, help="The folder for the labels.")],
+    folds: Annotated[list[str] | None, typer.Option("-f", "--folds", help="As in -f 0 1. By default all.")] = None,
+    checkpoint: Annotated[str, typer.Option(help="The checkpoint's name in each fold.")] = "checkpoint_final.pth",
+    disable_tta: Annotated[bool, typer.Option("--disable-tta", help="Do not average over flips.")] = False,
+    device: Annotated[str | None, typer.Option(help="By default this rank's GPU, or else the CPU.")] = None,
+    resume: Annotated[bool, typer.Option("--continue", help="Skip the cases whose results exist.")] = False,
+    allow: Annotated[list[str] | None, typer.Option(help="The kinds of problem that are intended.")] = None,
+) -> None:
+    """Segment scans with a trained nnU-Net. Under torchrun, the ranks share them. Exits with 2 if any has failed."""
+    from patchq.nnunet.predicting.cases import cases_in  # Numba takes a second to import.
+    from patchq.nnunet.predicting.predictor import Predictor, predict_cases
+
+    if context.args and not folds:
+        raise typer.BadParameter(f"{context.args[0]} belongs to no option.")
+    with _plain_errors():
+        cases, chosen = cases_in(scans, results), _names([*(folds or ()), *context.args]) or None
+        options: dict[str, Any] = {"checkpoint": checkpoint, "device": device, "allow": _names(allow)}
+        predict_cases(Predictor(model, folds=chosen, mirror=not disable_tta, **options), cases, skips_existing=resume)
+
+
 @app.command()
 def nnunet() -> None:
     """Print the folder to put in nnUNet_extTrainer, so that nnU-Net finds nnUNetTrainerPatchq."""

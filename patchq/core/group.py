@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from patchq.core import system
+from patchq.core.launchers import rank_and_size
 
 _inherited: Any = None
 """In a forked process, its parent's group. The connection to that group's store is the parent's too."""
@@ -35,20 +36,20 @@ def collectives_so_far() -> int | None:
 def first_note(key: str, text: str) -> str:
     """Store `text` unless a rank has stored a text under `key` already. Return the text that was first."""
     with _store() as store:
-        return str(store.compare_set(_full(key), "", text).decode())
+        return str(store.compare_set(full_key(key), "", text).decode())
     return text
 
 
 def add_note(key: str, text: str) -> None:
     """Add this rank's text to those under `key`. It replaces an earlier text of this rank."""
     with _store() as store:
-        store.append(_full(key), f"{dist.get_rank()} {text}\n")
+        store.append(full_key(key), f"{dist.get_rank()} {text}\n")
 
 
 def all_notes(key: str) -> list[str] | None:
     """Return each rank's text under `key`, or None if a rank has not added one yet."""
     with _store() as store:
-        lines = store.compare_set(_full(key), "", "\n").decode().splitlines()  # `get` would wait for the key.
+        lines = store.compare_set(full_key(key), "", "\n").decode().splitlines()  # `get` would wait for the key.
         texts = dict(line.split(" ", 1) for line in lines if line)
         if len(texts) == dist.get_world_size():
             return [texts[str(rank)] for rank in range(len(texts))]
@@ -62,9 +63,9 @@ def _store() -> Iterator[Any]:
         yield dist.distributed_c10d._get_default_store()
 
 
-def _full(key: str) -> str:
+def full_key(key: str) -> str:
     """Return the key in the store, which torchrun may keep from one attempt to the next."""
-    return f"patchq/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{dist.get_world_size()}/{key}"
+    return f"patchq/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{rank_and_size()[1]}/{key}"
 
 
 def _group() -> Any:

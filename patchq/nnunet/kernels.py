@@ -145,14 +145,12 @@ def warp_nearest(source: Array, shape: Triple, steps: Any, matrix: Array, fill: 
             for axis in range(3):
                 origins[axis] = matrix[axis, 0] * i + matrix[axis, 1] * j + matrix[axis, 3] + 0.5
             for k in range(len(at)):
-                address, is_inside = i32(0), np.bool_(True)
+                address, inside = i32(0), 0
                 for axis in range(3):
                     index = i32(np.floor(origins[axis] + slopes[axis] * f32(i32(k))))
-                    address, is_inside = (
-                        i32(address + index * i32(steps[axis])),
-                        is_inside & (u32(index) < u32(shape[axis])),
-                    )
-                at[k] = address if is_inside else i32(-1)
+                    address = i32(address + index * i32(steps[axis]))
+                    inside += int(u32(index) < u32(shape[axis]))
+                at[k] = address if inside == 3 else i32(-1)
             row = out[i, j]
             for k in range(len(at)):
                 prefetch(source, u64(at[k]) + ahead)

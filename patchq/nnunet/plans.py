@@ -27,17 +27,30 @@ _DEFAULT = {
     "resampling_fn_data_kwargs": {"is_seg": False, "order": 3, "order_z": 0, "force_separate_z": None},
     "resampling_fn_seg_kwargs": {"is_seg": True, "order": 1, "order_z": 0, "force_separate_z": None},
 }
+_DEFAULT_EXPORT = {
+    "resampling_fn_probabilities": "resample_data_or_seg_to_shape",
+    "resampling_fn_probabilities_kwargs": {"is_seg": False, "order": 1, "order_z": 0, "force_separate_z": None},
+}
 
 
-def settings_in(path: Path, name: str | None) -> dict[str, Any]:
-    """Return the arguments of `Preprocess` for one configuration in a plans file, or in a folder that has one."""
+def has_usual_export(configuration: dict[str, Any]) -> bool:
+    """Tell whether a configuration resamples its logits as patchq does."""
+    return all(_setting(configuration, key) == value for key, value in _DEFAULT_EXPORT.items())
+
+
+def settings_in(path: Path, name: str | None, fix: str, *, exports: bool = False) -> dict[str, Any]:
+    """Return the arguments of `Preprocess` for one configuration in a plans file, or in a folder that has one.
+
+    `fix` is the advice for plans with steps of their own. With `exports`, that includes their resampling of logits.
+    """
     files = [path / own for own in ("nnUNetPlans.json", "plans.json")] if path.is_dir() else [path]
     if (file := next(filter(Path.is_file, files), None)) is None:
         message = f"{files[0]} does not exist. Pass nnU-Net's nnUNetPlans.json, or a trained model's plans.json."
         raise error_like(ArgumentError, FileNotFoundError, message)
     try:
         plans = json_object(file, None)
-        return _settings(file, plans, _trained_configuration(file, plans) if name is None else name)
+        name = _trained_configuration(file, plans) if name is None else name
+        return _settings(file, plans, name, _DEFAULT | _DEFAULT_EXPORT if exports else _DEFAULT, fix)
     except ArgumentError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -67,16 +80,15 @@ def _configuration_in(checkpoint: Path) -> str | None:
     return None
 
 
-def _settings(file: Path, plans: dict[str, Any], name: str) -> dict[str, Any]:
+def _settings(file: Path, plans: dict[str, Any], name: str, usual: dict[str, Any], fix: str) -> dict[str, Any]:
     chosen = _inherited(file, plans["configurations"], [name])
     schemes, reader = chosen["normalization_schemes"], plans["image_reader_writer"]
-    found: list[tuple[str, Any, list[Any]]] = [(key, chosen[key], [value]) for key, value in _DEFAULT.items()]
+    found: list[tuple[str, Any, list[Any]]] = [(key, _setting(chosen, key), [value]) for key, value in usual.items()]
     found += [("image_reader_writer", reader, list(READERS)), *(("a scheme", one, list(SCHEMES)) for one in schemes)]
     for key, value, known in found:
         if value not in known:
             raise ArgumentError(
-                f"In {file}, {key} is {value!r}, and Preprocess reproduces only {' or '.join(map(repr, known))}. "
-                "Preprocess with nnU-Net, and read its .b2nd files with patchq.ArrayReader."
+                f"In {file}, {key} is {value!r}, and patchq reproduces only {' or '.join(map(repr, known))}. {fix}"
             )
     channels: list[dict[str, Any]] = []
     for number, (scheme, is_masked) in enumerate(
@@ -95,6 +107,13 @@ def _settings(file: Path, plans: dict[str, Any], name: str) -> dict[str, Any]:
         "channels": tuple(channels),
         "reading": READERS[reader],
     }
+
+
+def _setting(configuration: dict[str, Any], key: str) -> Any:
+    """Return a setting. After 2.8.1, nnU-Net writes out that the nearest label wins a tie."""
+    if isinstance(value := configuration[key], dict):
+        return {name: one for name, one in value.items() if (name, one) != ("seg_tiebreak", "nearest")}
+    return value
 
 
 def _inherited(file: Path, configurations: dict[str, Any], names: list[str]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +16,9 @@ from nibabel import orientations
 from patchq.core import grids
 from patchq.core.errors import SubjectError, whole_number
 from patchq.core.isolation.scope import reproducible_arithmetic
-from patchq.core.records import ImageMetadata
+from patchq.core.records import ImageMetadata, Volume
 from patchq.core.refusals import allowed_kinds
-from patchq.core.voxels import Array, is_finite, tensor_of, values_of
+from patchq.core.voxels import Array, Box, is_finite, tensor_of, values_of
 from patchq.data.datasets.catalogue import replaceable_parts
 from patchq.data.subjects import Subject, access
 from patchq.data.subjects.convert import volume_of
@@ -30,6 +30,7 @@ from patchq.serving.arguments import MOST_WORKERS
 from patchq.transforms.own_steps import FixedStep, record_crop
 
 _RIPPLE = 5e-4  # Standard deviations.
+_READ_NNUNETS = "Preprocess with nnU-Net, and read its .b2nd files with patchq.ArrayReader."
 
 
 class Preprocess(FixedStep):
@@ -118,7 +119,7 @@ class Preprocess(FixedStep):
             Traceback (most recent call last):
             patchq.ArgumentError: nnUNetPlans.json does not exist...
         """
-        return cls(**settings_in(Path(path).expanduser(), configuration))
+        return cls(**settings_in(Path(path).expanduser(), configuration, _READ_NNUNETS))
 
     def __str__(self) -> str:
         spacing = " × ".join("as it is" if size is None else f"{size:.4g}" for size in self.spacing)
@@ -145,31 +146,10 @@ class Preprocess(FixedStep):
 
     def apply_transform(self, subject: Subject) -> Subject:
         volume = volume_of(subject := orienting.aligned(subject))
-        scan, images = scan_in(volume), volume.metadata.images
-        if len(scan) != len(self.channels):
-            message = f"'image' has {len(scan)} channels, and Preprocess was made for {len(self.channels)}."
-            raise SubjectError(f"{message} Give it the channels that it was fitted or planned on.")
-        if not is_finite(torch.from_numpy(scan)):
-            raise SubjectError("'image' has NaN or infinite voxels. Replace them, for example with torch.nan_to_num.")
-        box = resizing.nonzero_box((scan != 0).any(axis=0))
-        affine = images["image"].affine.copy()
-        affine[:3, 3] += affine[:3, :3] @ box.start
-        turn = self._turn(images["image"])
-        affine = affine @ orientations.inv_ornt_aff(turn, box.size)
-
-        def turned(name: str, dtype: Any) -> Array:
-            view = values_of(tensor_of(volume.voxels[name]))[box.slices]
-            return np.array(grids.turned(view, turn), dtype, order="C")
-
-        # A label's type must hold a negative value, which marks the outside of the scan while it is resampled.
-        dtypes = {name: _signed(one.dtype) if one.is_label else np.float32 for name, one in images.items()}
-        with reproducible_arithmetic():
-            made = self._processed({name: turned(name, dtype) for name, dtype in dtypes.items()}, affine, images)
-        scales = np.divide(np.take(box.size, np.argsort(turn[:, 0])), made["image"].shape[1:])
-        affine = affine @ np.vstack([np.column_stack([np.diag(scales), (scales - 1) / 2]), [0, 0, 0, 1]])
-        tensors = {name: torch.from_numpy(data) for name, data in made.items()}
+        made, images = prepared(self, volume), volume.metadata.images
+        tensors = {name: torch.from_numpy(data) for name, data in made.arrays.items()}
         tensors |= {name: tensors[name].to(image.dtype) for name, image in images.items() if image.is_label}
-        return record_crop(access.with_voxels(subject, tensors, affine), box, scan.shape[1:])
+        return record_crop(access.with_voxels(subject, tensors, made.affine), made.box, made.grid.shape)
 
     def _turn(self, scan: ImageMetadata) -> Array:
         """Return, for each axis of the scan, its place in the result and its direction."""
@@ -180,10 +160,10 @@ class Preprocess(FixedStep):
             turn = orienting.turn_towards(self.orientation, thick, scan.affine, scan.shape[1:])
         return np.array([[list(self.axes).index(axis), direction] for axis, direction in turn.astype(int)])
 
-    def _processed(self, arrays: dict[str, Array], affine: Array, images: Mapping[str, Any]) -> dict[str, Array]:
+    def _processed(
+        self, arrays: dict[str, Array], old: list[float], new: list[float], images: Mapping[str, Any]
+    ) -> dict[str, Array]:
         scan, labels = arrays["image"], sorted((name for name in arrays if images[name].is_label), key="label".__ne__)
-        old = [1.0] * 3 if self.reading == "pixels" else spacing_of(affine)
-        new = [own if size is None else size for own, size in zip(old, self.spacing, strict=True)]
         limits.require_same_units(scan.shape[1:], old, new, "the one that Preprocess was made for")
         shape = limits.resampled_shape(scan.shape[1:], old, new, sum(map(len, arrays.values())))
         masked = [number for number, how in enumerate(self.channels) if how["scheme"] == MASKED]
@@ -210,6 +190,51 @@ class Preprocess(FixedStep):
         for name, mark in marks.items():
             np.copyto(arrays[name], 0, where=arrays[name] == mark)
         return arrays
+
+
+class Prepared(NamedTuple):
+    """A preprocessed subject's voxels, and the steps that led to them."""
+
+    arrays: dict[str, Array]
+    affine: Array
+    grid: grids.Grid
+    """The scan's own grid."""
+    box: Box
+    """The part of the scan that was kept. It was then turned, and then resampled."""
+    turn: Array
+    cropped_shape: tuple[int, ...]
+    """The shape of the box after the turn."""
+    spacing: list[float]
+    new_spacing: list[float]
+
+
+def prepared(step: Preprocess, volume: Volume) -> Prepared:
+    scan, images = scan_in(volume), volume.metadata.images
+    if len(scan) != len(step.channels):
+        message = f"'image' has {len(scan)} channels, and Preprocess was made for {len(step.channels)}."
+        raise SubjectError(f"{message} Give it the channels that it was fitted or planned on.")
+    if not is_finite(torch.from_numpy(scan)):
+        raise SubjectError("'image' has NaN or infinite voxels. Replace them, for example with torch.nan_to_num.")
+    box = resizing.nonzero_box((scan != 0).any(axis=0))
+    affine = images["image"].affine.copy()
+    affine[:3, 3] += affine[:3, :3] @ box.start
+    turn = step._turn(images["image"])
+    affine = affine @ orientations.inv_ornt_aff(turn, box.size)
+    old = [1.0] * 3 if step.reading == "pixels" else spacing_of(affine)
+    new = [own if size is None else size for own, size in zip(old, step.spacing, strict=True)]
+
+    def turned(name: str, dtype: Any) -> Array:
+        view = values_of(tensor_of(volume.voxels[name]))[box.slices]
+        return np.array(grids.turned(view, turn), dtype, order="C")
+
+    # A label's type must hold a negative value, which marks the outside of the scan while it is resampled.
+    dtypes = {name: _signed(one.dtype) if one.is_label else np.float32 for name, one in images.items()}
+    with reproducible_arithmetic():
+        made = step._processed({name: turned(name, dtype) for name, dtype in dtypes.items()}, old, new, images)
+    cropped_shape = tuple(np.take(box.size, np.argsort(turn[:, 0])).tolist())
+    scales = np.divide(cropped_shape, made["image"].shape[1:])
+    affine = affine @ np.vstack([np.column_stack([np.diag(scales), (scales - 1) / 2]), [0, 0, 0, 1]])
+    return Prepared(made, affine, images["image"].grid, box, turn, cropped_shape, old, new)
 
 
 def _unused_value(label: Array) -> int:

@@ -55,20 +55,21 @@ def resized_image(channel: Array, shape: Sequence[int], coarse: int | None) -> A
         if shape[axis] != data.shape[axis]:
             data = _along(data, axis, _cubic_matrix(data.shape[axis], shape[axis]))
     result = data.clamp_(low, high).numpy()
-    return result if coarse is None else result.take(_nearest(result.shape[coarse], shape[coarse]), coarse)
+    return result if coarse is None else result.take(nearest_slices(result.shape[coarse], shape[coarse]), coarse)
 
 
 def resized_label(channel: Array, shape: Sequence[int], coarse: int | None) -> Array:
     """Resample by a vote among the neighbours, or along a `coarse` axis from the nearest slice."""
     taps = list(map(linear_taps, channel.shape, shape))
     if coarse is not None:
-        taps[coarse] = (nearest := _nearest(channel.shape[coarse], shape[coarse])), nearest, 0 * taps[coarse][2]
+        taps[coarse] = (nearest := nearest_slices(channel.shape[coarse], shape[coarse])), nearest, 0 * taps[coarse][2]
     lows, highs, ways = zip(*taps, strict=True)
     kernels.resize_label(channel, lows, highs, ways, out := np.empty(shape, channel.dtype))
     return out
 
 
-def _nearest(length: int, new_length: int) -> Array:
+def nearest_slices(length: int, new_length: int) -> Array:
+    """Return the slice that each new one takes along a coarse axis."""
     places = length / new_length * (np.arange(new_length) + 0.5) - 0.5
     return np.floor(places + 0.5).clip(0, length - 1).astype(np.int64)
 

@@ -1,4 +1,4 @@
-"""`nnUNetTrainerPatchq`, which is nnU-Net's trainer with patchq's loader."""
+"""`nnUNetTrainerPatchq`, which is nnU-Net's trainer with patchq's loader and final validation."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 
 from patchq.nnunet import insides
+from patchq.nnunet.plans import has_usual_export
 from patchq.nnunet.training.batches import BatchMaker
 from patchq.nnunet.training.stream import BatchStream
+from patchq.nnunet.training.validation import validate
 
 _STATE = "patchq_stream"
 """The key in a checkpoint's `init_args` under which the seed and the two streams' positions are saved."""
@@ -54,6 +56,20 @@ class nnUNetTrainerPatchq(nnUNetTrainer):  # type: ignore[misc]
             self.print_to_log_file(f"patchq: {stream.num_processes} workers for {purpose}. {maker.pipeline}")
         self._patchq_state, self._patchq_streams = state, weakref.WeakSet([*self._patchq_streams, *streams])
         return streams[0], streams[1]
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        own = self._patchq_replaced("perform_actual_validation")
+        if own is None and not has_usual_export(self.configuration_manager.configuration):
+            self.print_to_log_file("patchq: nnU-Net validates, because the plans resample logits in their own way.")
+            own = super().perform_actual_validation
+        if own is not None:
+            return own(save_probabilities)  # type: ignore[no-any-return]
+        self.set_deep_supervision_enabled(False)
+        self.network.eval()
+        try:
+            validate(self, save_probabilities)
+        finally:
+            self.set_deep_supervision_enabled(True)
 
     def save_checkpoint(self, filename: str) -> None:
         if self._patchq_state is not None:  # A checkpoint that was loaded since has not moved the running loaders.

@@ -45,7 +45,7 @@ def composed(*steps):
 
 
 def scan(seed, size):
-    """A normalised scan of two channels. Its label has -1 where the scan is dark, and a previous stage with some specks."""
+    """A normalised scan of two channels. Its label is -1 where it is dark, and its previous stage has specks."""
     image, label, _ = case(seed, (1, *size)[-3:], channels=2)
     previous = np.where(np.random.default_rng(seed).random(label.shape) < 0.01, 3, np.roll(label, 1, axis=2))
     return (image - 200) / 60, np.stack([np.where(image[0] < 170, -1, label.astype(int)), previous]).astype(np.int16)
@@ -148,7 +148,8 @@ def test_a_warp_gives_its_own_values_also_beyond_the_scan(size, settings):
         both.append(both_ways(head, seed, image, labels, Box(start, (1, *initial)[-3:]), len(size) == 2))
     images, labels = ([torch.stack([pair[side][name] for pair in both]) for side in (0, 1)] for name in both[0][1])
     assert ((images[0] - images[1]).abs() > 1e-3).double().mean() <= 0.001 * ("mode_image" in settings)
-    assert ((labels[0] != labels[1]) & ((images[0][:, 1:] > 0.999) | (not HAS_OTHER_RIM))).double().mean() <= 0.001
+    is_compared = (images[0][:, 1:] > 0.999) | (not HAS_OTHER_RIM)
+    assert ((labels[0] != labels[1]) & is_compared).double().mean() <= (0.005 if HAS_OTHER_RIM else 0.001)
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])

@@ -31,14 +31,14 @@ def folders_of(description: Description, choices: Choices) -> tuple[Path, Path]:
 def cases_of_folders(description: Description, choices: Choices) -> Cases:
     images, labels = folders_of(description, choices)
     if (ending := description.ending or _numbered_ending(images, labels)) is None:
-        pairs = [([images / name], labels / name) for name in {*_image_names(images), *_image_names(labels)}]
+        pairs = [([images / name], labels / name) for name in {*image_names(images), *image_names(labels)}]
     else:
         pairs = _numbered(images, labels, ending, description.channels or 1)
     pairs.sort()
     _require_pairs(pairs, images.parent, is_numbered=ending is not None)
     cases = Cases(description.file.parent, [f"case {label.name}" for _, label in pairs])
     cases.add_images("image", [files for files, _ in pairs])
-    if choices.split == "train" or _image_names(labels):
+    if choices.split == "train" or image_names(labels):
         cases.add_images("label", [[] if choices.zeros and not os.path.lexists(one) else [one] for _, one in pairs])
     return cases
 
@@ -105,7 +105,7 @@ def _names(folder: Path) -> list[str]:
     return [name for name in os.listdir(folder) if not name.startswith(".")] if folder.is_dir() else []
 
 
-def _image_names(folder: Path) -> set[str]:
+def image_names(folder: Path) -> set[str]:
     """Return the names of the image files in a folder. An Analyze pair is listed by its header.
 
     Arrays count only in a folder that has no ordinary images.
@@ -117,9 +117,9 @@ def _image_names(folder: Path) -> set[str]:
 
 def _numbered_ending(images: Path, labels: Path) -> str | None:
     """Return the files' ending if they have channel numbers as in nnU-Net. Otherwise return None."""
-    names = _image_names(images)
+    names = image_names(images)
     numbered = [re.fullmatch(r".+_\d{4}(\..+)", name) for name in sorted(names)]
-    if not names or not all(numbered) or names & _image_names(labels):
+    if not names or not all(numbered) or names & image_names(labels):
         return None
     return Counter(match[1] for match in numbered if match).most_common(1)[0][0]
 
