@@ -1,5 +1,6 @@
 """nnU-Net's loader and preprocessing beside patchq's, in CPU time: python -m benchmarks.nnunet [WORKLOAD ...]"""
 
+import argparse
 import contextlib
 import io
 import os
@@ -23,19 +24,30 @@ TURNS = 10
 
 
 class Work(NamedTuple):
-    patch: tuple[int, int, int] | None
+    patch: tuple[int, ...] | None
     """None times the preprocessing."""
     batches: int = 0
     """For nnU-Net. Few would not do, since a third of its patches take nearly all of its time."""
     classes: int = 2
     slice_mm: int = 1
     masked: bool = False
+    variant: tuple[str, ...] = ()
+    """The module and the name of one of nnU-Net's other trainers."""
+    is_cascade: bool = False
+    is_validation: bool = False
+    rows: int = 2
 
 
 WORKLOADS = {
     "nnunet-few": Work((128, 128, 128), 100),
     "nnunet-many": Work((112, 128, 112), 50, classes=116),
     "nnunet-thick": Work((40, 224, 192), 200, slice_mm=5),
+    "nnunet-da5": Work((112, 128, 112), 30, classes=116, variant=("DA5",)),
+    "nnunet-ord0": Work((128, 128, 128), 100, variant=("DAOrd0", "_DASegOrd0")),
+    "nnunet-cascade": Work((128, 128, 128), 60, is_cascade=True),
+    "nnunet-2d": Work((256, 224), 100, rows=30),
+    "nnunet-validation": Work((128, 128, 128), 200, is_validation=True),
+    "nnunet-2d-validation": Work((256, 224), 100, is_validation=True, rows=30),
     "nnunet-preprocess": Work(None),
     "nnunet-preprocess-masked": Work(None, masked=True),
 }
@@ -53,24 +65,33 @@ def prepare(root: Path, work: Work) -> None:
             ((image * (label > 0) if work.masked else image)[None], label, np.diag([1.0, 1, work.slice_mm, 1]))
         )
     folders.plan(root, cases)
-    changes = {"patch_size": work.patch, "batch_size": 2} if work.patch else {"spacing": [1.1] * 3}
+    changes = {"patch_size": work.patch, "batch_size": work.rows} if work.patch else {"spacing": [1.1] * 3}
+    changes |= {"parent": "2d"} if len(work.patch or ()) == 2 else {}
+    changes |= {"previous_stage": "3d_fullres"} if work.is_cascade else {}
     folders.configure(root, "timed", preprocessed=bool(work.patch), **changes)
+    for contestant in ("nnU-Net", "patchq") if work.is_cascade else ():
+        folders.with_labels_as_previous_stage(root, "timed", trainer_of(work, contestant))
+
+
+def trainer_of(work: Work, contestant: str):
+    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+    kind = folders.variant(*work.variant) if work.variant else nnUNetTrainer
+    if contestant != "patchq":
+        return kind
+    from patchq.nnunet.trainer import nnUNetTrainerPatchq
+
+    return type("Patchq", (nnUNetTrainerPatchq, kind), {})
 
 
 def loading(root: Path, work: Work, contestant: str):
     """Make batches in turns, and yield the number of patches in each turn."""
-    from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
-
-    kind, batches = nnUNetTrainer, work.batches // TURNS
-    if contestant == "patchq":
-        from patchq.nnunet.trainer import nnUNetTrainerPatchq
-
-        kind, batches = nnUNetTrainerPatchq, 4 * batches
-    training, _ = folders.trainer_for(kind, root, "timed").get_dataloaders()
+    batches = work.batches // TURNS * (4 if contestant == "patchq" else 1)
+    loader = folders.trainer_for(trainer_of(work, contestant), root, "timed").get_dataloaders()[work.is_validation]
     while True:
         for _ in range(batches):
-            assert next(training)["data"].shape == (2, 1, *work.patch)
-        yield 2 * batches
+            assert next(loader)["data"].shape == (work.rows, 1 + work.classes * work.is_cascade, *work.patch)
+        yield work.rows * batches
 
 
 def preprocessing(root: Path, work: Work, contestant: str):
@@ -138,16 +159,16 @@ def race(root: Path, name: str, workers: int) -> str:
             stack.callback(both[-1].signal, signal.SIGKILL)
         counts = np.sum([[one.turn() for one in both] for _ in range(TURNS if WORKLOADS[name].patch else 3)], axis=0)
         slow, fast = (1000 * (one.cpu_seconds() - one.began) / n for one, n in zip(both, counts, strict=True))
-    return f"{name} | {workers} | {slow:.0f} | {fast:.1f} | {slow / fast:.1f} | {both[0].peak} | {both[1].peak}"
+    return f"{name} | {workers} | {slow:.4g} | {fast:.3g} | {slow / fast:.1f} | {both[0].peak} | {both[1].peak}"
 
 
-def main(names: list[str]) -> None:
+def main(names: list[str], counts: list[int]) -> None:
     print("workload | workers | nnU-Net, CPU ms | patchq, CPU ms | ratio | nnU-Net, peak MiB | patchq, peak MiB")
     with tempfile.TemporaryDirectory() as folder:
         for name in names:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
                 prepare(root := Path(folder, name), WORKLOADS[name])
-            for workers in (0, 2) if WORKLOADS[name].patch else (0,):
+            for workers in counts if WORKLOADS[name].patch else (0,):
                 print(race(root, name, workers), flush=True)
 
 
@@ -155,4 +176,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--trial"]:
         trial(Path(sys.argv[2]), WORKLOADS[sys.argv[3]], sys.argv[4])
     else:
-        main(sys.argv[1:] or list(WORKLOADS))
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("names", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD")
+        parser.add_argument("--workers", nargs="+", type=int, default=[0, 2])
+        main((arguments := parser.parse_args()).names, arguments.workers)

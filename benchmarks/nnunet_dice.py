@@ -78,7 +78,7 @@ def dice(root: Path, trainer: str, seed: int) -> str:
     fold = next(results.glob(f"*/{trainer}__*/fold_0"))
     final = json.loads((fold / "validation/summary.json").read_text())["foreground_mean"]["Dice"]
     curve = torch.load(fold / "checkpoint_final.pth", weights_only=False)["logging"]["mean_fg_dice"]
-    return f"{trainer} | {seed} | {final:.3f} | {np.reshape(curve, (4, -1)).mean(1).round(3).tolist()}"
+    return f"{trainer} | {seed} | {final:.3f} | {np.reshape(curve, (4, -1)).mean(1, dtype=float).round(3).tolist()}"
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -85,9 +86,9 @@ class Cut(NamedTuple):
         """
         assert self.matrix is not None
         matrix = self.matrix.copy()
-        for row, first in zip(matrix, self.start, strict=True):
-            if row[3] % 1 == 0.5 and not (row[:3] % 1).any():
-                row[3] += 1e-3 if first % 2 else -1e-3
+        for axis, (*steps, offset) in enumerate(matrix.tolist()):
+            if offset % 1 == 0.5 and not any(step % 1 for step in steps):
+                matrix[axis, 3] += 1e-3 if self.start[axis] % 2 else -1e-3
         return matrix
 
 
@@ -97,9 +98,11 @@ def _readable(channel: Array) -> Array:
 
 def _flat(channel: Array, matrix: Array) -> tuple[Array, tuple[int, ...]]:
     """Return the memory of a box as one row, and the `steps` that the kernels take through it."""
-    if min(channel.strides) <= 0 or np.dot(channel.shape, channel.strides) >> 31:
+    if min(channel.strides) <= 0 or sum(map(operator.mul, channel.shape, channel.strides)) >> 31:
         channel = channel.copy()
-    strides, lasts = np.floor_divide(channel.strides, channel.itemsize), np.subtract(channel.shape, 1)
-    is_between = (lasts > 0) & (matrix != matrix.round()).any(axis=1)
-    flat = as_strided(channel, (1 + int(lasts @ strides),), (channel.itemsize,), writeable=False)
-    return flat, (*strides.tolist(), *(strides * is_between).tolist())
+    strides, lasts = [stride // channel.itemsize for stride in channel.strides], [n - 1 for n in channel.shape]
+    is_between = [last > 0 and any(n % 1 for n in row) for last, row in zip(lasts, matrix.tolist(), strict=True)]
+    length = 1 + sum(map(operator.mul, lasts, strides))
+    flat = channel.reshape(-1) if channel.flags.c_contiguous else as_strided(channel, (length,), (channel.itemsize,))
+    flat.flags.writeable = False  # Otherwise each kernel would be compiled for both kinds of array.
+    return flat, (*strides, *map(operator.mul, strides, is_between))

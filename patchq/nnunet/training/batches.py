@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from patchq.core.errors import SubjectError, naming_subject
-from patchq.core.isolation.generators import GeneratorFinder, seeded
-from patchq.core.isolation.scope import isolated, reseed
+from patchq.core.isolation.generators import GeneratorFinder
+from patchq.core.isolation.scope import isolated
 from patchq.core.voxels import Array
 from patchq.nnunet.insides import Cases
 from patchq.nnunet.training.pipeline import Pipeline
@@ -57,10 +57,9 @@ class BatchMaker(Task):
 
     def make(self, position: int) -> Batch:
         keys, arrays = self.keys(position), self._new_arrays()
-        with isolated(np.random.SeedSequence(self.seed)), torch.no_grad():
+        with isolated(np.random.SeedSequence(self.seed, spawn_key=(position,)), self._generators), torch.no_grad():
             for row, key in enumerate(keys):
-                reseed(seeds := np.random.SeedSequence(self.seed, spawn_key=(position + row,)))
-                with naming_subject(functools.partial(self._name_of, [key])), seeded(self._generators, seeds):
+                with naming_subject(functools.partial(self._name_of, [key])):
                     rows = {name: array[row] for name, array in zip((IMAGE, LABEL), arrays, strict=False)}
                     data = self._patch(key, row, rows)
                     has_list = isinstance(data[LABEL], list)

@@ -36,17 +36,22 @@ class BoxReader:
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)
 
-    def read(self, array: Any, box: Box, out: Array | None = None) -> Array:
-        """Return a box with a channel axis. It is in `out` if that saves a copy. The next call may overwrite it."""
-        index, shape = box.slices[-array.ndim :], (*array.shape[:-3], *box.size)
-        if not hasattr(array, "read_into"):  # NumPy's arrays lack it, and so do those of an older Blosc2.
-            return np.asarray(array[index]).reshape(-1, *box.size)
-        if out is None or out.dtype != array.dtype:
-            if len(self._memory) < (size := math.prod(shape) * array.dtype.itemsize):
-                self._memory = np.empty(size, np.uint8)
-            out = np.ndarray((math.prod(shape[:-3]), *box.size), array.dtype, self._memory)
-        array.read_into(out.reshape(shape), index)
+    def read(self, array: Any, dtype: Any, box: Box) -> Array:
+        """Return a box with a channel axis. The next call may overwrite it."""
+        channels = math.prod(array.shape[:-3])
+        if len(self._memory) < (size := channels * math.prod(box.size) * np.dtype(dtype).itemsize):
+            self._memory = np.empty(size, np.uint8)
+        _read_into(out := np.ndarray((channels, *box.size), dtype, self._memory), array, box)
         return out
+
+
+def _read_into(out: Array, array: Any, box: Box) -> None:
+    """A previous stage's label has no channel axis."""
+    out, index = (out, box.slices) if array.ndim == 4 else (out[0], box.slices[1:])
+    if hasattr(array, "read_into"):  # NumPy's arrays lack it, and so do those of an older Blosc2.
+        array.read_into(out, index, casting="unsafe")
+    else:
+        out[...] = array[index]
 
 
 class Sample:
@@ -59,6 +64,8 @@ class Sample:
         self._unread: tuple[Any, list[Any], Box] | None = scan, labels, around
         self._is_2d, self._reader, self._rows = is_2d, reader, rows
         self._data: dict[str, Any] = {}
+        self.is_usual = True
+        """Whether the fast forms were written for data of this kind. A user's step may have changed it in any way."""
 
     @property
     def data(self) -> dict[str, Any]:
@@ -69,7 +76,16 @@ class Sample:
 
     @data.setter
     def data(self, data: dict[str, Any]) -> None:
-        self._data = data
+        self._data, image, label = data, data.get(IMAGE), data.get(LABEL)
+        self.is_usual = (
+            type(image) is torch.Tensor
+            and type(label) is torch.Tensor
+            and (image.dtype, label.dtype) in ((torch.float32, torch.int16), (torch.float32, torch.bool))
+            and image.ndim in (3, 4)
+            and image.shape[1:] == label.shape[1:]
+            and _ALSO_MOVED.isdisjoint(data)
+        )
+        self._is_2d = self.is_usual and data[IMAGE].ndim == 3
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,20 +93,6 @@ class Sample:
         if self._unread is None:
             return tuple(self._data[IMAGE].shape)
         return self._unread[0].shape[0], *self._unread[2].size[self._is_2d :]
-
-    @property
-    def is_usual(self) -> bool:
-        """Whether the fast forms were written for data of this kind. A user's step may have changed it in any way."""
-        if self._unread is not None:
-            return True
-        image, label = self._data.get(IMAGE), self._data.get(LABEL)
-        return (
-            type(image) is type(label) is torch.Tensor
-            and (image.dtype, label.dtype) in ((torch.float32, torch.int16), (torch.float32, torch.bool))
-            and image.ndim in (3, 4)
-            and image.shape[1:] == label.shape[1:]
-            and _ALSO_MOVED.isdisjoint(self._data)
-        )
 
     def voxels(self, name: str) -> Array:
         """Return the image or the label as contiguous (C, W, H, D) voxels, to be changed in place. In 2D, W is 1."""
@@ -101,7 +103,10 @@ class Sample:
 
     def put(self, name: str, voxels: Array | list[Array]) -> None:
         """Replace the image or the label with (C, W, H, D) voxels, or with a list of them."""
-        self._data[name] = list(map(self._tensor, voxels)) if isinstance(voxels, list) else self._tensor(voxels)
+        if isinstance(voxels, list):
+            self._data[name], self.is_usual = list(map(self._tensor, voxels)), False
+        else:
+            self._data[name] = self._tensor(voxels)
 
     def room(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return memory for (C, W, H, D) voxels. It is the start of the batch's row if they fit there."""
@@ -114,8 +119,8 @@ class Sample:
     def warp(self, warp: Warp) -> None:
         """Resample the image and the label. As in nnU-Net, nothing beyond the present voxels is seen."""
         if self._unread is None:
-            self._is_2d, scan, labels = self._data[IMAGE].ndim == 3, self.voxels(IMAGE).copy(), [self.voxels(LABEL)]
-            labels, around = [labels[0].astype(np.int16)], Box.between(ORIGIN, scan.shape[1:])
+            scan, labels = self.voxels(IMAGE).copy(), [self.voxels(LABEL).astype(np.int16)]
+            around = Box.between(ORIGIN, scan.shape[1:])
         else:
             (scan, labels, around), self._unread = self._unread, None
         seen = around.shared_with(Box(ORIGIN, scan.shape[1:]))
@@ -136,12 +141,14 @@ class Sample:
         self.put(LABEL, made)
 
     def _fill(self, cut: Cut, source: Any, out: Array, is_nearest: bool, label_fill: int | None = None) -> None:
-        if cut.matrix is None and cut.box is not None and cut.box.size == cut.size:
-            out[...] = self._reader.read(source, cut.box, out)
-        else:
-            cut.fill(
-                out, lambda box: self._reader.read(source, box).astype(out.dtype, copy=False), label_fill, is_nearest
-            )
+        if cut.matrix is not None or cut.box is None:
+            return cut.fill(out, functools.partial(self._reader.read, source, out.dtype), label_fill, is_nearest)
+        inside = cut.box.relative_to(Box(cut.start, cut.size))
+        for axis, (first, length) in enumerate(zip(*inside, strict=True), 1):
+            if length < out.shape[axis]:
+                along = out.swapaxes(0, axis)
+                along[:first] = along[first + length :] = label_fill or 0
+        _read_into(out[inside.slices], source, cut.box)
 
     def _padded(self, label: Any, channels: int, box: Box) -> Array:
         cut = Cut.of(None, (), box.size, box, box.shared_with(Box(ORIGIN, label.shape[-3:])))
@@ -149,5 +156,4 @@ class Sample:
         return out
 
     def _tensor(self, voxels: Array) -> torch.Tensor:
-        is_2d = self._data[IMAGE].ndim == 3 if self._data else self._is_2d
-        return torch.from_numpy(voxels[:, 0] if is_2d else voxels)
+        return torch.from_numpy(voxels[:, 0] if self._is_2d else voxels)

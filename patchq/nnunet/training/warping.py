@@ -62,6 +62,8 @@ def warp(step: Any, sample: Sample, in_plane: bool = False) -> None:
 
 def _matrix_of(grid: Array, shape: tuple[int, ...]) -> Array:
     """Read the 3×3 matrix from a small grid. The releases differ in whether they transpose the one that they draw."""
-    corners, matrix, axes = grid.reshape(-1, len(shape))[:, ::-1] * np.divide(shape, 2), np.eye(3), len(shape)
-    matrix[-axes:, -axes:] = (corners[[4, 2, 1][-axes:]] - corners[0]).T.round(6)  # A fixed axis then has exactly 1.
+    matrix, corners = np.eye(3), grid.reshape(-1, len(shape)).tolist()
+    for row, length in enumerate(shape[::-1]):  # The grid has the axes in reverse, and runs from -1 to 1.
+        for column in range(len(shape)):  # After the rounding, a fixed axis has exactly 1.
+            matrix[2 - row, 2 - column] = round((corners[1 << column][row] - corners[0][row]) * length / 2, 6)
     return matrix
