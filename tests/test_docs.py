@@ -40,6 +40,7 @@ PUBLIC = {
     **{name: getattr(patchq, name) for name in patchq.__all__ if name != "testing"},
     **{name: getattr(patchq.testing, name) for name in patchq.testing.__all__},
     "Augment": patchq.nnunet.Augment,
+    "Predictor": patchq.nnunet.Predictor,
     **{name: getattr(patchq.nnunet.Preprocess, name) for name in ("fit", "from_plans")},
 }
 

@@ -1,4 +1,4 @@
-"""The compiled loops of nnU-Net's recipe. tests/nnunet/plain.py holds the same in plain NumPy and SciPy."""
+"""The compiled loops of nnU-Net's recipe. tests/nnunet/plain.py holds the harder ones in NumPy and SciPy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Train with nnUNetTrainerPatchq on gloo ranks, and note each batch. Then resume, and note the next ones."""
+"""Train with nnUNetTrainerPatchq on gloo ranks, and note each batch. Then resume, note the next ones, and validate."""
 
 from unittest import mock
 
@@ -31,6 +31,10 @@ def train(epochs, checkpoint=None):
     if checkpoint:
         trainer.load_checkpoint(checkpoint)
     trainer.run_training()
+    if checkpoint:
+        trainer.inference_allowed_mirroring_axes = None
+        with folders.on_threads():
+            trainer.perform_actual_validation()
     dist.barrier()
     return f"{trainer.output_folder}/checkpoint_final.pth"
 

@@ -203,7 +203,9 @@ def test_a_bad_scan_is_named_and_stops_no_other(model, tmp_path):
     ):
         assert cause in done.output
     assert sorted(os.listdir(tmp_path / "out")) == ["a.nii.gz", "f.nii.gz", "g.nii.gz"]
-    Predictor(model, mirror=False).predict_files([cases["g"]], [tmp_path / "alone.nii.gz"])
+    pickled = pickle.dumps(Predictor(model, mirror=False))
+    assert b"patchq.nnunet." not in pickled
+    pickle.loads(pickled).predict_files([cases["g"]], [tmp_path / "alone.nii.gz"])
     assert (tmp_path / "out/g.nii.gz").read_bytes() == (tmp_path / "alone.nii.gz").read_bytes()
 
 

@@ -247,7 +247,7 @@ def test_a_released_checkpoint_continues_its_stream(root):
 
 
 @pytest.mark.slow
-def test_two_ranks_share_one_stream(root, tmp_path):
+def test_two_ranks_share_one_stream_and_the_validation(root, tmp_path):
     shutil.copytree(root, tmp_path, dirs_exist_ok=True)
     folders.configure(tmp_path, "small", patch_size=[12, 12, 16], batch_size=5)
     warm_job(2, ROOT / "tests/jobs/nnunet_ranks.py", tmp_path, env={"nnUNet_n_proc_DA": "1"})
@@ -256,6 +256,10 @@ def test_two_ranks_share_one_stream(root, tmp_path):
     for first, second in zip(*ranks, strict=True):
         assert (len(first["keys"]), len(second["keys"]), len({*first["keys"], *second["keys"]})) == (3, 2, 5)
     assert Counter(total for rank in ranks for batch in rank for total in batch["sums"]).most_common(1)[0][1] == 1
+    summary = json.loads(next(tmp_path.rglob("validation/summary.json")).read_text())
+    assert [Path(one["prediction_file"]).name for one in summary["metric_per_case"]] == [
+        f"case0{n}.nii.gz" for n in range(1, 6)
+    ]
 
 
 def started(kind, root, configuration="small"):

@@ -85,6 +85,14 @@ class Predictor:
         folder = Path(os.path.abspath(os.path.expanduser(model_folder)))
         names, self._allow = folders.chosen_folds(folder, folds, checkpoint), allowed_kinds(allow)
         self._device = _device_of(device)
+        options = {
+            "folds": names,
+            "checkpoint": checkpoint,
+            "mirror": mirror,
+            "device": device,
+            "allow": [*self._allow],
+        }
+        self._made_by = functools.partial(type(self), **options), (folder,)
         if importlib.util.find_spec("nnunetv2") is None:
             raise error_like(ArgumentError, ImportError, "nnU-Net builds the network. Install it: pip install nnunetv2")
         self._stages: list[_Stage] = []
@@ -92,6 +100,9 @@ class Predictor:
         self._postprocess = self._model.postprocessing(saved := folders.postprocessing_in(folder, names))
         self._reader = CaseReader(self._stages[0].preprocess, self._model.tiff_spacing, self._allow)
         logging.getLogger("patchq").info("Folds %s on %s, with %s.", names, self._device, saved or "no postprocessing")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._made_by
 
     def predict_files(self, inputs: Iterable[Sequence[_PathLike]], outputs: Iterable[_PathLike]) -> None:
         """Predict each case, and save its labels on the scan's own grid. A result is written whole or not at all.

@@ -53,7 +53,11 @@ class Segmenter:
     def predict(self, images: Sequence[Array], targets: Sequence[Target], progress: ProgressCallback) -> list[Array]:
         """Return the labels or the logits for each target. A cascade's last image is its previous stage's labels."""
         wanted = [self._wanted(images[0].shape[1:], target) for target in targets]
-        with torch.autocast("cuda") if self._device.type == "cuda" else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._device.type == "cuda":
+                stack.enter_context(torch.autocast("cuda"))
+                stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+                torch.backends.cudnn.benchmark = True  # All windows have one size.
             results = self._predictor.predict(
                 [ArrayVoxels.of(torch.from_numpy(one)) for one in images], wanted, progress
             )
