@@ -1,4 +1,4 @@
-"""The compiled loops that add windows and choose labels on the CPU. They run on as many threads as torch does."""
+"""The compiled loops that interpolate labels on the CPU. They run on as many threads as torch does."""
 
 from __future__ import annotations
 
@@ -18,12 +18,6 @@ Taps = tuple[Array, Array, Array]
 """For each new voxel along an axis: its lower and its higher neighbour, and its fraction of the way between them."""
 
 _MIXED = -1
-
-
-def add_window(sums: torch.Tensor, logits: torch.Tensor, weights: Sequence[torch.Tensor], seen: Sequence[int]) -> None:
-    """Add weighted (classes, W, H, D) logits to sums. Beyond `seen` on all axes, no sum has begun yet."""
-    rows = _rows(logits if logits.stride(3) == 1 else logits.contiguous())
-    _on_threads(_add, len(sums) * sums.shape[1], *_rows(sums), *rows, *(one.numpy() for one in weights), tuple(seen))
 
 
 def choose_labels(logits: torch.Tensor, taps: Sequence[Taps], out: Array) -> bool:
@@ -53,37 +47,18 @@ def _on_threads(kernel: Callable[..., Any], count: int, *arguments: Any) -> list
 
 
 @compiled
-def _add(
-    first: int, end: int, sums: Array, to: Any, logits: Array, at: Any, x: Array, y: Array, z: Array, seen: Any
-) -> None:
-    for plane in range(first, end):
-        number, i = divmod(plane, len(x))
-        for j in range(len(y)):
-            total, row = (
-                sums[number * to[0] + i * to[1] + j * to[2] :],
-                logits[number * at[0] + i * at[1] + j * at[2] :],
-            )
-            weight, begun = x[i] * y[j], len(z) if i < seen[0] or j < seen[1] else seen[2]
-            for k in range(begun):
-                total[k] += row[k] * (weight * z[k])
-            total, row, rest = total[begun:], row[begun:], z[begun:]
-            for k in range(len(rest)):
-                total[k] = row[k] * (weight * rest[k])
-
-
-@compiled
 def _find_winners(first: int, end: int, logits: Array, at: Any, classes: int, winners: Array) -> bool:
-    depth = winners.shape[2]
-    highest, zeros = np.empty(depth, f32), np.zeros(depth, f32)
+    """Take each class's plane in one go. Memory is read fastest in its order."""
+    _, height, depth = winners.shape
+    highest, zeros = np.empty((height, depth), f32), np.zeros(depth, f32)
     for i in range(first, end):
-        for j in range(winners.shape[1]):
-            best = winners[i, j]
-            highest[:], best[:] = -np.inf, 0
-            for number in range(classes):
-                row = logits[number * at[0] + i * at[1] + j * at[2] :]
+        highest[:], winners[i] = -np.inf, 0
+        for number in range(classes):
+            for j in range(height):
+                row, best, most = logits[number * at[0] + i * at[1] + j * at[2] :], winners[i, j], highest[j]
                 for k in range(depth):
-                    value, so_far, most = row[k], best[k], highest[k]
-                    best[k], highest[k] = i32(number) if value > most else so_far, value if value > most else most
+                    value, so_far, top = row[k], best[k], most[k]
+                    best[k], most[k] = i32(number) if value > top else so_far, value if value > top else top
                     zeros[k] += value * f32(0)  # It becomes NaN if a value is not finite.
     return bool(zeros.sum() == 0)
 

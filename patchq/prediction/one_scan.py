@@ -31,7 +31,7 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 
-_WORTH_COMPILING = 1 << 26  # Logits. For fewer, Numba takes longer to start than the compiled loops save.
+_WORTH_COMPILING = 1 << 27  # Logits. For fewer, Numba takes longer to start than the compiled loops save.
 
 ProgressCallback = Callable[[float], None]
 """A function that is called with the share of a scan's windows that are done."""
@@ -88,10 +88,9 @@ class ScanPredictor:
                 yield first.pop() if first else next(results)
                 progress((done + 1) / len(windows))
 
-        logits = classes * max(math.prod(way.volume.shape), math.prod(way.scan.shape))
-        is_compiled = device.type == "cpu" and logits >= _WORTH_COMPILING
+        is_compiled = device.type == "cpu" and classes * math.prod(way.scan.shape) >= _WORTH_COMPILING
         regridders = [Regridder(one.way, kind, is_compiled) for one, kind in zip(wanted, kinds, strict=True)]
-        for planes in blended(windows, counted(), Slab(shape, windows.axis, device), is_compiled):
+        for planes in blended(windows, counted(), Slab(shape, windows.axis, device)):
             for regridder in regridders:
                 regridder.add(planes)
         del planes  # It holds the slab.

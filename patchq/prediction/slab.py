@@ -68,9 +68,7 @@ class Slab:
             self._offset = 0
 
 
-def blended(
-    windows: Windows, results: Iterable[tuple[Window, torch.Tensor]], slab: Slab, is_compiled: bool
-) -> Iterator[Planes]:
+def blended(windows: Windows, results: Iterable[tuple[Window, torch.Tensor]], slab: Slab) -> Iterator[Planes]:
     """Add up each window's logits in a slab of `slab_shape`, and yield planes as they are finished."""
     finished = 0
     for window, logits in results:
@@ -78,14 +76,14 @@ def blended(
             yield slab.planes(range(finished, start))
             slab.move_to(start - 1)
             finished = start
-        sums, (i, j, k) = slab.part([span.in_volume for span in window]), (span.weights for span in window)
-        inside = logits[(slice(None), *(span.in_window for span in window))].to(sums)
-        if is_compiled:
-            from patchq.prediction.kernels import add_window  # Numba takes a second to import.
-
-            add_window(sums, inside, (i, j, k), [span.unseen.start - span.in_volume.start for span in window])
-        else:
-            slab.part([span.unseen for span in window]).zero_()  # Only now, as it is then in the cache for the sum.
-            sums.addcmul_(inside, i[:, None, None] * j[:, None] * k)
-        del logits, inside  # Before the network makes the next.
+        _add(slab, window, logits)
+        del logits  # Before the network makes the next.
     yield slab.planes(range(finished, windows.shape[windows.axis]))
+
+
+def _add(slab: Slab, window: Window, logits: torch.Tensor) -> None:
+    """This is as fast as memory allows. A compiled loop is slower, since torch's idle threads spin beside its own."""
+    slab.part([span.unseen for span in window]).zero_()  # Only now, as it is then in the cache for the sum.
+    sums, (i, j, k) = slab.part([span.in_volume for span in window]), (span.weights for span in window)
+    inside = logits[(slice(None), *(span.in_window for span in window))]
+    sums.addcmul_(inside.to(sums), i[:, None, None] * j[:, None] * k)

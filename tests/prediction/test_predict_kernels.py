@@ -24,18 +24,19 @@ def compiled(*arguments, threads=1, **options):
 @given(
     st.tuples(*[st.integers(1, 14)] * 3),
     st.sampled_from([4, (5, 6, 1), (3, 7, 4)]),
-    st.sampled_from([None, 0.6, 1.7, (2.5, 1, 0.8)]),
+    st.sampled_from([0.6, 1.7, (2.5, 1, 0.8)]),
     st.permutations(range(3)),
     st.tuples(*[st.sampled_from([1, -1])] * 3),
     st.integers(2, 9),
     st.integers(1, 3),
 )
-def test_labels_and_logits_are_the_same_on_any_grid(shape, size, spacing, axes, signs, classes, threads):
+def test_the_labels_are_those_of_the_interpolated_logits_on_any_grid(
+    shape, size, spacing, axes, signs, classes, threads
+):
     subject, model = scan(shape, affine=np.diag([*signs, 1.0])[[*axes, 3]]), neighbourly(classes=classes)
-    steps = [tio.ToCanonical(), tio.Crop((0, min(shape) // 4, 0)), *([tio.Resample(spacing)] if spacing else [])]
+    steps = [tio.ToCanonical(), tio.Crop((0, min(shape) // 4, 0)), tio.Resample(spacing)]
     options = model, subject, size, tio.Compose(steps)
     logits = predicted(*options, output="logits").data
-    torch.testing.assert_close(compiled(*options, output="logits", threads=threads), logits)
     assert_chosen_from(compiled(*options, threads=threads), logits)
 
 
@@ -55,4 +56,4 @@ def test_infinities_are_served_and_a_nan_is_refused():
     options = ruling_out, scan(), 6, tio.Resample(1.5)
     assert torch.equal(compiled(*options), predicted(*options).data)
     with pytest.raises(SubjectError, match="gave NaN"):
-        compiled(lambda x: torch.cat([x, x.sqrt()], 1), scan())
+        compiled(lambda x: torch.cat([x, x.sqrt()], 1), *options[1:])

@@ -30,7 +30,9 @@ class Regridder:
         result = output.background.view(-1, 1, 1, 1).expand(-1, *way.scan.shape)
         self._result = empty(result.shape, result.dtype).copy_(result)
         self._grid_map, self._output, self._written = _GridMap(way), output, 0
-        self._has_kernel = is_compiled and type(output) is Labels and self._grid_map.scan_axes is not None
+        # Where nothing is interpolated, torch is as fast as memory allows.
+        is_stretched = self._grid_map.interpolates and self._grid_map.scan_axes is not None
+        self._has_kernel = is_compiled and is_stretched and type(output) is Labels
 
     def add(self, planes: Planes) -> None:
         if self._has_kernel and (written := _carry_labels(planes, self._grid_map, self._result)) is not None:
