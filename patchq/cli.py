@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import gc
 import io
 import json
 import math
@@ -140,7 +141,9 @@ def predict(
     with _plain_errors():
         cases, chosen = cases_in(scans, results), _names([*(folds or ()), *context.args]) or None
         options: dict[str, Any] = {"checkpoint": checkpoint, "device": device, "allow": _names(allow)}
-        predict_cases(Predictor(model, folds=chosen, mirror=not disable_tta, **options), cases, skips_existing=resume)
+        predictor = Predictor(model, folds=chosen, mirror=not disable_tta, **options)
+        gc.freeze()  # Otherwise the collector would go through all that nnU-Net has imported, again and again.
+        predict_cases(predictor, cases, skips_existing=resume)
 
 
 @app.command()

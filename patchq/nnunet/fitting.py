@@ -24,7 +24,7 @@ from patchq.nnunet import limits, orienting
 from patchq.nnunet.described import Described
 from patchq.nnunet.draws import THICK
 from patchq.nnunet.normalising import CT_FIGURES, MASKED
-from patchq.nnunet.resizing import coarse_axis, nonzero_box
+from patchq.nnunet.resizing import coarse_axis, content_box
 from patchq.patches.sampling.space import require_same_grid
 from patchq.plan.visits import Visit
 from patchq.tools.check.census import Census, Sample, samples_of
@@ -84,7 +84,7 @@ class _Measurer(Task):
             items = {key: item for key, item in volume.metadata.items.items() if key != IGNORE_LABEL}
             volume = volume._replace(metadata=replace(volume.metadata, items=items))  # nnU-Net counts that class too.
             sample = samples_of(volume, label, {})["image"].with_fixed_weight()
-        size = nonzero_box((data != 0).any(axis=0)).size
+        size = content_box(data).size
         return _Measures(len(data), image.affine, orienting.orientation_of(image), data.shape[1:], size, sample)
 
 

@@ -23,19 +23,20 @@ SCHEMES = {
 SCHEMES_BY_NAME = {"ct": "ct", "nonorm": "none", "rescale_to_0_1": "0 to 1", "rgb_to_0_1": "rgb"}
 """The scheme for a channel's name in dataset.json, in lower case. Any other name gets a z-score."""
 MASKED = "masked z-score"
+POINTWISE = ("ct", "none", "rgb")
+"""The schemes that need no statistics of the scan itself."""
 CT_FIGURES = ("mean", "std", "percentile_00_5", "percentile_99_5")
 
 _TINY = 1e-8
 
 
-def normalise(channel: Array, how: Mapping[str, Any], inside: Array | None) -> None:
-    """Normalise a contiguous float32 channel in place. The masked scheme changes only the voxels that are `inside`."""
-    scheme = how["scheme"]
-    if scheme == MASKED:
-        if len(values := channel[inside]):
-            normalise(values, {"scheme": "z-score"}, None)
-            channel[inside] = values
-        return
+def normalised(voxels: Array, how: Mapping[str, Any], inside: Array | None) -> Array:
+    """Return a normalised, contiguous float32 copy. The masked scheme changes only the voxels that are `inside`."""
+    channel, scheme = np.array(voxels, np.float32, order="C"), how["scheme"]
+    if scheme == MASKED and len(values := channel[inside]):
+        channel[inside] = normalised(values, {"scheme": "z-score"}, None)
+    if scheme in (MASKED, "none"):
+        return channel
     shift, scale = 0.0, 1.0
     if scheme == "ct":
         np.clip(channel, how["percentile_00_5"], how["percentile_99_5"], out=channel)
@@ -54,3 +55,4 @@ def normalise(channel: Array, how: Mapping[str, Any], inside: Array | None) -> N
         scale = 255
     channel -= np.float32(shift)
     channel /= np.float32(max(scale, _TINY))
+    return channel

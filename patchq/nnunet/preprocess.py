@@ -24,7 +24,7 @@ from patchq.data.subjects import Subject, access
 from patchq.data.subjects.convert import volume_of
 from patchq.nnunet import limits, orienting, resizing
 from patchq.nnunet.fitting import fitted_settings, scan_in, spacing_of
-from patchq.nnunet.normalising import MASKED, normalise
+from patchq.nnunet.normalising import MASKED, POINTWISE, normalised
 from patchq.nnunet.plans import settings_in
 from patchq.serving.arguments import MOST_WORKERS
 from patchq.transforms.own_steps import FixedStep, record_crop
@@ -174,11 +174,12 @@ class Preprocess(FixedStep):
             inside = ~outside | (arrays[labels[0]] > 0).any(axis=0) if labels else ~outside
             for name, mark in marks.items():
                 np.copyto(arrays[name], mark, where=(arrays[name] == 0) & outside)
-        for channel, how in zip(scan, self.channels, strict=True):
-            normalise(channel, how, inside)
-        for name, data in arrays.items() if is_resized else ():
-            resize = resizing.resized_label if name in labels else resizing.resized_image
-            parts = [resize(channel, shape, coarse) for channel in data]
+        for name, data in arrays.items():
+            hows = self.channels if name == "image" else [{"scheme": "none"}] * len(data)
+            if name in labels:
+                parts = [resizing.resized_label(one, shape, coarse) if is_resized else one for one in data]
+            else:
+                parts = [_image(*pair, inside, shape, coarse) for pair in zip(data, hows, strict=True)]
             arrays[name] = np.stack(parts) if len(parts) > 1 else parts[0][None]
         if masked and is_resized:  # A spline's ripples reach far outside the scan, where `Augment` looks for zeros.
             marked = (
@@ -215,7 +216,7 @@ def prepared(step: Preprocess, volume: Volume) -> Prepared:
         raise SubjectError(f"{message} Give it the channels that it was fitted or planned on.")
     if not is_finite(torch.from_numpy(scan)):
         raise SubjectError("'image' has NaN or infinite voxels. Replace them, for example with torch.nan_to_num.")
-    box = resizing.nonzero_box((scan != 0).any(axis=0))
+    box = resizing.content_box(scan)
     affine = images["image"].affine.copy()
     affine[:3, 3] += affine[:3, :3] @ box.start
     turn = step._turn(images["image"])
@@ -223,18 +224,28 @@ def prepared(step: Preprocess, volume: Volume) -> Prepared:
     old = [1.0] * 3 if step.reading == "pixels" else spacing_of(affine)
     new = [own if size is None else size for own, size in zip(old, step.spacing, strict=True)]
 
-    def turned(name: str, dtype: Any) -> Array:
-        view = values_of(tensor_of(volume.voxels[name]))[box.slices]
-        return np.array(grids.turned(view, turn), dtype, order="C")
+    def turned(name: str) -> Array:
+        view = grids.turned(values_of(tensor_of(volume.voxels[name]))[box.slices], turn)
+        # A label's type must hold a negative value, which marks the outside of the scan while it is resampled.
+        return np.array(view, _signed(images[name].dtype), order="C") if images[name].is_label else view
 
-    # A label's type must hold a negative value, which marks the outside of the scan while it is resampled.
-    dtypes = {name: _signed(one.dtype) if one.is_label else np.float32 for name, one in images.items()}
     with reproducible_arithmetic():
-        made = step._processed({name: turned(name, dtype) for name, dtype in dtypes.items()}, old, new, images)
+        made = step._processed({name: turned(name) for name in images}, old, new, images)
     cropped_shape = tuple(np.take(box.size, np.argsort(turn[:, 0])).tolist())
     scales = np.divide(cropped_shape, made["image"].shape[1:])
     affine = affine @ np.vstack([np.column_stack([np.diag(scales), (scales - 1) / 2]), [0, 0, 0, 1]])
     return Prepared(made, affine, images["image"].grid, box, turn, cropped_shape, old, new)
+
+
+def _image(
+    channel: Array, how: Mapping[str, Any], inside: Array | None, shape: Sequence[int], coarse: int | None
+) -> Array:
+    """Return one channel, normalised and resampled."""
+    if shape == channel.shape:
+        return normalised(channel, how, inside)
+    if how["scheme"] in POINTWISE:
+        return resizing.resized_image(channel, shape, coarse, lambda planes: normalised(planes, how, None))
+    return resizing.resized_image(normalised(channel, how, inside), shape, coarse)
 
 
 def _unused_value(label: Array) -> int:

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from scipy import ndimage
 
-from patchq.core.voxels import ORIGIN, Array, Box
+from patchq.core.voxels import ORIGIN, Array, Box, empty
 from patchq.nnunet import kernels
 from patchq.nnunet.draws import THICK
 from patchq.nnunet.intensity import linear_taps
 
 _BAND = 32  # New voxels that are made by one product of matrices.
+_AT_ONCE = 1 << 20  # Voxels that stay in the processor's cache.
+
+
+def content_box(scan: Array) -> Box:
+    """Return the smallest box around the non-zero (C, W, H, D) voxels. If all six faces have some, it is the whole."""
+    if all(np.moveaxis(scan, axis, 0)[end].any() for axis in (1, 2, 3) for end in (0, -1)):
+        return Box.between(ORIGIN, scan.shape[1:])
+    return nonzero_box((scan != 0).any(axis=0))
 
 
 def nonzero_box(is_nonzero: Array) -> Box:
@@ -46,14 +55,34 @@ def coarse_axis(spacing: Sequence[float], new_spacing: Sequence[float]) -> int |
     return None
 
 
-def resized_image(channel: Array, shape: Sequence[int], coarse: int | None) -> Array:
-    """Resample with cubic splines, within the range of the values. Each slice across a `coarse` axis is apart."""
-    data = torch.from_numpy(channel)
+def resized_image(
+    channel: Array, shape: Sequence[int], coarse: int | None, as_floats: Callable[[Array], Array] = np.asarray
+) -> Array:
+    """Resample with cubic splines, within the range of the values. Each slice across a `coarse` axis is apart.
+
+    `as_floats` gives the float32 values of some planes. They shrink a few at a time, so the scan is never copied whole.
+    """
     smooth = [axis for axis in range(3) if axis != coarse]
-    low, high = data.amin(smooth, keepdim=True), data.amax(smooth, keepdim=True)
-    for axis in sorted(smooth, key=lambda axis: shape[axis] / data.shape[axis]):  # The shrinking axes come first.
-        if shape[axis] != data.shape[axis]:
-            data = _along(data, axis, _cubic_matrix(data.shape[axis], shape[axis]))
+    order = sorted(smooth, key=lambda axis: shape[axis] / channel.shape[axis])  # The shrinking axes come first.
+    matrices = {
+        axis: _cubic_matrix(channel.shape[axis], shape[axis]) for axis in order if shape[axis] != channel.shape[axis]
+    }
+    in_planes = list(itertools.takewhile(bool, matrices))
+    at_once = max(1, _AT_ONCE // channel[0].size) if in_planes else len(channel)
+    data, ranges = empty([shape[a] if a in in_planes else n for a, n in enumerate(channel.shape)], torch.float32), []
+    for first in range(0, len(channel), at_once):
+        part = torch.from_numpy(as_floats(channel[first : first + at_once]))
+        ranges.append([bound([axis for axis in smooth if axis], keepdim=True) for bound in (part.amin, part.amax)])
+        for axis in in_planes:
+            part = _along(part, axis, matrices[axis])
+        if len(part) == len(data):
+            data = part
+        else:
+            data[first : first + at_once] = part
+    low, high = map(torch.cat, zip(*ranges, strict=True))
+    low, high = (low, high) if coarse == 0 else (low.amin(0), high.amax(0))
+    for axis in [*matrices][len(in_planes) :]:
+        data = _along(data, axis, matrices[axis])
     result = data.clamp_(low, high).numpy()
     return result if coarse is None else result.take(nearest_slices(result.shape[coarse], shape[coarse]), coarse)
 

@@ -30,9 +30,7 @@ def compiled(*arguments, threads=1, **options):
     st.integers(2, 9),
     st.integers(1, 3),
 )
-def test_the_labels_are_those_of_the_interpolated_logits_on_any_grid(
-    shape, size, spacing, axes, signs, classes, threads
-):
+def test_the_labels_follow_the_interpolated_logits_on_any_grid(shape, size, spacing, axes, signs, classes, threads):
     subject, model = scan(shape, affine=np.diag([*signs, 1.0])[[*axes, 3]]), neighbourly(classes=classes)
     steps = [tio.ToCanonical(), tio.Crop((0, min(shape) // 4, 0)), tio.Resample(spacing)]
     options = model, subject, size, tio.Compose(steps)
