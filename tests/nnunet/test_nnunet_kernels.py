@@ -10,7 +10,6 @@ from scipy.spatial.transform import Rotation
 
 from patchq.core.voxels import ORIGIN, Box
 from patchq.nnunet import kernels, resizing
-from patchq.nnunet.draws import Draw
 from patchq.nnunet.spatial import Cut
 
 shapes, seeds = st.tuples(*[st.integers(1, 19)] * 3), st.integers(0, 1 << 30)
@@ -29,7 +28,7 @@ def test_a_warp_reads_all_that_it_needs_and_interpolates_and_votes(shape, size, 
     turn = Rotation.from_euler("xyz", random.uniform(-3, 3, 3) * (is_free.all() | ~is_free)).as_matrix()
     turn = turn.round(12) * np.where(is_free, random.uniform(0.7, 1.4), 1)
     start, flips = random.integers(-8, 12, 3), tuple(np.flatnonzero(random.random(3) < 0.5).tolist())
-    cut = Cut.of(Draw(turn, flips, []), size, Box.between(start, start + size), Box(ORIGIN, shape))
+    cut = Cut.of(turn, flips, size, Box.between(start, start + size), Box(ORIGIN, shape))
     cut.fill(warped := np.full((1, *size), np.nan, np.float32), lambda box: image[None][box.slices])
     cut.fill(voted := np.full((1, *size), 99, np.int16), lambda box: label[None][box.slices], -1)
     middle = np.subtract(size, 1) / 2

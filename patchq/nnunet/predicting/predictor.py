@@ -45,6 +45,8 @@ _USE_NNUNET = "Predict with nnUNetv2_predict."
 
 
 class _Stage(NamedTuple):
+    """One model with its preprocessing. A cascade has several."""
+
     preprocess: Preprocess
     segmenter: Segmenter
 
@@ -85,14 +87,9 @@ class Predictor:
         folder = Path(os.path.abspath(os.path.expanduser(model_folder)))
         names, self._allow = folders.chosen_folds(folder, folds, checkpoint), allowed_kinds(allow)
         self._device = _device_of(device)
-        options = {
-            "folds": names,
-            "checkpoint": checkpoint,
-            "mirror": mirror,
-            "device": device,
-            "allow": [*self._allow],
-        }
-        self._made_by = functools.partial(type(self), **options), (folder,)
+        self._make_again = functools.partial(
+            type(self), folder, folds=names, checkpoint=checkpoint, mirror=mirror, device=device, allow=[*self._allow]
+        )
         if importlib.util.find_spec("nnunetv2") is None:
             raise error_like(ArgumentError, ImportError, "nnU-Net builds the network. Install it: pip install nnunetv2")
         self._stages: list[_Stage] = []
@@ -102,7 +99,7 @@ class Predictor:
         logging.getLogger("patchq").info("Folds %s on %s, with %s.", names, self._device, saved or "no postprocessing")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._made_by
+        return self._make_again, ()
 
     def predict_files(self, inputs: Iterable[Sequence[_PathLike]], outputs: Iterable[_PathLike]) -> None:
         """Predict each case, and save its labels on the scan's own grid. A result is written whole or not at all.

@@ -73,6 +73,8 @@ class Segmenter:
 
 
 class _Tiling(Tiling):
+    """nnU-Net does not round its step, and its Gaussian has its peak on a voxel."""
+
     def longest_step(self, width: int) -> float:
         return max(1, width * (1 - self.overlap))
 

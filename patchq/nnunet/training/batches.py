@@ -66,9 +66,8 @@ class BatchMaker(Task):
                     made = [data[IMAGE].float(), *(data[LABEL] if has_list else [data[LABEL]])]
                     if (layouts := [(one.shape, one.dtype) for one in made]) != self._layouts:
                         arrays = self._with_layouts(layouts, row)
-                    for array, tensor in zip(
-                        arrays[::-1], made[::-1], strict=True
-                    ):  # Others may view the first target.
+                    # The first target comes last, since the others may be views of its row.
+                    for array, tensor in zip(arrays[::-1], made[::-1], strict=True):
                         array[row] = tensor.numpy()
         return Batch(arrays, keys, has_list)
 
