@@ -35,15 +35,16 @@ def place(source: Array, start: Triple, flips: Any, fill: Any, out: Array) -> No
 def mirror(voxels: Array, flips: Any) -> None:
     """Mirror in place, along each axis whose flip is set."""
     width, height, depth = voxels.shape
-    kept = np.empty((2, depth), voxels.dtype)
+    kept = np.empty(depth, voxels.dtype)
     for i in range(width):
         for j in range(height):
             a, b = width - 1 - i if flips[0] else i, height - 1 - j if flips[1] else j
             if (i, j) <= (a, b):
-                _copy_row(voxels[i, j], flips[2], kept[0])
-                _copy_row(voxels[a, b], flips[2], kept[1])
-                _copy_row(kept[0], False, voxels[a, b])
-                _copy_row(kept[1], False, voxels[i, j])
+                row, other = voxels[i, j], voxels[a, b]
+                _copy_row(row, flips[2], kept)
+                if (i, j) != (a, b):
+                    _copy_row(other, flips[2], row)
+                _copy_row(kept, False, other)
 
 
 @compiled
