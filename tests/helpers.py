@@ -21,7 +21,7 @@ import torchio as tio
 from patchq import Queue, SubjectsLoader
 
 ROOT = Path(__file__).parent.parent
-SHARED = Path(os.environ.get("PATCHQ_TEST_DATA", ROOT.parent / "shared" / "data"))
+SHARED = Path(os.environ.get("PATCHQ_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()
 needs_scans = pytest.mark.skipif(not SHARED.is_dir(), reason="set PATCHQ_TEST_DATA to the folder of real scans")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 START_METHODS = multiprocessing.get_all_start_methods()
