@@ -77,6 +77,7 @@ def trainer_for(kind, root: Path, configuration: str = "3d_fullres", fold="all")
         json.loads(plans_file(root).with_name(f"{n}.json").read_text()) for n in ("nnUNetPlans", "dataset")
     )
     trainer = kind({**plans, "continue_training": False}, configuration, fold, description, torch.device("cpu"))
+    Path(trainer.log_file).unlink(missing_ok=True)  # Trainers that are made in the same second would share it.
     trainer._set_batch_size_and_oversample()
     return trainer
 
