@@ -52,6 +52,7 @@ class Queue(IterableDataset[Subject]):
         order_seed: The seed of the subjects' order under sharding. It must be the same on every rank.
         shard: True splits the patches evenly over the job's ranks, a `World` gives that rank's share, and False
             says that every rank has its own subjects already. By default, only a training framework splits them.
+        static: With `shard`, give each rank the same subjects in all epochs, so that a node reads only its part.
         uneven: What to do if the ranks have different lengths: "keep" them, or "pad" or "drop" under a
             `DistributedSampler`. By default they are refused in a live process group, where they would hang.
         patches_per_epoch: The length of an epoch, for the whole job under `shard`. Each epoch continues through the
@@ -98,6 +99,7 @@ class Queue(IterableDataset[Subject]):
         seed: int | None = None,
         order_seed: int = 0,
         shard: bool | World | None = None,
+        static: bool = False,
         uneven: Literal["keep", "pad", "drop"] | None = None,
         patches_per_epoch: int | None = None,
         subject_weights: Sequence[float] | NDArray[Any] | torch.Tensor | None = None,
@@ -125,6 +127,7 @@ class Queue(IterableDataset[Subject]):
         self.seed = seed
         self.order_seed = order_seed
         self.shard = shard
+        self.static = static
         self.uneven = uneven
         self.patches_per_epoch = patches_per_epoch
         self.subject_weights = subject_weights
@@ -264,7 +267,7 @@ class Queue(IterableDataset[Subject]):
         return pretty_size(self.get_max_memory(subject))
 
     def prepare(self) -> None:
-        """Fill `cache_dir` in parallel, for every subject that an epoch may visit.
+        """Fill `cache_dir` in parallel, for every subject that an epoch may visit. With `static`, for this rank's.
 
         Raises:
             ArgumentError: If there is no `cache_dir`.

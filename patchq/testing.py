@@ -59,6 +59,7 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
 
     A subject counts as served once if `shard=True` splits it between ranks, or if `uneven` pads or trims it.
     With `patches_per_epoch` or `subject_weights`, sharded ranks must together serve what a single rank would.
+    With `static=True`, each subject must then belong to a rank instead.
     Ranks that each draw their own subjects at random only need the same number of steps.
     With `evaluation=True` the steps may differ, and `drop_last` must lose no patch.
 
@@ -148,6 +149,9 @@ def _against_one_rank(ranks: list[_Rank], epoch: int) -> tuple[list[str], list[s
     def names(subjects: Iterable[int]) -> list[str]:
         return [setup.catalogue.name(i) if i < len(setup.planner.counts) else f"Subject {i}" for i in sorted(subjects)]
 
+    if setup.planner.static:  # Each rank goes through its own subjects.
+        held = (rank.setup.planner.own_subjects.tolist() for rank in ranks)
+        return names(set(setup.planner.eligible.tolist()).difference(*held)), []
     wanted = tally(dataclasses.replace(setup.planner, world=World(0, 1)).schedule(Position(epoch)).visits)
     served = tally(visit for rank in ranks for visit in rank.visits)
     return names(wanted - served), names(served - wanted)

@@ -79,7 +79,7 @@ def _queue(old: Attributes) -> Attributes:
         order = private["order"] and _order(vars(private["order"]), old["subject_sampler"])
         old["_patchq"] = private | {"clock": _clock(vars(private["clock"])), "order": order}
     added = {"patches_per_epoch": None, "subject_weights": None, "evaluation": False, "cache_compression": False}
-    return added | {"allow": ()} | old
+    return added | {"allow": (), "static": False, "cache_limit": None} | old
 
 
 def _clock(old: Attributes) -> Attributes:

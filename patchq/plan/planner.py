@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from patchq.plan.dealing import dealt_counts, dealt_weights
 from patchq.core.errors import ArgumentError
 from patchq.plan.patch_sequence import Cycles, PatchSequence
 from patchq.plan.position import Position
@@ -38,6 +39,7 @@ class Planner:
     patches_per_epoch: int | None
     weights: Weights | None
     evaluation: bool
+    static: bool = False
 
     @functools.cached_property
     def length(self) -> int:
@@ -57,6 +59,15 @@ class Planner:
     def eligible(self) -> Ints:
         """The subjects that an epoch may visit."""
         return np.flatnonzero((self.counts > 0) & (self.weights is None or self.weights > 0))
+
+    @property
+    def own_subjects(self) -> Ints:
+        """The subjects that this rank may visit in a whole epoch."""
+        if not self.static:
+            return self.eligible
+        if self.weights is not None:
+            return np.flatnonzero(self._own_weights(self.world))
+        return np.flatnonzero(dealt_counts(self.counts, self._dealing_order, self.world).counts)
 
     @property
     def predictable(self) -> bool:
@@ -145,6 +156,7 @@ class Planner:
             "patches_per_epoch": self.patches_per_epoch,
             "subject_weights": self.weights is not None,
             "evaluation": self.evaluation,
+            "static": self.static,
         }
         used = {name: value for name, value in optional.items() if value}
         return {**{name: getattr(self, name) for name in names}, **sampler, **used}
@@ -198,12 +210,13 @@ class Planner:
 
     def _sharded(self, position: Position) -> Schedule:
         epoch = position.keyed_epoch
-        sequence = self._sequence(epoch, self.order_seed)
+        is_dealt = self.static and not self.evaluation  # An evaluation has the same parts in all epochs anyway.
+        cut = self._dealt if is_dealt else functools.partial(self._cut, self._sequence(epoch, self.order_seed))
         left: list[Visits] | None = None
 
         def part(world: World, changes: int) -> Schedule:
             if left is None:
-                visits = self._cut(sequence, epoch, world).shifted(position.shift)
+                visits = cut(epoch, world).shifted(position.shift)
             else:
                 visits = cut_again(left, world, pad=not self.evaluation)
             key = key_of("mixing", self.order_seed, epoch, world.rank, changes)
@@ -223,6 +236,32 @@ class Planner:
         if not places:
             last = sequence.part_at(self.length - 1).subject
             visits = Visits.of([keys.visit(last, range(0), int(self.counts[last]), world.rank, 0)])
+        return visits.padded(self.length, world)
+
+    @functools.cached_property
+    def _dealing_order(self) -> Ints:
+        size = len(self.counts)
+        return permutation(size, key_of("dealing", self.order_seed)) if self.shuffle_subjects else np.arange(size)
+
+    def _own_weights(self, world: World) -> Weights:
+        assert self.weights is not None
+        return dealt_weights(self.weights * (self.counts > 0), self._dealing_order, world)
+
+    def _dealt(self, epoch: int, world: World) -> Visits:
+        """Return one rank's visits to the subjects that it keeps. With a fixed length or weights, none is padding."""
+        keys, rank, length = EpochKeys(self.seed, epoch, evaluation=False), world.rank, -(-self.length // world.size)
+        if self.weights is not None:
+            key, weights = key_of("weights", self.order_seed, rank), self._own_weights(world)
+            sequence = weighted(self.counts, weights, length, epoch, key, shuffle=self.shuffle_subjects)
+            return Visits.of([LazyVisits(sequence, range(length), keys, rank, 0)])
+        counts, shared = dealt_counts(self.counts, self._dealing_order, world)
+        length = length if self.is_resampled else int(counts.sum())
+        sequence = Cycles(counts, epoch * length, self.order_seed if self.shuffle_subjects else None, rank)
+        visits = Visits.of([LazyVisits(sequence, range(length), keys, rank, 0, shared)])
+        if self.is_resampled:
+            return visits
+        if not even_part(self.length, world):  # Its one patch is another rank's.
+            visits = Visits.of(visit._replace(numbers=()) for visit in visits)
         return visits.padded(self.length, world)
 
 

@@ -46,6 +46,14 @@ class EpochKeys(NamedTuple):
         return Visit(subject, numbers, quota, self.seed, key, self.epoch)
 
 
+class SharedSubject(NamedTuple):
+    """A subject of which a sequence has only some patches, since other ranks have the rest."""
+
+    subject: int
+    first_number: int
+    quota: int
+
+
 @dataclass(frozen=True)
 class LazyVisits:
     """The visits in a range of places of a patch sequence. They are worked out when they are needed."""
@@ -57,12 +65,16 @@ class LazyVisits:
     """The rank that has this sequence to itself, or None for the whole job's sequence."""
     origin: int
     """The place where the rank's part began before it was cut, so that a cut does not change the visits' keys."""
+    shared: tuple[SharedSubject, ...] = ()
 
     def __iter__(self) -> Iterator[Visit]:
         first_turn = self.sequence.part_at(self.origin).turn if self.places else 0
+        shared = {subject: (first, quota) for subject, first, quota in self.shared}
         for subject, numbers, place, turn in self.sequence.parts(self.places):
             position = max(self.origin, place - numbers.start) if self.rank is None else turn - first_turn
-            yield self.keys.visit(subject, numbers, int(self.sequence.counts[subject]), self.rank, position)
+            first, quota = shared.get(subject) or (0, int(self.sequence.counts[subject]))
+            numbers = range(first + numbers.start, first + numbers.stop)
+            yield self.keys.visit(subject, numbers, quota, self.rank, position)
 
     def __len__(self) -> int:
         part_at, places = self.sequence.part_at, self.places

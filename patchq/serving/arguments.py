@@ -39,6 +39,7 @@ class Arguments:
     seed: int
     order_seed: int
     shard: bool | World | None
+    static: bool
     uneven: str | None
     patches_per_epoch: int | None
     subject_weights: Weights | None
@@ -68,6 +69,7 @@ def validate(given: Arguments, order: SubjectOrder | None) -> None:
         ("subject_sampler", order is None or _is_iterable(order.sampler), "an iterable of indices"),
         ("patch_transform", given.patch_transform is None or callable(given.patch_transform), "callable"),
         ("shard", isinstance(given.shard, bool | World | None), "True, False, None or a patchq.World"),
+        ("static", isinstance(given.static, bool | np.bool_), "True or False"),
         ("evaluation", isinstance(given.evaluation, bool | np.bool_), "True or False"),
         ("cache_dir", isinstance(given.cache_dir, str | os.PathLike | None), "a path"),
         ("cache_compression", isinstance(given.cache_compression, bool | np.bool_), "True or False"),
@@ -79,6 +81,9 @@ def validate(given: Arguments, order: SubjectOrder | None) -> None:
         raise ArgumentError(f"timeout must be above 0 seconds, or None for no limit, not {given.timeout}.")
     if not isinstance(given.multiprocessing_context, BaseContext | None):
         one_of("multiprocessing_context", given.multiprocessing_context, "fork", "spawn", "forkserver")
+    if given.static and not given.shard:
+        fix = "Use patchq.ShardSampler(dataset, static=True) as the subject_sampler" if order else "Pass shard=True too"
+        raise ArgumentError(f"static=True keeps the ranks' shards the same, and this queue is not sharded. {fix}.")
     if given.evaluation:
         _validate_evaluation(given, order)
     if order is not None:

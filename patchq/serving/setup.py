@@ -118,4 +118,5 @@ class Setup:
             patches_per_epoch=None if given.patches_per_epoch is None else int(given.patches_per_epoch),
             weights=given.subject_weights,
             evaluation=bool(given.evaluation),
+            static=bool(given.static),
         )

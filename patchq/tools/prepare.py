@@ -40,7 +40,7 @@ class _Filler(VisitTask):
 def prepare(setup: Setup, warn: Callable[[str], None]) -> None:
     if setup.maker.source.cache is None:
         raise ArgumentError("prepare() fills the cache, and this queue has none. Pass cache_dir to the Queue.")
-    world, indices = setup.planner.world, setup.planner.eligible
+    world, indices = setup.planner.world, setup.planner.own_subjects
     # Ranks that all call this start far apart, and so share the work.
     indices = np.roll(indices, -(len(indices) * world.rank // world.size))
     visits = [Visit(index, (), quota=0, seed=0, key=(0,)) for index in indices.tolist()]
