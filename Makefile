@@ -5,12 +5,13 @@ BIN := .venv/bin
 # Test processes. One more than there are cores is fastest, since some tests wait for timeouts.
 JOBS ?= 3
 
-# For `make compat`, whose environments come from conda-forge. mamba and conda work too.
+# For `make compat` and `make test-remote`, whose environments come from conda-forge. mamba and conda work too.
 CONDA ?= micromamba
+MINIO := .compat/s3/bin/minio
 # Installs for the Python that it is given. `make test UV=uv` is faster, but torch always comes through pip.
 install = $(if $(UV),$(UV) pip install --python $(1),$(1) -m pip install) -q
 
-.PHONY: demo test test-quick lint compat compat-oldest compat-newest compat-batchgenerators benchmark benchmark-quick
+.PHONY: demo test test-quick test-remote lint compat compat-oldest compat-newest compat-batchgenerators benchmark benchmark-quick
 
 demo: .venv/.installed
 	$(BIN)/torchrun --nproc-per-node $$($(BIN)/python -c 'import torch; print(min(2, torch.cuda.device_count()) or 2)') \
@@ -21,6 +22,13 @@ test: .venv/.installed-dev .venv/.installed-nnunet
 
 test-quick: .venv/.installed-dev .venv/.installed-nnunet
 	$(BIN)/pytest -q -n $(JOBS) --dist worksteal -m "not slow"
+
+# The tests start the S3 server themselves, on 127.0.0.1. Once it is installed, `make test` runs them too.
+test-remote: .venv/.installed-dev $(MINIO)
+	$(BIN)/pytest -q -n $(JOBS) --dist worksteal tests/remote
+
+$(MINIO):
+	$(CONDA) create -q -y -p "$(CURDIR)/.compat/s3" -c conda-forge minio-server
 
 compat: compat-oldest compat-newest compat-batchgenerators
 
@@ -74,5 +82,5 @@ FROM_PIP.oldest := torchio==0.20.0 "numpy<2"
 	touch $@
 
 .venv/.installed-peers: .venv/.installed .venv/.installed-nnunet
-	$(call install,$(BIN)/python) -e ".[hdf5,zarr]" monai nilearn psutil
+	$(call install,$(BIN)/python) -e ".[hdf5,remote,zarr]" monai nilearn psutil
 	touch $@

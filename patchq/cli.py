@@ -71,8 +71,10 @@ def _escape_what_cannot_be_printed() -> None:
 @app.command()
 def check(
     data: Annotated[
-        Path,
-        typer.Argument(help="A Decathlon or nnU-Net folder, a datalist or a table, or any folder with --patterns."),
+        str,
+        typer.Argument(
+            help="A Decathlon or nnU-Net folder, a datalist, a table, any folder with --patterns, or a URL."
+        ),
     ],
     patch_size: Annotated[str, typer.Option(help="One size, or three as in 96,96,48.")] = "96",
     world_size: Annotated[int, typer.Option(min=1, help="The number of ranks, which split as with shard=True.")] = 1,
@@ -89,7 +91,7 @@ def check(
     missing: Annotated[Missing, typer.Option(help="With zeros, an empty image cell gives zeros.")] = Missing.error,
     encoding: Annotated[str | None, typer.Option(help="The text encoding of the table or description.")] = None,
     patterns: Annotated[list[str] | None, typer.Option(help="Once for each column: image={case}/ct.nii.gz")] = None,
-    root: Annotated[Path | None, typer.Option(help="The folder that relative paths start at.")] = None,
+    root: Annotated[str | None, typer.Option(help="The folder that relative paths start at.")] = None,
     allow: Annotated[list[str] | None, typer.Option(help="The kinds of problem that are intended.")] = None,
 ) -> None:
     """Report every problem in a dataset, and what a run will take. Exits with 1 if there are problems."""
@@ -98,9 +100,8 @@ def check(
     sizes = tuple(map(int, re.findall(r"\d+", patch_size)))
     with _plain_errors():
         choices = Choices(split.value, _names(channels), _names(labels), missing is Missing.zeros, encoding)
-        choices = choices._replace(root=root and root.expanduser().absolute(), patterns=_patterns(patterns))
         with warnings.catch_warnings(record=True) as remarks, recording(lets_all_pass=True):
-            listing = listing_of(data, choices)
+            listing = listing_of(data, choices._replace(patterns=_patterns(patterns)), root)
         for remark in remarks:
             typer.echo(printable(f"Warning: {remark.message}"), err=True)
         queue = Queue(

@@ -61,6 +61,8 @@ class Queue(IterableDataset[Subject]):
         evaluation: Serve the same patches in every pass and on any number of ranks, unshuffled and unpadded.
         cache_dir: A folder for volumes after the transform's deterministic steps, from which patches are then read.
         cache_compression: Compress the cached volumes, without loss. It saves disk, and costs time.
+        cache_limit: The most that the cache's folder may hold: bytes, or text such as "200GB". The cache fills and
+            then keeps its entries. Other subjects are served uncached, with the same patches.
         patch_transform: A transform for each patch. Its leading spatial steps see the volume around the patch.
         allow: The kinds of problem in the data that you intend, as `check` and the errors name them.
         on_error: Whether to "raise" when a subject fails, or to "skip" it and serve other subjects in its place.
@@ -106,6 +108,7 @@ class Queue(IterableDataset[Subject]):
         evaluation: bool = False,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_compression: bool = False,
+        cache_limit: float | str | None = None,
         patch_transform: Callable[[Subject], Subject] | None = None,
         allow: Iterable[str] = (),
         on_error: Literal["raise", "skip"] = "raise",
@@ -134,6 +137,7 @@ class Queue(IterableDataset[Subject]):
         self.evaluation = evaluation
         self.cache_dir = cache_dir
         self.cache_compression = cache_compression
+        self.cache_limit = cache_limit
         self.patch_transform = patch_transform
         self.allow = tuple(allow) if isinstance(allow, Iterator) else allow
         self.on_error = on_error
@@ -269,6 +273,8 @@ class Queue(IterableDataset[Subject]):
     def prepare(self) -> None:
         """Fill `cache_dir` in parallel, for every subject that an epoch may visit. With `static`, for this rank's.
 
+        It stops early when `cache_limit` is reached.
+
         Raises:
             ArgumentError: If there is no `cache_dir`.
             SubjectError: At the end, with every subject that failed, unless `on_error` is "skip".
@@ -312,7 +318,7 @@ class Queue(IterableDataset[Subject]):
 
     def close(self) -> None:
         """End the workers and empty the buffer. The next batch starts them again. A signal handler may call this."""
-        self._patchq.runners.close()
+        self._patchq.close()
 
 
 def engine_of(queue: Queue) -> Engine:

@@ -83,9 +83,9 @@ def end_the_job(seconds=20):
 
 
 def _other_threads():
-    """tqdm keeps one thread, and ends it when Python ends."""
+    """tqdm keeps one thread until Python ends, and fsspec keeps those of its event loop."""
     others = set(threading.enumerate()) - {threading.current_thread()}
-    return [thread for thread in others if not isinstance(thread, TMonitor)]
+    return [one for one in others if not (isinstance(one, TMonitor) or one.name.startswith(("fsspecIO", "asyncio_")))]
 
 
 def trained_on(batches):

@@ -9,13 +9,19 @@ import math
 import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from patchq.core.context import holding
 from patchq.core.pickles import held_in_pickles
 
 E = TypeVar("E", bound="PatchqError")
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_SECRETS = re.compile(r"(?i)(https?://)(?:[^/\s]*@)?([^\s?]*)(?:\?[^\s'\"]*)?|(://)[^/\s]*:[^/\s]*@")
+
+_other_names: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("other_names", default=())
 
 # Narrowest first.
 _BUILT_INS = (
@@ -36,6 +42,9 @@ class PatchqError(Exception):
         ...     print(isinstance(error, FileNotFoundError))
         True
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(as_shown(part) if isinstance(part, str) else part for part in args))
 
     def __str__(self) -> str:
         # KeyError would print the message in quotes, with its line breaks escaped.
@@ -97,6 +106,30 @@ class WorkerError(PatchqError, RuntimeError):
 def printable(text: str) -> str:
     """Escape the characters that could steer a terminal, or that cannot be encoded. A file's name may have any."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def without_secrets(text: str) -> str:
+    """Remove the login and the query from each URL in a text."""
+    return _SECRETS.sub(r"\1\2\3", text) if "://" in text else text
+
+
+def renaming(folder: str, name: str) -> contextlib.AbstractContextManager[None]:
+    """Let the messages that are made in a block show another name for a folder."""
+    return holding(_other_names, (*_other_names.get(), (folder, name)))
+
+
+def as_shown(message: str) -> str:
+    """Return a message as users may see it, with no secret and no temporary name."""
+    for folder, name in _other_names.get():
+        message = message.replace(folder, name)
+    return without_secrets(message)
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, and then each error that has led to it."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 @held_in_pickles

@@ -7,11 +7,16 @@ file can move freely. A change to their attributes needs an upgrade in released_
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound=Callable[..., Any])
 
 _held: dict[str, Any] = {}
+
+for_a_worker = ContextVar("for_a_worker", default=False)
+"""Whether the pickle that is being made goes straight to one of patchq's own processes."""
 
 
 def publish(package: str, *things: Any) -> None:
@@ -31,3 +36,8 @@ def find_held(name: str) -> Any:
     if name not in _held:
         raise AttributeError(f"module 'patchq' has no attribute {name!r}")
     return _held[name]
+
+
+def is_for_a_child() -> bool:
+    """Tell whether the pickle that is being made starts a process, and so is never stored. It may hold secrets."""
+    return for_a_worker.get() or get_spawning_popen() is not None

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from patchq.core.context import holding
-from patchq.core.errors import ArgumentError, PatchqError, SubjectError, error_like
+from patchq.core.errors import ArgumentError, PatchqError, SubjectError, as_shown, error_like
 
 KINDS = (
     *("ambiguous", "description", "table"),
@@ -58,7 +58,7 @@ def refuse(kind: str, message: str, *, error: type[PatchqError] = SubjectError, 
     if not (rules.lets_all_pass or kind in rules.allowed):
         raise error_like(error, ValueError, f'{message} If this is intended, pass allow=["{kind}"].')
     for record in rules.records:
-        record.append(Finding(kind, message, cause))
+        record.append(Finding(kind, as_shown(message), cause))
 
 
 def report(finding: Finding) -> None:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from patchq.core import system
-from patchq.core.visit_log import STAGES, VisitLog
+from patchq.core.visit_log import NO_ROOM, STAGES, VisitLog
 
 _SHORT_WAIT = 0.05
 
@@ -82,6 +82,7 @@ class Stats:
             "buffer_fill": self._tally.fill / max(1, self._tally.batches),
             "cache_hits": self._tally.log.visits["hit"],
             "cache_misses": self._tally.log.visits["miss"],
+            "cache_hit_rate": self._tally.log.visits["hit"] / max(1, self._tally.log.visits.total()),
             "skipped_subjects": len(self._tally.log.skipped),
             **{f"{stage}_seconds": seconds for stage, seconds in self._tally.log.seconds.items()},
         }
@@ -110,6 +111,8 @@ class Stats:
         stage = max(STAGES, key=seconds.__getitem__)
         if stage == "read" and not self._tally.cached:
             return "Reading files takes longest. Set cache_dir."
+        if stage in ("read", "transform") and visits[NO_ROOM]:
+            return "The cache is full. Raise cache_limit, pass cache_compression=True, or shard with static=True."
         if stage in ("read", "transform") and self._tally.cached and visits["uncached"] > visits["hit"]:
             return "Most subjects bypass the cache. Fix the cause that the queue's warning gave."
         slowest = next(iter(self.steps.get(stage, ())), None)
@@ -129,6 +132,7 @@ class Stats:
             ("trainer waited", f"{figures['wait_share']:.1%}"),
             ("buffer fill", f"{figures['buffer_fill']:.0%}"),
             ("cache hits", f"{figures['cache_hits']} of {self._tally.log.visits.total()}"),
+            ("cache hit rate", f"{figures['cache_hit_rate']:.0%}"),
             ("skipped subjects", f"{len(self._tally.log.skipped)}"),
         ]
         for stage, seconds in self._tally.log.seconds.items():

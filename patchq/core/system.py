@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import platform
 import shutil
 import signal
 import sys
@@ -61,6 +62,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def node_name() -> str:
+    """Return a name that processes share if they see each other's locks. Containers on one Linux node share it."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return platform.node()
+
+
 # Files
 
 
@@ -99,6 +107,25 @@ def try_to_lock(descriptor: int) -> bool:
     except _LOCK_IS_HELD:
         return False
     return True
+
+
+def shared_lock(folder: Path) -> int | None:
+    """Return a descriptor that holds a shared lock on a folder, or None where a folder cannot be locked."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError), contextlib.ExitStack() as unless_held:
+            unless_held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            unless_held.pop_all()
+            return descriptor
+    return None
+
+
+def has_shared_lock(folder: Path) -> bool:
+    """Tell whether any process holds a `shared_lock` on a folder."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+        return not try_to_lock(descriptor)
+    return False
 
 
 def remove_lock(path: Path, descriptor: int) -> None:

@@ -8,8 +8,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 STAGES = ("read", "transform", "sample", "patch_transform")
+NO_ROOM = "no room"
 
 
 @dataclass
@@ -18,12 +20,12 @@ class VisitLog:
 
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     visits: Counter[str] = field(default_factory=Counter)
-    """The number of visits of each kind: a cache "hit", a "miss", or "uncached"."""
+    """The number of visits of each kind: a cache "hit", a "miss", "uncached", or `NO_ROOM` within the cache's limit."""
     warnings: list[str] = field(default_factory=list)
     """The warnings for the trainer's process to give. It gives each one once, however many workers report it."""
     skipped: dict[int, str] = field(default_factory=dict)
     """The subjects that were skipped, each with its warning."""
-    reads: dict[str, tuple[float, int | None, bool]] = field(default_factory=dict)
+    reads: dict[Any, tuple[float, int | str | None, bool]] = field(default_factory=dict)
     """The files that workers have read, as `data.files.watching` notes them."""
     steps: dict[tuple[str, str], float] = field(default_factory=dict)
     """The part of a stage's seconds that each of its transforms took, by stage and name."""

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from patchq.core.refusals import allowing
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Array, tensor_of, values_of
 from patchq.data.datasets.catalogue import IGNORE_LABEL, Catalogue
+from patchq.data.files.remote import versions
 from patchq.data.subjects.convert import volume_of, whole_subject
 from patchq.nnunet import limits, orienting
 from patchq.nnunet.described import Described
@@ -73,6 +74,9 @@ class _Measurer(Task):
     def name(self, request: int) -> str:
         return self._source.catalogue.name(request)
 
+    def expect(self, requests: Sequence[int]) -> None:
+        self._source.foresight.expect(Visit(request, (), 0, 0, (0,)) for request in requests)
+
     def make(self, request: int) -> _Measures:
         with naming_subject(lambda: self.name(request)), allowing(self._source.allow):
             volume = self._source.load(Visit(request, (), 0, 0, (0,)), VisitLog()).volume
@@ -110,6 +114,7 @@ def fitted_settings(subjects: Any, ct: Collection[int] | None, workers: int, all
 
 def _measured(measurer: _Measurer, subjects: Any, ct: Collection[int], workers: int) -> tuple[list[_Measures], Census]:
     census, found = Census(), []
+    versions.forget()
     tickets = OrderedMap(measurer, range(len(subjects)), workers, WorkerOptions(dataset=subjects))
     with contextlib.closing(tickets):
         for index, answer in enumerate(ticket.result() for ticket in tickets):

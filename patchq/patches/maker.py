@@ -96,6 +96,9 @@ class VisitTask(Task):
     def __init__(self, maker: PatchMaker) -> None:
         self.maker = maker
 
+    def expect(self, requests: Sequence[Visit]) -> None:
+        self.maker.source.foresight.expect(requests)
+
     def name(self, request: Visit) -> str:
         return self.maker.name(request)
 

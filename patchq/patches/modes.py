@@ -17,6 +17,7 @@ from patchq.core.refusals import allowing
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import ORIGIN, ArrayVoxels, Box, PaddedVoxels, Triple, Voxels, copy_box
 from patchq.data.files.stores.array_reader import StoredVoxels
+from patchq.data.files.stores.overlap import overlapped
 from patchq.data.subjects import Subject
 from patchq.data.subjects.access import images_of, require_subject, shallow_copy, voxels
 from patchq.data.subjects.convert import subject_of, volume_of, whole_subject
@@ -133,12 +134,17 @@ class CachedCrops(Crops):
 
 
 class StoredCrops(Crops):
-    """Crops that are read from a store of arrays, one box at a time."""
+    """Crops that are read from a store of arrays, box by box."""
 
     def patches(self, numbers: Sequence[int], log: VisitLog) -> Iterator[Patch]:
-        for crop in super().patches(numbers, log):
+        def read(crop: Patch) -> dict[str, Voxels]:
+            return {name: _cut(one, Box(crop.corner, self._rule.size)) for name, one in crop.voxels.items()}
+
+        crops = list(super().patches(numbers, log))
+        boxes = overlapped(read, crops, self.volume.voxels.values(), crops[0].metadata.nbytes if crops else 1)
+        for crop in crops:
             with self._maker.naming_subject(self.visit), log.timing("read"):
-                made = {name: _cut(one, Box(crop.corner, self._rule.size)) for name, one in crop.voxels.items()}
+                made = next(boxes)
             yield crop._replace(voxels=made, is_cut=True)
 
 

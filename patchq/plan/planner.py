@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from patchq.plan.dealing import dealt_counts, dealt_weights
 from patchq.core.errors import ArgumentError
+from patchq.plan.dealing import dealt_counts, dealt_weights
 from patchq.plan.patch_sequence import Cycles, PatchSequence
 from patchq.plan.position import Position
 from patchq.plan.schedule import Schedule

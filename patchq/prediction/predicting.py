@@ -60,6 +60,7 @@ def predict(
     shard: bool | World | None = None,
     num_workers: int = 0,
     cache_dir: str | os.PathLike[str] | None = None,
+    cache_limit: float | str | None = None,
     progress: bool = True,
     allow: Iterable[str] = (),
 ) -> Generator[tuple[int, Image], None, None]:
@@ -88,6 +89,7 @@ def predict(
             says that every rank has its own subjects already.
         num_workers: Processes that each prepare a subject while the model works. They end with the loop.
         cache_dir: A queue's cache folder. Its entries are used, compressed or not, and missing ones are added.
+        cache_limit: The most that the cache's folder may hold, as for a `Queue`.
         progress: Show a bar on rank 0.
         allow: The kinds of problem that you intend, as their errors name them, such as ["random step"].
 
@@ -132,7 +134,7 @@ def predict(
         workers = 0
 
     with allowing(allowed):
-        source = _source_of(subjects_dataset, cache_dir, names, allowed)
+        source = _source_of(subjects_dataset, cache_dir, cache_limit, names, allowed)
     world = shard if isinstance(shard, World) else World.detect()
     indices = range(len(source.catalogue.subjects))
     if shard:
@@ -149,10 +151,10 @@ def predict(
 
 
 def _source_of(
-    dataset: Any, cache_dir: str | os.PathLike[str] | None, names: list[str], allow: frozenset[str]
+    dataset: Any, cache_dir: str | os.PathLike[str] | None, cache_limit: Any, names: list[str], allow: frozenset[str]
 ) -> VolumeSource:
     replaceable_parts(dataset)  # This raises an error if it is not a dataset.
-    source = VolumeSource(Catalogue(dataset, 1), cache_dir, compression=None, allow=allow)
+    source = VolumeSource(Catalogue(dataset, 1), cache_dir, compression=None, allow=allow, cache_limit=cache_limit)
     bases, subjects = source.catalogue.distinct_bases(), source.catalogue.subjects
     for base in bases:
         if faults := list(faults_in_transform(base.transform, names)):
@@ -181,6 +183,7 @@ def _predictions(
     *,
     shows_bar: bool,
 ) -> Generator[tuple[int, Image], None, None]:
+    reader.source.begin(lambda: indices)
     scans, notices = scans_in_order(reader, indices, workers, options), Notices()
     bar = Progress(len(indices), is_shown=shows_bar)
 
@@ -200,6 +203,6 @@ def _predictions(
             notices.warn(warning)
         return image_on(scan.way.scan, scan.forms, result)
 
-    with contextlib.closing(scans), contextlib.closing(bar):
+    with contextlib.closing(reader.source), contextlib.closing(scans), contextlib.closing(bar):
         for done, index in enumerate(indices):
             yield index, next_image(done)

@@ -46,15 +46,22 @@ class ScanReader(Task):
     """Loads and transforms subjects as a queue does. In a worker, it leaves the voxels in a slot."""
 
     def __init__(self, source: VolumeSource, image_names: list[str], rank: int) -> None:
-        self._source, self._image_names, self._rank = source, image_names, rank
+        self.source, self._image_names, self._rank = source, image_names, rank
         self.allow = source.allow
         self._own_steps = OwnSteps(source, image_names)
 
+    def expect(self, indices: Sequence[int]) -> None:
+        self.source.foresight.expect(map(visit_of, indices))
+
     def make(self, index: int) -> Scan:
-        log, names, catalogue = VisitLog(), self._image_names, self._source.catalogue
-        with naming_subject(lambda: self.name(index)), allowing(self.allow):
+        log, names, catalogue = VisitLog(), self._image_names, self.source.catalogue
+        with (
+            naming_subject(lambda: self.name(index)),
+            allowing(self.allow),
+            self.source.foresight.files_of(visit_of(index)),
+        ):
             with steps_that_draw() as drawing:
-                volume = self._source.load(visit_of(index), log).volume
+                volume = self.source.load(visit_of(index), log).volume
             require_same_grid(volume, names)
             transform = catalogue.locate(index)[0].transform
             origin = Origin(self._own_steps.untransformed(index), volume.metadata, begins_with_copy_affine(transform))
@@ -72,10 +79,10 @@ class ScanReader(Task):
         return scan._replace(images=images)
 
     def name(self, index: int) -> str:
-        return f"{self._source.catalogue.name(index)} on rank {self._rank}"
+        return f"{self.source.catalogue.name(index)} on rank {self._rank}"
 
     def user_objects(self) -> list[tuple[str, Any]]:
-        bases = self._source.catalogue.bases.values()
+        bases = self.source.catalogue.bases.values()
         return [(name_of(step), step) for base in bases for step in steps_of(base.transform)]
 
 

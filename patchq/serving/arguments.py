@@ -46,6 +46,7 @@ class Arguments:
     evaluation: bool
     cache_dir: str | os.PathLike[str] | None
     cache_compression: bool
+    cache_limit: int | float | str | None
     patch_transform: Any
     allow: Any
     on_error: str

@@ -202,6 +202,11 @@ class Engine:
         if not start.earlier and count * batching.size > start.delivered:
             self._resumer.skip_to(setup, start.after(count * batching.size - start.delivered).settled())
 
+    def close(self) -> None:
+        self.runners.close()
+        if self._frozen is not None:
+            self._frozen[1].maker.source.close()
+
     def forget(self) -> None:
         """Drop everything that was worked out from the arguments."""
         self._frozen = None

@@ -50,7 +50,11 @@ class Setup:
             raise ArgumentError(fault)
         self.planner = self._planner(order, world)
         source = VolumeSource(
-            self.catalogue, given.cache_dir, bool(given.cache_compression), allowed_kinds(given.allow)
+            self.catalogue,
+            given.cache_dir,
+            bool(given.cache_compression),
+            allowed_kinds(given.allow),
+            cache_limit=given.cache_limit,
         )
         self.maker = PatchMaker(source, given.sampler, given.patch_transform, world.rank)
         self._latest: tuple[Any, Schedule] | None = None
@@ -73,6 +77,10 @@ class Setup:
         if self._latest is None or self._latest[0] != key:
             self._latest = key, self.planner.schedule(position)
         return self._latest[1]
+
+    def begin(self) -> None:
+        """Get ready to load this rank's subjects."""
+        self.maker.source.begin(lambda: self.planner.own_subjects.tolist())
 
     def forget_schedule(self) -> None:
         self._latest = None

@@ -14,6 +14,7 @@ import torchio as tio
 from patchq.core.errors import SubjectError
 from patchq.data.files.headers import itk_header
 from patchq.data.files.members import PICTURES, Stamp, extension, stamps
+from patchq.data.files.remote.downloads import on_disk
 from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.data.files.stores.arrays import is_array_file
 from patchq.data.subjects import access
@@ -156,9 +157,10 @@ class MonaiImages:
         image = self._images[name]
         reader, files = access.own_reader(image) or ArrayReader(), access.paths_of(image)
         is_array = len(files) == 1 and is_array_file(files[0]) and isinstance(reader, ArrayReader)
-        return (
-            is_array and not reader.channels_last and tuple(reader.open(files[0]).shape) == np.shape(data.get(name, ()))
-        )
+        if not is_array or reader.channels_last:
+            return False
+        with on_disk(files[0]) as file:
+            return bool(tuple(reader.open(file).shape) == np.shape(data.get(name, ())))
 
     def _put_channels_first(self, name: str, data: dict[str, Any]) -> None:
         if name in self._as_stored:
@@ -171,7 +173,10 @@ def _with_voxels(value: Any, voxels: torch.Tensor) -> Any:
 
 
 def _has_two_axes(path: Path) -> bool:
-    return extension(path) in PICTURES or (os.path.isfile(path) and _header_has_two_axes(path, stamps(path)))
+    if extension(path) in PICTURES:
+        return True
+    with on_disk(path) as file:
+        return os.path.isfile(file) and _header_has_two_axes(file, stamps(file))
 
 
 @functools.lru_cache(maxsize=1 << 16)

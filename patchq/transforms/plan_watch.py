@@ -89,6 +89,11 @@ class PlanWatch:
             known = self._renew(base, visit.epoch)
         return known.plan
 
+    def epoch_of(self, visit: Visit) -> int:
+        """Return the epoch that the plan of a visit's dataset was last made for, or else the visit's own."""
+        known = self._known.get(id(self._catalogue.locate(visit.subject)[0]))
+        return visit.epoch if known is None else known.epoch
+
     def new(self, base: BaseDataset) -> TransformPlan:
         return TransformPlan(base, self._patch_plan, self._has_cache, self._hash_step, self._changing)
 

@@ -15,6 +15,7 @@ from patchq.core.refusals import Finding
 from patchq.core.voxels import Array, Voxels, values_of
 from patchq.data.files.headers import nifti_header
 from patchq.data.files.members import NIFTI, extension
+from patchq.data.files.remote.downloads import on_disk
 from patchq.data.files.stores.array_reader import pieces_of
 
 SERVED_AS_ZERO = "A NaN is served as 0. Replace them, if that is not right."
@@ -41,13 +42,13 @@ def not_finite(name: str, count: int, fix: str) -> Finding:
     return Finding("NaN", f"{name!r} has {count:,} NaN or infinite voxels. {fix}")
 
 
-def hidden_nans(files: Iterable[str]) -> Iterator[Finding]:
+def hidden_nans(files: Iterable[Path]) -> Iterator[Finding]:
     """Find NaNs in NIfTI files with nibabel. ITK turns them into 0, so they cannot be seen after loading."""
     for file in dict.fromkeys(files):
         count = 0
-        if extension(Path(file)) in NIFTI:
-            with contextlib.suppress(Exception):  # TorchIO has read it, so nibabel's objections do not matter.
-                if (image := nibabel.load(file)).get_data_dtype().kind == "f":
+        if extension(file) in NIFTI:
+            with contextlib.suppress(Exception), on_disk(file) as copy:  # TorchIO has read it, whatever nibabel says.
+                if (image := nibabel.load(copy)).get_data_dtype().kind == "f":
                     count = int(np.count_nonzero(~np.isfinite(np.asarray(image.dataobj))))
         if count:
             yield Finding("NaN", f"{file} has {count:,} NaN or infinite voxels, which are read as 0. Replace them.")

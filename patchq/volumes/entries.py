@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from patchq.core.context import holding
 from patchq.core.errors import SubjectError, naming_subject
 from patchq.core.records import Volume
 from patchq.core.refusals import allowing, is_allowed, refuse
-from patchq.core.visit_log import VisitLog
+from patchq.core.visit_log import NO_ROOM, VisitLog
 from patchq.core.voxels import Voxels
 from patchq.data.files.stores.array_reader import StoredVoxels
 from patchq.data.subjects import access
@@ -18,7 +20,8 @@ from patchq.data.subjects.convert import volume_of, with_paths_of, with_values_o
 from patchq.plan.visits import Visit
 from patchq.transforms.steps import name_of
 from patchq.volumes.bad_values import count_not_finite
-from patchq.volumes.cache import stored_warnings
+from patchq.volumes.cache import disk, stored_warnings
+from patchq.volumes.cache.claims import Claims, mark_of, size_for
 from patchq.volumes.cache.codec import Codec
 from patchq.volumes.cache.compression import PackedVoxels
 from patchq.volumes.cache.container import Container, Identity, identity_of
@@ -27,6 +30,7 @@ from patchq.volumes.cache.keys.fingerprint import Fingerprint, HasChanged, NotCa
 from patchq.volumes.cache.keys.inputs import Inputs, inputs_in
 from patchq.volumes.cache.keys.prefix import CachedPrefix, Key
 from patchq.volumes.cache.keys.unjudged import UnjudgedEntries
+from patchq.volumes.cache.room import in_use
 from patchq.volumes.judging import NAN, Doubt
 from patchq.volumes.loading import PrefixResult, SubjectReader
 
@@ -52,18 +56,52 @@ class LoadedVolume(NamedTuple):
 class EntryStore:
     """Finds and builds the cache entries of one dataset."""
 
-    def __init__(self, reader: SubjectReader, cache: Cache) -> None:
+    def __init__(self, reader: SubjectReader, cache: Cache, claims: Claims | None = None) -> None:
         self._reader, self._catalogue, self._plans, self.cache = reader, reader.catalogue, reader.plans, cache
         self._unjudged, self._inputs = UnjudgedEntries(cache), Inputs(cache.folder)
+        self._claims = claims or Claims(cache.folder)
+        self._claimed: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EntryStore, (self._reader, self.cache)
+        return EntryStore, (self._reader, self.cache, self._claims)
+
+    def claim(self, subjects: Iterable[int]) -> None:
+        """Keep every job from evicting these subjects' entries, and bring the folder within its limit."""
+        catalogue, room, indices = self._catalogue, self.cache.room, list(subjects)
+        if room is None or room.usable < size_for(len(catalogue.subjects)):
+            return
+        digests = {id(plan.base.transform): CachedPrefix.of(plan).digest for plan in self._plans.distinct()}
+        if not (self._claims.are_held and self._claimed == (digests, indices)):
+            self._claimed, marks = (digests, indices), [0] * len(catalogue.subjects)
+            for index in indices:
+                marks[index] = mark_of(
+                    digests.get(id(catalogue.locate(index)[0].transform), ""), catalogue.files(index)
+                )
+            with contextlib.suppress(OSError):  # The first entry that cannot be written gives a warning.
+                disk.prepare(self.cache.folder)
+                self._claims.hold(marks)
+                room.make(0)
+
+    def close(self) -> None:
+        self._claims.release()
+        self.cache.close()
+
+    def has(self, visit: Visit) -> bool:
+        """Tell whether a visit's entry seems to be there, without opening it."""
+        visit = visit._replace(epoch=self._plans.epoch_of(visit))  # Looking ahead must not begin the next epoch.
+        with holding(in_use, self.cache.room):
+            names = self._names(visit, self._key(visit)) if self._plans.of(visit).base.stock else ()
+            return any(self.cache.path(name).exists() for name in names)
 
     def reread(self) -> None:
         self._inputs = Inputs(self.cache.folder)
 
     def get(self, visit: Visit, log: VisitLog, *, private: bool = False) -> LoadedVolume | None:
         """Return the visit's entry, and build it if needed. Return None if the subject cannot be cached."""
+        with holding(in_use, self.cache.room):
+            return self._get(visit, log, private)
+
+    def _get(self, visit: Visit, log: VisitLog, private: bool) -> LoadedVolume | None:
         plan, source = self._plans.of(visit), self._catalogue.subjects[visit.subject]
         if source is None or not plan.base.stock:
             return None
@@ -73,7 +111,7 @@ class EntryStore:
             with log.timing("read"):
                 loaded = self._first_of(self._all_names(visit), visit, private)
             if loaded is None:
-                key = self._key(visit, again=True)
+                self._note(visit, (key := self._key(visit, again=True)).name)  # Any older entry may now go.
                 with self.cache.locked(self.cache.keys(key.name)[0], log):
                     found = {name: identity_of(self.cache.path(name)) for name in self._names(visit, key)}
                     if (loaded := self._first_of(found, visit, private)) is None:
@@ -85,6 +123,7 @@ class EntryStore:
         finally:
             log.warnings += self._plans.warnings
         assert loaded.entry is not None
+        self._note(visit, loaded.entry.key)
         stored_warnings.repeat(loaded.entry.file.value, lambda: self._catalogue.files(visit.subject), log)
         for kind, message, cause in loaded.entry.file.value.get("refusals", ()):
             refuse(kind, message, cause=cause)
@@ -114,6 +153,10 @@ class EntryStore:
             tuple(Doubt(*one) for one in entry.file.value.get(kind, ())) for kind in ("doubts", "problems")
         )
         return LoadedVolume(volume, entry, len(prefix.steps), doubts, problems)
+
+    def _note(self, visit: Visit, key: str) -> None:
+        if self.cache.room is not None:
+            self._claims.note(visit.subject, key)
 
     def _judged(self, visit: Visit, loaded: LoadedVolume) -> LoadedVolume:
         """Refuse the problems that were left after the cached steps, unless more steps follow that may mend them."""
@@ -174,7 +217,7 @@ class EntryStore:
         Return None if a step was random.
         """
         prefix, is_stored = self._plans.of(visit).prefix, self.cache.writable
-        log.visits[kind := "miss" if is_stored else "uncached"] += 1
+        log.visits[kind := "miss" if is_stored else NO_ROOM if self.cache.is_at_limit else "uncached"] += 1
         is_traced = is_stored and key.in_place is not None
         made, loaded = self._reader.cached_part(visit, log, thorough=is_stored, traced=is_traced), None
         with log.timing("read"):
@@ -186,9 +229,10 @@ class EntryStore:
                         return None
                     raise HasChanged("its files or its transform changed while it was being preprocessed")
                 if is_stored:
-                    name = self._name_for(visit, key, made)
+                    self._note(visit, name := self._name_for(visit, key, made))
                     self._store(visit, name, found.get(name), made, log, compress=bool(self.cache.compression))
-                    loaded = self.open(visit, name, private=private)
+                    if (loaded := self.open(visit, name, private=private)) is None and self.cache.is_at_limit:
+                        log.visits.update({kind: -1, NO_ROOM: 1})
             except NotCacheable as reason:
                 log.warnings.append(_not_cached(reason))
             return loaded or LoadedVolume(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from patchq.core.records import Volume
@@ -16,6 +17,8 @@ from patchq.core.voxels import ArrayVoxels
 from patchq.data.datasets import described
 from patchq.data.datasets.catalogue import Catalogue
 from patchq.data.files.members import stamps
+from patchq.data.files.remote.downloads import look_of
+from patchq.data.files.remote.urls import Url
 from patchq.data.subjects import Subject
 from patchq.data.subjects.access import images_of, is_label, is_loaded, own_reader, paths_of, voxels
 from patchq.data.subjects.convert import files_of, volume_of
@@ -182,10 +185,15 @@ def _marks_of(source: Subject) -> list[Any] | None:
             data = voxels(image)
             marks += [weakref.ref(data), 0 if data.is_inference() else data._version]
         elif own_reader(image) is None:
-            marks += map(stamps, paths_of(image))
+            marks += [_version_of(path) for path in paths_of(image)]
         else:
             return None
     return marks
+
+
+def _version_of(path: Path) -> object:
+    """A URL whose storage tells no version gets a value that equals no other."""
+    return look_of(path).digest or object() if isinstance(path, Url) else stamps(path)
 
 
 def _are_same(now: list[Any], before: list[Any]) -> bool:

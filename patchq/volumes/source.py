@@ -5,15 +5,18 @@ from __future__ import annotations
 import errno
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
-from patchq.core.errors import ArgumentError
+from patchq.core.errors import ArgumentError, causes_of
 from patchq.core.records import Volume
 from patchq.core.refusals import allowing
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import copied
 from patchq.data.datasets.catalogue import Catalogue
+from patchq.data.files.remote import versions
+from patchq.data.files.remote.urls import is_url, was_a_url
 from patchq.data.subjects import access
 from patchq.data.subjects.convert import whole_subject
 from patchq.plan.visits import Visit
@@ -23,7 +26,9 @@ from patchq.transforms.plan_watch import PlanWatch
 from patchq.volumes import stores
 from patchq.volumes.cache.folder import Cache
 from patchq.volumes.cache.keys.prefix import hash_step
+from patchq.volumes.cache.room import Room, limit_in_bytes
 from patchq.volumes.entries import EntryStore, LoadedVolume
+from patchq.volumes.foresight import Foresight
 from patchq.volumes.judging import Judge
 from patchq.volumes.loading import Begun, SubjectReader
 
@@ -43,6 +48,7 @@ class VolumeSource:
         compression: bool | None = False,
         allow: frozenset[str] = frozenset(),
         whole_because: str = "",
+        cache_limit: Any = None,
     ) -> None:
         """With `whole_because`, no array stays in its store. It is the reason and the fix for one that is too large."""
         if cache_dir == "":
@@ -50,13 +56,22 @@ class VolumeSource:
                 "cache_dir is empty, as from a variable that is not set, so patient images would be written to the "
                 "working folder. Pass a folder, or None for no cache."
             )
+        if cache_dir is not None and (is_url(os.fspath(cache_dir)) or was_a_url(Path(cache_dir))):
+            raise ArgumentError(f"cache_dir is {cache_dir}, and the cache must be a folder. Use a node's own disk.")
+        if (limit := limit_in_bytes(cache_limit)) is not None and cache_dir is None:
+            raise ArgumentError("cache_limit is the size of the cache, and there is none. Pass cache_dir too.")
         self.allow = allow
         """The kinds of problem that the user intends."""
         self.catalogue, self.judge, self._whole_because = catalogue, Judge(catalogue), whole_because
         self.plans = PlanWatch(catalogue, cache_dir is not None, hash_step)
         self.reader = SubjectReader(catalogue, self.plans, allow, self.judge)
-        self.cache = None if cache_dir is None else Cache(Path(cache_dir).expanduser().absolute(), compression)
+        self.cache: Cache | None = None
+        if cache_dir is not None:
+            folder = Path(cache_dir).expanduser().absolute()
+            room = None if limit is None else Room(folder, limit, len(catalogue.subjects))
+            self.cache = Cache(folder, compression, room)
         self.entries = None if self.cache is None else EntryStore(self.reader, self.cache)
+        self.foresight = Foresight(catalogue, self.entries)
 
     def reread(self, patch_plan: PatchPlan) -> None:
         """Forget what was worked out from the transforms. The volumes will be cut into patches in this way."""
@@ -64,6 +79,19 @@ class VolumeSource:
         self.reader.reread()
         if self.entries is not None:
             self.entries.reread()
+
+    def begin(self, subjects: Callable[[], Iterable[int]]) -> None:
+        """Begin a pass that may visit these subjects. The process that starts the workers calls this."""
+        versions.forget()
+        self.foresight.expect(())
+        if self.entries is not None and self.entries.cache.room is not None:
+            self.entries.claim(subjects())
+
+    def close(self) -> None:
+        """Give up what the passes have held."""
+        self.foresight.expect(())
+        if self.entries is not None:
+            self.entries.close()
 
     def load(
         self,
@@ -79,12 +107,12 @@ class VolumeSource:
         A `thorough` load bypasses the cache, and verifies every byte of the files. With a `demand`, the volume's images
         may be `Deferred`.
         """
-        with allowing(self.allow):
+        with allowing(self.allow), self.foresight.files_of(visit, log):
             for pause in _RETRY_AFTER:
                 try:
                     return self._load(visit, log, private, thorough, demand)
                 except Exception as error:
-                    if not any(getattr(e, "errno", None) in (errno.EIO, errno.ESTALE) for e in _causes(error)):
+                    if not any(getattr(e, "errno", None) in (errno.EIO, errno.ESTALE) for e in causes_of(error)):
                         raise
                 time.sleep(pause)
             return self._load(visit, log, private, thorough, demand)
@@ -127,9 +155,3 @@ class VolumeSource:
         for voxels in opened.values():  # Before the cache reads all of it to make its key.
             voxels.require_room(self._whole_because or f"It is read whole, because {reason}.")
         return None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__

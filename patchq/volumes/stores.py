@@ -11,6 +11,8 @@ import torch
 from patchq.core.records import Volume
 from patchq.data.files import watching
 from patchq.data.files.members import extension
+from patchq.data.files.remote.downloads import is_downloaded
+from patchq.data.files.remote.urls import Url
 from patchq.data.files.stores.array_reader import ArrayReader, StoredVoxels
 from patchq.data.files.stores.axes import channels_seem_last, leaving_channels_to_a_step, refuse_channels_last
 from patchq.data.subjects import Image, Subject, access
@@ -24,12 +26,14 @@ def stored_images(subject: Subject | None) -> dict[str, Image]:
     """Return the images that an `ArrayReader` has yet to read. A subclass with its own `__call__` does not count."""
     images = {} if subject is None else access.images_of(subject)
     unread = {name: one for name, one in images.items() if not access.is_loaded(one)}
-    return {name: one for name, one in unread.items() if type(one.reader).__call__ is ArrayReader.__call__}
+    arrays = {name: one for name, one in unread.items() if type(one.reader).__call__ is ArrayReader.__call__}
+    return {name: one for name, one in arrays.items() if not any(map(is_downloaded, access.paths_of(one)))}
 
 
 def opened(image: Image) -> StoredVoxels:
     for path in (paths := access.paths_of(image)):
-        watching.note(path)
+        if not isinstance(path, Url):  # That would list a whole store, however large.
+            watching.note(path)
     return StoredVoxels(image.reader, paths)
 
 

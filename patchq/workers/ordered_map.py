@@ -10,7 +10,7 @@ import functools
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -26,6 +26,7 @@ Put = Callable[[Iterable[NDArray[Any]]], Iterator[InSlot | NDArray[Any]]]
 
 _SLOT_STRIDE = 1 << 40  # An answer may hold a whole volume.
 _MOST_WAITING = 2  # Requests for one worker. The others wait here, for whichever worker is free first.
+_MOST_EXPECTED = 4
 
 
 class Task(abc.ABC):
@@ -38,6 +39,9 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def name(self, request: Any, /) -> str:
         """Return the name of a request's subject, for messages."""
+
+    def expect(self, requests: Sequence[Any], /) -> None:  # noqa: B027
+        """Take note of the request that is about to be made, and of some that follow it in this process."""
 
     def user_objects(self) -> list[tuple[str, Any]]:
         """Return the user's objects in the task, with their names, to find the one that cannot be pickled."""
@@ -70,6 +74,7 @@ class OrderedMap:
         `receive` undoes `task.sent`. If it is `early`, it runs on a thread while the caller uses the answer before.
         """
         self._task, self._requests, self._receive = task, enumerate(requests), receive
+        self._listed = requests if isinstance(requests, Sequence) else ()
         self.workers = min(workers, operator.length_hint(requests, workers)) if system.HAS_WORKERS else 0
         self._window, self._tickets = ahead * self.workers, deque[Ticket]()
         self._pool = Pool(_Handler(task), self.workers, options) if self.workers else None
@@ -106,6 +111,7 @@ class OrderedMap:
 
     def _made_here(self, number: int, request: Any) -> Ticket:
         ticket = Ticket(number, request, 1)
+        self._task.expect(self._listed[number : number + _MOST_EXPECTED])
         try:
             ticket.finish(self._task.make(request))
         except SubjectError as error:
@@ -144,6 +150,9 @@ class _Handler:
     def run(self, request: tuple[int, Any], slots: Slots, cancelled: Callable[[], bool]) -> Any:
         slot, own = request
         return self._task.sent(self._task.make(own), functools.partial(slots.put, slot * _SLOT_STRIDE))
+
+    def expect(self, requests: Sequence[tuple[int, Any]]) -> None:
+        self._task.expect([own for _, own in requests])
 
     def name(self, request: tuple[int, Any]) -> str:
         return self._task.name(request[1])

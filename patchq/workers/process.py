@@ -9,7 +9,8 @@ import queue
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -26,6 +27,9 @@ class Handler(Protocol):
 
     def run(self, request: Any, slots: Slots, cancelled: Callable[[], bool]) -> Any:
         """Answer a request in a worker. A `SubjectError` fails the request, and any other error ends the worker."""
+
+    def expect(self, requests: Sequence[Any]) -> None:
+        """Take note of the request that is about to be answered, and of those that wait behind it."""
 
     def name(self, request: Any) -> str:
         """Return the name of a request's subject, for messages."""
@@ -91,8 +95,12 @@ def work(parent: Parent, number: int, setup: WorkerSetup | None, slots: Slots) -
     except Exception:
         return say("failed", traceback.format_exc())
     say("ready")
+    waiting: deque[tuple[int, Any]] = deque()
     while True:
-        ticket, request = requests.get()
+        while not (waiting and requests.empty()):
+            waiting.append(requests.get())
+        setup.handler.expect([request for ticket, request in waiting if ticket not in cancelled])
+        ticket, request = waiting.popleft()
         answer = _answer(setup.handler, request, slots, functools.partial(cancelled.__contains__, ticket))
         cancelled.difference_update([old for old in cancelled.copy() if old <= ticket])
         for stream in filter(None, (sys.stdout, sys.stderr)):

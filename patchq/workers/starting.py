@@ -14,7 +14,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from patchq.core.context import holding
 from patchq.core.errors import WorkerError, error_like
+from patchq.core.pickles import for_a_worker
 from patchq.workers.child import Parent
 from patchq.workers.sockets import limit_waits
 
@@ -133,7 +135,8 @@ def _bound(function: Callable[..., Any], owner: Any) -> types.MethodType:
 
 
 def _dumps(value: Any) -> bytes:
-    _Pickler(stream := io.BytesIO()).dump(value)
+    with holding(for_a_worker, True):
+        _Pickler(stream := io.BytesIO()).dump(value)
     return stream.getvalue()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,8 @@ from typing import Any, NamedTuple
 
 from patchq.core.errors import ArgumentError, first_few
 from patchq.core.refusals import refuse
+from patchq.data.files.remote.folders import exists
+from patchq.data.files.remote.urls import Places, as_path
 from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.data.files.stores.arrays import is_array_file
 from patchq.data.subjects import Image, Subject
@@ -39,6 +40,8 @@ class Choices(NamedTuple):
     encoding: str | None = None
     root: Path | None = None
     patterns: Mapping[str, str] | None = None
+    places: Places = Places()
+    """The storages that the paths have named so far. `load_subjects` gives each call its own."""
 
     def names_an_image(self, name: str) -> bool:
         return name in ("image", "label") or name in self.channels or name in self.labels
@@ -80,14 +83,14 @@ class Cases:
 def subjects_of(cases: Cases, choices: Choices) -> list[Subject]:
     _require_columns(cases, choices)
     if choices.encoding is None and not cases.encoding.startswith("utf"):
-        _refuse_misread_path(cases, choices.root or Path(cases.source).parent)
+        _refuse_misread_path(cases, choices.root or as_path(cases.source).parent)
     return [_subject(cases, place, choices) for place in range(len(cases.places))]
 
 
 def _refuse_misread_path(cases: Cases, root: Path) -> None:
     cells = (pair for name in sorted(cases.images) for pair in enumerate(cases.columns[name]))
     for place, path in ((place, path) for place, cell in cells for path in cell):
-        if not (str(path).removeprefix(str(root)).isascii() or os.path.exists(path)):
+        if not (str(path).removeprefix(str(root)).isascii() or exists(path)):
             cause = f"{path} does not exist. The cause may be the text's encoding, which was read as {cases.encoding}."
             return cases.refuse(place, f"{cause} Save it as UTF-8, pass encoding=, or restore the file.")
 

@@ -12,6 +12,7 @@ import posixpath
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from torch.utils.data import ConcatDataset, Subset
 from patchq.core.errors import ArgumentError, error_like, whole_number
 from patchq.core.records import Metadata
 from patchq.core.voxels import bits_of
+from patchq.data.files.remote.urls import absolute_name
 from patchq.data.subjects import Image, Subject
 from patchq.data.subjects.access import images_of, paths_of, voxels
 from patchq.data.subjects.base_dataset import REPLACEABLE, BaseDataset, listed_subjects
@@ -116,9 +118,11 @@ class Catalogue:
                 dataset = dataset.datasets[part]
         return self.bases[id(dataset)], index
 
+    def paths(self, index: int) -> list[Path]:
+        return paths_in(self.subjects[index] or {})
+
     def files(self, index: int) -> list[str]:
-        subject = self.subjects[index]
-        return [] if subject is None else list(files_in(subject))
+        return list(map(str, self.paths(index)))
 
     def name(self, index: int) -> str:
         files = self.files(index)
@@ -150,8 +154,12 @@ class Catalogue:
         }
 
 
+def paths_in(subject: Subject) -> list[Path]:
+    return [path for image in images_of(subject).values() for path in paths_of(image)]
+
+
 def files_in(subject: Subject) -> tuple[str, ...]:
-    return tuple(str(path) for image in images_of(subject).values() for path in paths_of(image))
+    return tuple(map(str, paths_in(subject)))
 
 
 def ignored_in(subject: Metadata, name: str) -> int | None:
@@ -245,7 +253,7 @@ def _own_count(subject: Any) -> Any:
 
 def _portable(file: str) -> str:
     """Return an absolute path in the same form on every system. A drive of Windows becomes its first folder."""
-    path = os.path.abspath(file).replace(os.sep, "/")
+    path = absolute_name(file).replace(os.sep, "/").replace("://", ":/")
     return path if path.startswith("/") else f"/{path}"
 
 

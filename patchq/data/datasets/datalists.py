@@ -8,23 +8,35 @@ import os
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from patchq.core.errors import ArgumentError
+from patchq.core.errors import ArgumentError, without_secrets
 from patchq.data.datasets.cases import Cases, Choices
 from patchq.data.datasets.catalogue import NUM_SAMPLES
 from patchq.data.datasets.description import Description
 from patchq.data.datasets.rows import MAX_CELLS
 from patchq.data.files.headers import on_one_grid
 from patchq.data.files.members import IMAGE_FILE
+from patchq.data.files.remote.folders import exists
+from patchq.data.files.remote.urls import Url
 from patchq.data.subjects.access import is_reserved
 
 _VARIABLE = re.compile(r"\$\{?(\w+)")
 _PROVENANCE = re.compile(r"name|orig|source|src|(^|_)u?id$", re.IGNORECASE)
+
+
+class _Short(reprlib.Repr):
+    """Shortens a value for a message. A URL first loses its secrets, which could not be found in the shortened text."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(without_secrets(x), level)
+
+
+_SHORT = _Short()
 
 
 def cases_of_list(description: Description | None, listed: list[Any], choices: Choices, first: str = "image") -> Cases:
@@ -34,14 +46,14 @@ def cases_of_list(description: Description | None, listed: list[Any], choices: C
     """
     source = "The list" if description is None else description.file
     root = choices.root or (Path.cwd() if description is None else description.file.parent)
-    files = functools.partial(_files, source, root, variables=first != "image")
+    files = functools.partial(_files, source, functools.partial(choices.places.at, root), variables=first != "image")
     entries = [{first: entry} if isinstance(entry, str) and choices.split == "test" else entry for entry in listed]
     required = [] if choices.zeros else [key for key in (first, "label") if _any_has(entries, key)]
     for entry in entries:
         if not isinstance(entry, dict) or not all(files(entry.get(key)) for key in required):
             needed = " and ".join(f'"{key}"' for key in required or [first])
             raise ArgumentError(
-                f"{source} has a case without the paths {needed}: {reprlib.repr(entry)}. "
+                f"{source} has a case without the paths {needed}: {_SHORT.repr(entry)}. "
                 'Give them, or pass missing="zeros".'
             )
     entries = [{"image" if key == first else key: value for key, value in entry.items()} for entry in entries]
@@ -66,16 +78,16 @@ def _any_has(entries: list[Any], key: str) -> bool:
     return any(isinstance(entry, dict) and key in entry for entry in entries)
 
 
-def _files(source: Path | str, root: Path, value: Any, *, variables: bool) -> list[Path] | None:
+def _files(source: Path | str, path_of: Callable[[str], Path], value: Any, *, variables: bool) -> list[Path] | None:
     """Return the files that a value names, or None if it is not a path or a list of paths."""
     names = value if isinstance(value, list | tuple) else [] if value is None or str(value) == "" else [value]
     if not all(isinstance(name, str | os.PathLike) for name in names):
         return None
     paths = []
-    for name in map(os.fspath, names):
-        name = os.path.expandvars(name) if variables else name
-        paths.append(root / name.strip().replace("\\", "/"))
-        if variables and (unset := _VARIABLE.match(name)) and not os.path.exists(paths[-1]):
+    for given in names:
+        name = os.path.expandvars(given) if variables else os.fspath(given)
+        paths.append(given if isinstance(given, Url) else path_of(name.strip().replace("\\", "/")))
+        if variables and (unset := _VARIABLE.match(name)) and not exists(paths[-1]):
             raise ArgumentError(f"{source} has the path {name!r}. Set the environment variable {unset[1]}.")
     return paths
 
@@ -85,7 +97,7 @@ def _add_column(cases: Cases, key: str, values: list[Any], files: list[list[Path
     if choices.names_an_image(key):
         if None in files:
             place = files.index(None)
-            raise cases.fault(place, f"{key} is {reprlib.repr(values[place])}, which is not an image's path.")
+            raise cases.fault(place, f"{key} is {_SHORT.repr(values[place])}, which is not an image's path.")
         cases.add_images(key, cells)
         return
     names_files = None not in files and any(IMAGE_FILE.search(path.name) for cell in cells for path in cell)
@@ -101,9 +113,9 @@ def _add_column(cases: Cases, key: str, values: list[Any], files: list[list[Path
 def _add_further_images(cases: Cases, key: str, cells: list[list[Path]], choices: Choices) -> None:
     """Add images that the user did not ask for. If they could stop a run, each subject gets only the path."""
     firsts = cases.columns.get("image", [[]] * len(cells))
-    is_a_record = _PROVENANCE.search(key) and not any(os.path.exists(path) for cell in cells for path in cell)
+    is_a_record = _PROVENANCE.search(key) and not any(exists(path) for cell in cells for path in cell)
     for place, (cell, first) in enumerate(zip(cells, firsts, strict=True)):
-        if not all(map(os.path.exists, cell)) or not (cell or choices.zeros):
+        if not all(map(exists, cell)) or not (cell or choices.zeros):
             fault = 'has no file. Give one, or leave it empty and pass missing="zeros"'
         elif cell and first and not on_one_grid(first[0], cell[0]):
             fault = "is on another grid than image. Resample it, or make the subjects yourself and add tio.Resample"
@@ -129,7 +141,7 @@ def _of_one_kind(cases: Cases, key: str, values: list[Any]) -> list[Any]:
     if count == len(values):
         return values
     odd = next(place for place, form in enumerate(forms) if form != usual)
-    cases.warn(odd, f"{key} is {reprlib.repr(values[odd])}, so it is JSON text in every case. Make them alike.")
+    cases.warn(odd, f"{key} is {_SHORT.repr(values[odd])}, so it is JSON text in every case. Make them alike.")
     return [value if isinstance(value, str) else json.dumps(value, default=str) for value in values]
 
 
@@ -154,6 +166,6 @@ def _with_channel_numbers(cells: list[list[Path]], channels: int | None) -> list
     if any(len(cell) > 1 for cell in cells):
         return cells
     paths = [path for cell in cells for path in cell]
-    if any(map(os.path.exists, paths)) or not any(os.path.exists(numbered(path, 0)) for path in paths):
+    if any(map(exists, paths)) or not any(exists(numbered(path, 0)) for path in paths):
         return cells
     return [[numbered(path, number) for path in cell for number in range(channels or 1)] for cell in cells]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from patchq.core.errors import ArgumentError
 from patchq.data.datasets.text import text_of
+from patchq.data.files.remote.folders import exists
 
 MAX_DEPTH = 100
 _REMARK = re.compile(
@@ -45,7 +46,7 @@ class Description:
 
     @classmethod
     def read(cls, file: Path, encoding: str | None) -> Description:
-        if not file.exists():
+        if not exists(file):
             return cls(file, {})
         text, encoding = text_of(file, encoding)
         return cls(file, *_parsed(file, text), encoding)

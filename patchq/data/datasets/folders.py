@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -15,6 +14,7 @@ from patchq.data.datasets.patterns import suggestion_for
 from patchq.data.files.headers import channels_in
 from patchq.data.files.members import IMAGE_FILE, PICTURES, extension
 from patchq.data.files.pictures.reading import TIFFS
+from patchq.data.files.remote.folders import exists, is_file, is_folder, names_in
 from patchq.data.files.stores.arrays import ARRAY_FILE
 from patchq.data.subjects.readers import Spacing
 
@@ -24,7 +24,7 @@ Pair = tuple[list[Path], Path]
 def folders_of(description: Description, choices: Choices) -> tuple[Path, Path]:
     """Return the folder of the images and the folder of the labels."""
     folder, suffixes = choices.root or description.file.parent, SPLITS[choices.split].suffixes
-    suffix = next((one for one in suffixes if (folder / f"images{one}").is_dir()), suffixes[0])
+    suffix = next((one for one in suffixes if is_folder(folder / f"images{one}")), suffixes[0])
     return folder / f"images{suffix}", folder / f"labels{suffix}"
 
 
@@ -39,7 +39,7 @@ def cases_of_folders(description: Description, choices: Choices) -> Cases:
     cases = Cases(description.file.parent, [f"case {label.name}" for _, label in pairs])
     cases.add_images("image", [files for files, _ in pairs])
     if choices.split == "train" or image_names(labels):
-        cases.add_images("label", [[] if choices.zeros and not os.path.lexists(one) else [one] for _, one in pairs])
+        cases.add_images("label", [[] if choices.zeros and not _is_there(one) else [one] for _, one in pairs])
     return cases
 
 
@@ -47,7 +47,7 @@ def _require_pairs(pairs: list[Pair], folder: Path, is_numbered: bool) -> None:
     """Raise an error if there are images and labels, and no case has both."""
     seen: dict[bool, Path] = {}
     for files, label in pairs:
-        image, has_label = next(filter(os.path.lexists, files), None), os.path.lexists(label)
+        image, has_label = next(filter(_is_there, files), None), _is_there(label)
         if image is not None and has_label:
             return
         seen.setdefault(has_label, image or label)
@@ -63,8 +63,8 @@ def other_endings(description: Description, choices: Choices, cases: Cases) -> l
     """Return a message if `cases` lack files for their ending. A file with no channel number or label is no case."""
     images, labels = folders_of(description, choices)
     read = {_stem(file.name) for files in cases.columns["image"] for file in files}
-    labelled = set(map(_stem, _names(labels)))
-    stems = {name: stem for name in sorted(_names(images)) if (stem := _stem(name)) != name and stem not in read}
+    labelled = set(map(_stem, names_in(labels)))
+    stems = {name: stem for name in sorted(names_in(images)) if (stem := _stem(name)) != name and stem not in read}
     if not (left := [name for name, stem in stems.items() if stem in labelled or re.search(r"_\d{4}$", stem)]):
         return []
     files = f"{len(left)} of the files in {images}, such as {left[0]!r}"
@@ -85,7 +85,7 @@ def tiff_spacings(cases: Cases, encoding: str | None) -> dict[Path, Spacing]:
         tiffs = [cell[0] for cell in cells if cell and extension(cell[0]) in TIFFS]
         stems = [re.sub(r"_\d{4}$", "", tiff.stem) if tiff in cells[0] else tiff.stem for tiff in tiffs]
         notes = [tiff.with_name(f"{stem}.json") for tiff, stem in zip(tiffs, stems, strict=True)]
-        if found := {note: _spacing(note, encoding) for note in notes if note.is_file()}:
+        if found := {note: _spacing(note, encoding) for note in notes if is_file(note)}:
             spacings |= {
                 tiff: found.get(note, next(iter(found.values()))) for tiff, note in zip(tiffs, notes, strict=True)
             }
@@ -101,8 +101,8 @@ def _spacing(note: Path, encoding: str | None) -> Spacing:
     return columns, rows, pages
 
 
-def _names(folder: Path) -> list[str]:
-    return [name for name in os.listdir(folder) if not name.startswith(".")] if folder.is_dir() else []
+def _is_there(path: Path) -> bool:
+    return exists(path, as_link=True)
 
 
 def image_names(folder: Path) -> set[str]:
@@ -110,7 +110,7 @@ def image_names(folder: Path) -> set[str]:
 
     Arrays count only in a folder that has no ordinary images.
     """
-    names = set(filter(IMAGE_FILE.search, every := _names(folder))) or set(filter(ARRAY_FILE.search, every))
+    names = set(filter(IMAGE_FILE.search, every := names_in(folder))) or set(filter(ARRAY_FILE.search, every))
     headers = {IMAGE_FILE.sub("", name) for name in names if extension(Path(name)) == ".hdr"}
     return {name for name in names if extension(Path(name)) != ".img" or IMAGE_FILE.sub("", name) not in headers}
 
@@ -126,7 +126,7 @@ def _numbered_ending(images: Path, labels: Path) -> str | None:
 
 def _numbered(images: Path, labels: Path, ending: str, channels: int) -> list[Pair]:
     counts: dict[str, int] = defaultdict(int)
-    for name in _names(images):
+    for name in names_in(images):
         if match := re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", name):
             counts[match[1]] = max(counts[match[1]], int(match[2]) + 1)
         elif name.endswith(ending):
@@ -137,5 +137,5 @@ def _numbered(images: Path, labels: Path, ending: str, channels: int) -> list[Pa
 
     if counts and extension(Path(f"a{ending}")) in PICTURES:  # The colours of one file count as channels.
         channels -= sum(channels_in(file) - 1 for file in files(min(counts), counts[min(counts)]))
-    labelled = [name.removesuffix(ending) for name in _names(labels) if name.endswith(ending)]
+    labelled = [name.removesuffix(ending) for name in names_in(labels) if name.endswith(ending)]
     return [(files(case, max(1, channels, counts[case])), labels / f"{case}{ending}") for case in {*counts, *labelled}]

@@ -11,16 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from patchq.core.errors import ArgumentError, error_like, one_of
+from patchq.core.errors import ArgumentError, SubjectError, error_like, one_of
 from patchq.core.refusals import Finding, allowed_kinds, allowing, recording
 from patchq.data.datasets import described, folders
 from patchq.data.datasets.cases import Cases, Choices, refuse_listing, subjects_of
-from patchq.data.datasets.catalogue import IGNORE_LABEL, files_in
+from patchq.data.datasets.catalogue import IGNORE_LABEL, files_in, paths_in
 from patchq.data.datasets.datalists import cases_of_list
 from patchq.data.datasets.description import SPLITS, Description
 from patchq.data.datasets.patterns import cases_of_patterns, suggestion_for
 from patchq.data.datasets.rows import column_name
 from patchq.data.datasets.tables import cases_of_table
+from patchq.data.files.remote.folders import exists, is_file, is_folder, remembering
+from patchq.data.files.remote.urls import Places, is_url
 from patchq.data.subjects import Subject
 
 
@@ -45,6 +47,7 @@ def load_subjects(
     missing: Literal["raise", "zeros"] = "raise",
     encoding: str | None = None,
     allow: Iterable[str] = (),
+    storage_options: Mapping[str, Any] | None = None,
 ) -> list[Subject]:
     """List a dataset's subjects without reading a voxel, in an order that is the same on every rank.
 
@@ -53,7 +56,7 @@ def load_subjects(
 
     Args:
         path: A Medical Segmentation Decathlon folder, an nnU-Net raw folder, a JSON datalist, a CSV or TSV table, or
-            a list of dicts. With `patterns`, any folder.
+            a list of dicts. With `patterns`, any folder. It, and any path in it, may be a URL such as `s3://bucket/scans`.
         patterns: A path pattern for each column, such as `{"image": "{case}/ct.nii.gz"}`. The files that match make a
             table, which is joined on the fields and sorted by them. Each field becomes an item, as text.
         root: The folder that a table's or a list's relative paths start at. By default the file's own folder.
@@ -65,10 +68,11 @@ def load_subjects(
         encoding: The text encoding of the table or description. By default Unicode, or else Windows-1252.
         allow: The kinds of problem that are intended: "description" for a dataset.json that disagrees with its
             folders, and "table" for a doubtful row or key of a table or a datalist.
+        storage_options: fsspec's options for the URLs, such as the endpoint and the credentials.
 
     Raises:
         ArgumentError: If `path` does not exist, lists no images, lacks a column that is named, is too large, or
-            has a faulty description or row.
+            has a faulty description or row. Also if its storage refuses the login, or does not answer.
 
     Example:
         >>> subjects = load_subjects("data_samples")
@@ -78,11 +82,8 @@ def load_subjects(
     one_of("split", split, *SPLITS)
     one_of("missing", missing, "raise", "zeros")
     choices = Choices(split, _names("channels", channels), _names("labels", labels), missing == "zeros", encoding)
-    choices = choices._replace(root=None if root is None else _path("root", root), patterns=patterns)
     with allowing(allowed_kinds(allow)):
-        if isinstance(path, list | tuple):
-            return _subjects_of_list(list(path), choices)
-        return listing_of(_path("path", path), choices).subjects
+        return listing_of(path, choices._replace(patterns=patterns), root, storage_options).subjects
 
 
 def _subjects_of_list(listed: list[Any], choices: Choices) -> list[Subject]:
@@ -93,34 +94,44 @@ def _subjects_of_list(listed: list[Any], choices: Choices) -> list[Subject]:
     return subjects_of(cases, choices)
 
 
-def _path(argument: str, path: Any) -> Path:
+def _path(argument: str, path: Any, places: Places) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise error_like(ArgumentError, TypeError, f"{argument} must be a path, not {reprlib.repr(path)}.")
-    return Path(path).expanduser().absolute()
+    return places.at(Path(), path).expanduser().absolute()
 
 
-def listing_of(path: Path, choices: Choices) -> Listing:
-    with recording() as passed:
-        subjects, description = _read(path, choices)
+def listing_of(path: Any, choices: Choices, root: Any = None, storage_options: Any = None) -> Listing:
+    places = Places(storage_options)
+    path = list(path) if isinstance(path, list | tuple) else _path("path", path, places)
+    choices = choices._replace(places=places, root=None if root is None else _path("root", root, places))
+    with recording() as passed, remembering() as listings:
+        try:
+            subjects, description = _read(path, choices)
+        except SubjectError as error:  # A request has failed.
+            raise error_like(ArgumentError, type(error), str(error)) from None
+        if places.storages:
+            listings.keep_for(path for subject in subjects for path in paths_in(subject))
     return Listing(subjects, description, passed)
 
 
-def _read(path: Path, choices: Choices) -> tuple[list[Subject], Description | None]:
-    if not (path := _path("path", path)).exists():
+def _read(path: Path | list[Any], choices: Choices) -> tuple[list[Subject], Description | None]:
+    if isinstance(path, list):
+        return _subjects_of_list(path, choices), None
+    if not exists(path):
         raise error_like(
             ArgumentError, FileNotFoundError, f"{path} does not exist. Pass a dataset's folder or a table."
         )
-    if choices.patterns is not None and (choices.root is not None or not path.is_dir()):
+    if choices.patterns is not None and (choices.root is not None or not is_folder(path)):
         raise ArgumentError(f"Patterns start at the folder that you pass, here {path}. Pass a folder, and no root.")
-    if choices.patterns is not None or (path.is_file() and path.suffix.lower() != ".json"):
+    if choices.patterns is not None or (is_file(path) and path.suffix.lower() != ".json"):
         if choices.split != "train":
-            what = "is a table, which has" if path.is_file() else "is read by patterns, which have"
+            what = "is a table, which has" if is_file(path) else "is read by patterns, which have"
             raise ArgumentError(f"{path} {what} no splits. Pass the {choices.split} cases themselves.")
         channels, labels = (tuple(map(column_name, names)) for names in (choices.channels, choices.labels))
         choices = choices._replace(channels=channels, labels=labels)
         read = cases_of_table if choices.patterns is None else cases_of_patterns
         return subjects_of(read(path, choices), choices), None
-    description = Description.read(path if path.is_file() else path / "dataset.json", choices.encoding)
+    description = Description.read(path if is_file(path) else path / "dataset.json", choices.encoding)
     for fault in description.faults():
         refuse_listing(description.file, fault)
     cases, left_out = _described_cases(description, choices)
@@ -141,7 +152,7 @@ def listings_of_files(subjects: Iterable[Sequence[str]]) -> list[Listing]:
     """Return the listings of the dataset folders that contain any of these subjects. Each is given by its files."""
     files, listings = {tuple(own) for own in subjects if own}, []
     splits = {f"images{suffix}": name for name, split in SPLITS.items() for suffix in split.suffixes}
-    for folder in sorted({Path(own[0]).parent for own in files}):
+    for folder in sorted({Path(own[0]).parent for own in files if not is_url(own[0])}):
         if (split := splits.get(folder.name)) is None:
             continue
         with warnings.catch_warnings(), recording(lets_all_pass=True), contextlib.suppress(ArgumentError, OSError):

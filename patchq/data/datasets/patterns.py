@@ -13,12 +13,14 @@ from patchq.core.errors import ArgumentError
 from patchq.data.datasets.cases import Cases, Choices
 from patchq.data.datasets.rows import column_name
 from patchq.data.files.members import IMAGE_FILE
+from patchq.data.files.remote.folders import exists, is_folder, names_in
 from patchq.data.files.stores.arrays import ARRAY_FILE
 from patchq.data.subjects.access import is_reserved
 
 Fields = dict[str, str]
 
 _EXAMPLE = '{"image": "{case}/ct.nii.gz", "label": "{case}/seg.nii.gz"}'
+_START = re.compile(r"\w\w+://[^/{*]*/|([A-Za-z]:)?[/\\]")
 _MOST_SHOWN, _DEEPEST = 6, 5  # The patterns in a suggestion, and the levels of folders that it looks at.
 
 
@@ -36,11 +38,13 @@ class Pattern:
 
     def __init__(self, column: str, text: str) -> None:
         self.column, self.text, self._names = column, text, list[list[_Piece]]([[]])
+        match = _START.match(whole := os.path.expanduser(text))
+        self.start = match[0] if match else ""
+        """The storage or the root that the pattern begins with, if it does not start at the dataset's folder."""
         try:
-            for plain, field, rule, conversion in string.Formatter().parse(os.path.expanduser(text)):
+            for plain, field, rule, conversion in string.Formatter().parse(whole.removeprefix(self.start)):
                 for part in filter(None, re.split(r"([/\\*])", plain)):
                     if part in "/\\":
-                        self._names[-1] += [] if self._names[1:] or self._names[0] else [_Piece(os.sep)]
                         self._names.append([])
                     else:
                         self._names[-1].append(_Piece(field="") if part == "*" else _Piece(part))
@@ -53,18 +57,18 @@ class Pattern:
         self._names = list(filter(None, self._names))
         self.fields = list(dict.fromkeys(piece.field for name in self._names for piece in name if piece.field))
 
-    def matches(self, folder: str, known: Fields, level: int = 0) -> Iterator[tuple[str, Fields]]:
+    def matches(self, folder: Path, known: Fields, level: int = 0) -> Iterator[tuple[Path, Fields]]:
         """Yield each path below a folder that matches, with its fields. Hidden files match only plain text."""
         if level == len(self._names):
-            yield from [(folder, known)] if os.path.lexists(folder) else []
+            yield from [(folder, known)] if exists(folder, as_link=True) else []
         elif all(piece.field is None or piece.field in known for piece in self._names[level]):
-            yield from self.matches(os.path.join(folder, _filled(self._names[level], known)), known, level + 1)
-        elif os.path.isdir(folder):
-            for name in sorted(name for name in os.listdir(folder) if not name.startswith(".")):
+            yield from self.matches(folder / _filled(self._names[level], known), known, level + 1)
+        else:
+            for name in names_in(folder):
                 if (one := self._fields_in(name, level, known, lazy="")) is None:
                     continue
                 other = self._fields_in(name, level, known, lazy="?")  # Each field takes as little as it can.
-                for path, fields in self.matches(os.path.join(folder, name), one, level + 1):
+                for path, fields in self.matches(folder / name, one, level + 1):
                     if one != other:
                         raise ArgumentError(
                             f"{path} matches {self.text!r} twice: as {one} and as {other}. "
@@ -73,7 +77,7 @@ class Pattern:
                     yield path, fields
 
     def path_for(self, fields: Fields) -> str:
-        return os.path.join("", *(_filled(name, fields) for name in self._names))
+        return self.start + "/".join(_filled(name, fields) for name in self._names)
 
     def _fields_in(self, name: str, level: int, known: Fields, lazy: str) -> Fields | None:
         pieces = [_Piece(known[piece.field]) if piece.field in known else piece for piece in self._names[level]]
@@ -106,8 +110,11 @@ def cases_of_patterns(folder: Path, choices: Choices) -> Cases:
         raise ArgumentError(f"The field {{{taken}}} has the name of a column, or one that TorchIO uses. Rename it.")
     if not (whole := [pattern for pattern in patterns if len(pattern.fields) == len(fields)]):
         raise ArgumentError(f"No pattern has all the fields {fields}, so their files cannot be paired. Give one all.")
-    owners: dict[str, Pattern] = {}
-    found = {pattern: _files_by_key(folder, pattern, fields, owners) for pattern in patterns}
+    owners: dict[Path, Pattern] = {}
+    found = {
+        pattern: _files_by_key(choices.places.at(folder, pattern.start), pattern, fields, owners)
+        for pattern in patterns
+    }
     if empty := [
         pattern for pattern in patterns if not found[pattern] and not (choices.zeros and any(map(found.get, whole)))
     ]:
@@ -125,7 +132,7 @@ def cases_of_patterns(folder: Path, choices: Choices) -> Cases:
             more = f" {count} of the {len(rows)} cases lack it." * (count > 1)
             fix = 'Add the file, correct the pattern, or pass missing="zeros".'
             raise cases.fault(place, f"{pattern.column} is missing, since there is no {wanted}.{more} {fix}")
-        cases.add_images(pattern.column, [[] if path is None else [Path(path)] for path in paths])
+        cases.add_images(pattern.column, [[] if path is None else [path] for path in paths])
     cases.columns |= {field: [key[place] for key in rows] for place, field in enumerate(fields)}
     return cases
 
@@ -143,11 +150,11 @@ def _parsed(given: Any) -> list[Pattern]:
 
 
 def _files_by_key(
-    folder: Path, pattern: Pattern, fields: list[str], owners: dict[str, Pattern]
-) -> dict[tuple[str, ...], str]:
+    folder: Path, pattern: Pattern, fields: list[str], owners: dict[Path, Pattern]
+) -> dict[tuple[str, ...], Path]:
     """Return a pattern's files by their fields' values. A field that the pattern lacks has the value ""."""
-    found: dict[tuple[str, ...], str] = {}
-    for path, values in pattern.matches(str(folder), {}):
+    found: dict[tuple[str, ...], Path] = {}
+    for path, values in pattern.matches(folder, {}):
         if (other := owners.setdefault(path, pattern)) is not pattern:
             raise ArgumentError(
                 f"{path} matches twice: as {other.column} by {other.text!r}, and as {pattern.column} by "
@@ -191,7 +198,7 @@ def suggestion_for(folder: Path) -> str:
 def _sampled(folder: Path, inside: str, levels: int) -> Iterator[str]:
     """Yield the image files and the DICOM folders in the first few folders of each level."""
     try:
-        names = sorted(name for name in os.listdir(folder / inside) if not name.startswith("."))
+        names = names_in(folder / inside)
     except OSError:
         return
     files = [name for name in names if IMAGE_FILE.search(name) or ARRAY_FILE.search(name)]
@@ -199,6 +206,6 @@ def _sampled(folder: Path, inside: str, levels: int) -> Iterator[str]:
         yield inside.rstrip("/")
         return
     yield from (inside + name for name in files[:50_000])
-    inner = [name for name in names[:1000] if levels and name not in files and (folder / inside / name).is_dir()]
+    inner = [name for name in names[:1000] if levels and name not in files and is_folder(folder / inside / name)]
     for name in inner[: 2 + levels]:
         yield from _sampled(folder, f"{inside}{name}/", levels - 1)

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import csv
 import io
-import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from patchq.core.errors import ArgumentError
+from patchq.core.errors import ArgumentError, without_secrets
 from patchq.data.datasets.cases import refuse_listing
 from patchq.data.files.members import IMAGE_FILE
+from patchq.data.files.remote.folders import exists, is_folder
+from patchq.data.files.remote.urls import is_url
 from patchq.data.files.stores.arrays import ARRAY_FILE
 
 MAX_CELLS = 50_000_000
 _DELIMITERS = ",;\t|"
+
+PathOf = Callable[[str], Path]
+"""Gives the path that a cell names."""
 
 
 class TableRow(NamedTuple):
@@ -50,18 +54,15 @@ class _Reading(NamedTuple):
 
 
 def _is_a_file(cell: str) -> bool:
-    return bool(IMAGE_FILE.search(cell) or ARRAY_FILE.search(cell))
+    return bool(IMAGE_FILE.search(name := without_secrets(cell)) or ARRAY_FILE.search(name))
 
 
 def column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
-def table_of(file: Path, text: str, known: Collection[str], root: Path) -> ParsedTable:
-    """Parse a table. The header is the row with `image`, or else with one of the `known` names.
-
-    Relative paths start at `root`.
-    """
+def table_of(file: Path, text: str, known: Collection[str], path_of: PathOf) -> ParsedTable:
+    """Parse a table. The header is the row with `image`, or else with one of the `known` names."""
     if sum(map(text.count, "\n\r" + _DELIMITERS)) > 2 * MAX_CELLS:
         raise _too_large(file)
     reading, start = _with_header(file, text, known)
@@ -77,10 +78,10 @@ def table_of(file: Path, text: str, known: Collection[str], root: Path) -> Parse
     rows = [row for row in rows if list(map(column_name, row.cells)) != names]  # Joined tables repeat it.
     above = [row for row in reading.rows[:start] if row.has_a_file and not _is_a_title(row, names)]
     _refuse(file, above, "it names a file above the header, and would be left out. Move it down, or remove it.")
-    rows = _without_macos_files(names, _without_comments(file, rows, root))
+    rows = _without_macos_files(names, _without_comments(file, rows, path_of))
     if not rows:
         raise _fault(file, header.line, "no subjects follow the header. Add a row for each.")
-    _even_out(file, names, rows, reading.delimiter, root)
+    _even_out(file, names, rows, reading.delimiter, path_of)
     return ParsedTable(names, rows, reading.delimiter)
 
 
@@ -137,10 +138,10 @@ def _is_a_title(row: TableRow, names: list[str]) -> bool:
     return row.cells[0].startswith("#") or sum(map(bool, row.cells)) == 1 < sum(map(bool, names))
 
 
-def _without_comments(file: Path, rows: list[TableRow], root: Path) -> list[TableRow]:
+def _without_comments(file: Path, rows: list[TableRow], path_of: PathOf) -> list[TableRow]:
     """Leave out the rows that are commented out. A # may also begin an identifier, such as #12."""
     marked = [row for row in rows if row.cells[0].startswith("#") and row.cells[0].lower() != "#n/a"]
-    marked = [row for row in marked if not os.path.exists(root / row.cells[0])]
+    marked = [row for row in marked if not exists(path_of(row.cells[0]))]
     has_files = any(row.has_a_file for row in rows)
     remarks = [row for row in marked if has_files and not row.has_a_file and "/" not in "".join(row.cells)]
     spaced = [row for row in marked if re.match(r"#([#\s]|$)", row.cells[0])]
@@ -175,7 +176,7 @@ def _may_be_shifted(names: list[str], rows: list[TableRow]) -> list[TableRow]:
     return [row for row in short if last.get(form(row.cells[-1]), 0) >= len(row.cells)]
 
 
-def _even_out(file: Path, names: list[str], rows: list[TableRow], delimiter: str, root: Path) -> None:
+def _even_out(file: Path, names: list[str], rows: list[TableRow], delimiter: str, path_of: PathOf) -> None:
     """Give each row as many cells as there are names."""
     cause = "it has fewer cells than the header, so they may lie in the wrong columns. Add the empty cells."
     _refuse(file, _may_be_shifted(names, rows), cause)
@@ -185,7 +186,7 @@ def _even_out(file: Path, names: list[str], rows: list[TableRow], delimiter: str
         row.cells.extend([""] * (len(names) - len(row.cells)))
 
     def is_a_path(cell: str) -> bool:
-        return _is_a_file(cell) or ("/" in cell and os.path.isdir(root / cell))
+        return _is_a_file(cell) or ("/" in cell and not is_url(cell) and is_folder(path_of(cell)))
 
     # The first may be the index that pandas and R write.
     unnamed = [place for place, name in enumerate(names) if not name and (place or not rows[0].cells[0].isdigit())]

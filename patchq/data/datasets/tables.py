@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from patchq.core.errors import without_secrets
 from patchq.data.datasets.cases import Cases, Choices
 from patchq.data.datasets.catalogue import NUM_SAMPLES
-from patchq.data.datasets.rows import table_of
+from patchq.data.datasets.rows import PathOf, table_of
 from patchq.data.datasets.text import text_of
 from patchq.data.files.members import IMAGE_FILE
+from patchq.data.files.remote.folders import exists, is_folder
+from patchq.data.files.remote.urls import Places
 from patchq.data.files.stores.arrays import ARRAY_FILE
 
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,14})")
@@ -26,24 +30,28 @@ _NOTHING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
 def cases_of_table(file: Path, choices: Choices) -> Cases:
     """Read a table's cases. The names in `choices` must be in the form that `column_name` returns."""
     (text, encoding), root = text_of(file, choices.encoding), choices.root or file.parent
-    names, rows, delimiter = table_of(file, text, (*choices.channels, *choices.labels), root)
+    path_of = functools.partial(_path, choices.places, root)
+    names, rows, delimiter = table_of(file, text, (*choices.channels, *choices.labels), path_of)
     cases = Cases(file, [f"row {row.line}" for row in rows], encoding=encoding)
     columns = {name: [row.cells[place] for row in rows] for place, name in enumerate(names) if name}
-    images = _image_columns(root, columns, choices)
+    images = _image_columns(path_of, columns, choices)
     if not images:
         raise cases.fault(0, "no cell is an image's path. Name a column image, or give its name in channels.")
     for name, cells in columns.items():
         if name == NUM_SAMPLES:
             cases.columns[name] = [_count(cases, place, cell) for place, cell in enumerate(cells)]
         elif name in images:
-            cases.add_images(name, [_files(cases, root, place, name, cell) for place, cell in enumerate(cells)])
+            cases.add_images(
+                name, [_files(cases, path_of(cell), place, name, cell) for place, cell in enumerate(cells)]
+            )
         else:
             cases.columns[name] = _values(cases, name, cells, decimal_comma=delimiter != ",")
     return cases
 
 
-def _image_columns(folder: Path, columns: dict[str, list[str]], choices: Choices) -> set[str]:
-    filled = {name: [cell for cell in cells if cell.lower() not in _NOTHING] for name, cells in columns.items()}
+def _image_columns(path_of: PathOf, columns: dict[str, list[str]], choices: Choices) -> set[str]:
+    given = {name: [cell for cell in cells if cell.lower() not in _NOTHING] for name, cells in columns.items()}
+    filled = {name: list(map(without_secrets, cells)) for name, cells in given.items()}
     images = {
         name
         for name, cells in filled.items()
@@ -55,20 +63,19 @@ def _image_columns(folder: Path, columns: dict[str, list[str]], choices: Choices
     if not any(IMAGE_FILE.search(cell) for name in images if not choices.is_label(name) for cell in filled[name]):
         images.update(name for name, cells in filled.items() if any(map(ARRAY_FILE.search, cells)))
     if all(map(choices.is_label, images)):  # Then the scans can only be folders of DICOM slices.
-        folders = (name for name, cells in filled.items() if all(os.path.isdir(_path(folder, c)) for c in cells))
+        folders = (name for name, cells in given.items() if all(is_folder(path_of(cell)) for cell in cells))
         images.update(name for name in folders if filled[name])
     return images
 
 
-def _path(folder: Path, cell: str) -> Path:
-    return folder / os.path.expanduser(cell.replace("\\", "/"))
+def _path(places: Places, root: Path, cell: str) -> Path:
+    return places.at(root, os.path.expanduser(cell.replace("\\", "/")))
 
 
-def _files(cases: Cases, root: Path, place: int, name: str, cell: str) -> list[Path]:
-    path = _path(root, cell)
-    if cell.lower() in _NOTHING and not (cell and os.path.exists(path)):
+def _files(cases: Cases, path: Path, place: int, name: str, cell: str) -> list[Path]:
+    if cell.lower() in _NOTHING and not (cell and exists(path)):
         return []
-    if not (IMAGE_FILE.search(cell) or ARRAY_FILE.search(cell) or "/" in cell or os.path.exists(path)):
+    if not (IMAGE_FILE.search(cell) or ARRAY_FILE.search(cell) or "/" in cell or exists(path)):
         raise cases.fault(place, f"{name} is {cell!r}, which is not an image's path. Give its file, or remove the row.")
     return [path]
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from patchq.core.errors import ArgumentError
 from patchq.core.machine import pretty_size
 from patchq.data.files.members import IMAGE_FILE
+from patchq.data.files.remote.downloads import on_disk
+from patchq.data.files.remote.folders import size_of
 from patchq.data.files.stores.arrays import ARRAY_FILE
 
 MAX_BYTES = 256 << 20
@@ -23,8 +25,10 @@ class Decoded(NamedTuple):
 def text_of(file: Path, encoding: str | None) -> Decoded:
     if IMAGE_FILE.search(file.name) or ARRAY_FILE.search(file.name):
         raise ArgumentError(f"{file} is an image, not a table. Pass its dataset's folder, or [{{'image': path}}].")
-    with open(file, "rb") as stream:
-        data = stream.read(MAX_BYTES + 1) if file.stat().st_size <= MAX_BYTES else None
+    data = None
+    if size_of(file) <= MAX_BYTES:
+        with on_disk(file) as copy, open(copy, "rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
     if data is None or len(data) > MAX_BYTES:
         raise ArgumentError(f"{file} is larger than the {pretty_size(MAX_BYTES)} that are read. Split it.")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):

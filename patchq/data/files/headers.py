@@ -19,6 +19,7 @@ from patchq.core.voxels import Array
 from patchq.data.files.gzipped import DEFLATE_AT_BEST, first_bytes
 from patchq.data.files.members import extension, members, name_for_itk, text_header
 from patchq.data.files.pictures.reading import picture_in
+from patchq.data.files.remote.downloads import on_disk
 
 _SIZED_BY_ITK = (".nrrd", ".nhdr", ".mha", ".mhd", ".gipl", ".mrc", ".rec", ".vtk", ".mnc", ".pic")
 
@@ -76,7 +77,8 @@ def expected_sizes(path: Path) -> ExpectedSizes | None:
 
 def nifti_header(path: Path) -> nibabel.Nifti1Header | None:
     """Return a NIfTI or Analyze header without nibabel's repairs, or None if the file has neither."""
-    head = first_bytes(path, nibabel.Nifti2Header.sizeof_hdr)
+    with on_disk(path) as file:
+        head = first_bytes(file, nibabel.Nifti2Header.sizeof_hdr)
     for kind in (nibabel.Nifti1Header, nibabel.Nifti2Header):
         for order in "<>" if len(head) >= kind.sizeof_hdr else "":
             header = kind(head[: kind.sizeof_hdr], order, check=False)
@@ -110,8 +112,8 @@ def _mgh(path: Path) -> ExpectedSizes | None:
 
 def channels_in(path: Path) -> int:
     """Return the number of values in each voxel, or 1 if the header does not tell."""
-    with contextlib.suppress(SubjectError):  # Reading the file reports it.
-        if (picture := picture_in(path)) is not None:
+    with contextlib.suppress(SubjectError), on_disk(path) as file:  # Reading the file reports an error.
+        if (picture := picture_in(file)) is not None:
             return picture.channels
     return 1 if (reader := itk_header(path)) is None else int(reader.GetNumberOfComponents())
 

@@ -16,19 +16,23 @@ from patchq.data.files.integrity import verify
 from patchq.data.files.members import PICTURES, extension, is_shadowed, members, name_for_itk, with_plain_names
 from patchq.data.files.nifti import read_nifti, require_readable_scaling
 from patchq.data.files.pictures.reading import picture_in, read_picture
-from patchq.data.files.stores.arrays import is_array_file
-from patchq.data.files.stores.zarr_stores import is_zarr
+from patchq.data.files.remote.downloads import on_disk
+from patchq.data.files.remote.urls import Url
+from patchq.data.files.stores.arrays import is_array_file, is_zarr
 from patchq.data.files.streams import verify_checksums
 
 
 def needs_our_reader(path: Path) -> bool:
     """Tell whether TorchIO alone would misread a file, so that its image needs `read_scan` outside a queue too."""
-    return extension(path) in PICTURES
+    return extension(path) in PICTURES or isinstance(path, Url)
 
 
 @held_in_pickles
 def read_scan(path: Path) -> tuple[torch.Tensor, Any]:
     """Read a file as TorchIO does, but a picture's voxels as nnU-Net does."""
+    if isinstance(path, Url):
+        with on_disk(path) as file:
+            return read_scan(file)
     if (picture := picture_in(path := Path(path))) is None:
         with name_for_itk(path) as name:
             data, affine = io.read_image(name)

@@ -11,11 +11,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from patchq.core.errors import SubjectError
 from patchq.data.files import trees
 from patchq.data.files.members import stamps
-from patchq.data.files.stores.zarr_stores import is_zarr
+from patchq.data.files.remote import scratch, versions
+from patchq.data.files.remote.downloads import look_of
+from patchq.data.files.remote.urls import Url, is_url
+from patchq.data.files.stores.arrays import is_zarr
 
-Reads = dict[str, tuple[float, int | None, bool]]
+Reads = dict[str | Url, tuple[float, int | str | None, bool]]
 """For each file: the monotonic time before it was read, a digest of its stamps, and whether it is temporary.
 
 A file is temporary if it did not exist before the work, or did not exist after it. Its removal is not a change.
@@ -41,22 +45,38 @@ def watching(reads: Reads) -> Iterator[None]:
         yield
     finally:
         _reads = None
-        reads.update({name: (*read[:2], True) for name, read in reads.items() if not os.path.lexists(name)})
+        gone = [name for name in reads if isinstance(name, str) and not os.path.lexists(name)]
+        reads.update({name: (*reads[name][:2], True) for name in gone})
 
 
 def note(path: str | Path) -> None:
     """Record that an image's file is about to be read. Python does not see a read by a C library."""
-    if _reads is not None and (name := os.path.abspath(path)) not in _reads:
+    if _reads is None:
+        return
+    if isinstance(path, Url):
+        with contextlib.suppress(SubjectError):  # Reading it raises that again.
+            look = look_of(path)
+            _reads.setdefault(path, (look.time, look.digest, False))
+    elif (name := os.path.abspath(path)) not in _reads and scratch.ENDING not in name and not is_url(str(path)):
         _reads[name] = 0, None, False  # Stamping may open the file, and come back here.
         _reads[name] = time.monotonic(), _digest(name), _is_new(name)
 
 
-def have_changed(reads: Reads, before: float) -> bool:
-    """Tell whether any file that was read `before` this time has changed since."""
-    return any(
-        read_at < before and _digest(name) not in (digest, None if is_temporary else digest)
-        for name, (read_at, digest, is_temporary) in reads.items()
-    )
+def changed_since(reads: Reads, before: float) -> list[str | Url]:
+    """Return the files that were read `before` this time, and have changed since."""
+    early = {name: read for name, read in reads.items() if read[0] < before}
+    looks = {name: versions.begin_look(name) for name in early if isinstance(name, Url)}
+
+    def digest_now(name: str | Url) -> int | str | None:
+        if isinstance(name, str):
+            return _digest(name)
+        return None if looks[name].exception() else looks[name].result().digest
+
+    return [
+        name
+        for name, (_, digest, is_temporary) in early.items()
+        if digest_now(name) not in (digest, None if is_temporary else digest)
+    ]
 
 
 def _digest(name: str) -> int | None:

@@ -19,6 +19,7 @@ from torchio.data.io import read_image
 from patchq.core.errors import SubjectError, error_like
 from patchq.core.voxels import contiguous
 from patchq.data.files.reading import needs_our_reader, read_scan
+from patchq.data.files.remote.urls import was_a_url
 from patchq.data.subjects.history import shared_arrays
 from patchq.data.subjects.readers import Reader
 
@@ -103,6 +104,8 @@ def is_label(image: tio.Image) -> bool:
 
 def fix_for_missing(image: tio.Image) -> str:
     unlabelled = ' If the subject has no label, pass missing="zeros" to load_subjects.'
+    if any(map(was_a_url, paths_of(image))):
+        return "TorchIO takes a URL for a path on this machine. List such subjects with patchq.load_subjects."
     return "Restore it, or drop the subject." + unlabelled * is_label(image)
 
 

@@ -16,6 +16,7 @@ from torchio.data.io import read_image
 from patchq.core.pickles import held_in_pickles
 from patchq.core.records import ImageMetadata, Metadata, Patch, Volume
 from patchq.core.voxels import Array, ArrayVoxels, Layout, Triple, Voxels, padding_for, tensor_of
+from patchq.data.files.remote.urls import Url
 from patchq.data.subjects import access
 from patchq.data.subjects.access import HISTORY, assemble, attributes_of, history_entry, images_of, voxels
 from patchq.data.subjects.history import with_shared_arrays
@@ -118,7 +119,8 @@ def with_values_of(source: tio.Subject, stored: Volume) -> Volume:
 def with_paths_of(source: tio.Subject, stored: Volume, then: Mapping[str, str]) -> Volume:
     """Give stored images the paths that their sources have now. `then` has the paths from when they were stored."""
     now = images_of(source)
-    if all(image["path"] == then.get(name, image["path"]) for name, image in now.items()):
+    has_urls = any(isinstance(path, Url) for image in now.values() for path in access.paths_of(image))
+    if not has_urls and all(image["path"] == then.get(name, image["path"]) for name, image in now.items()):
         return stored
     items = dict(stored.metadata.items)
     for name, image in stored.metadata.images.items():

@@ -27,6 +27,8 @@ from patchq.core.visit_log import VisitLog
 from patchq.data.files import reading, watching
 from patchq.data.files.geometry import as_channel_of
 from patchq.data.files.integrity import verify
+from patchq.data.files.remote.downloads import on_disk
+from patchq.data.files.remote.urls import as_path
 from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.data.files.streams import verify_checksums
 from patchq.data.subjects.access import added_to_files, assemble, fix_for_missing, is_label, own_reader, torchio_release
@@ -96,18 +98,18 @@ class _CheckedReader:
     def __call__(self, image: tio.Image, path: Path) -> Any:
         if (visit := _visit.get()) is None:
             return self.original(image, path)
-        try:
-            with visit.log.timing("read"):
-                data, affine = _read(self.original, image, Path(path), visit.thorough)
-        except PatchqError:
-            raise
-        except Exception as error:
-            fix = "Restore or convert the file." if os.path.exists(path) else fix_for_missing(image)
-            message = f"{path} cannot be read ({type(error).__name__}: {error}). {fix}"
-            raise error_like(SubjectError, type(error), message) from error
-        affine = visit.share_spacing(image, Path(path), data.shape[1:], affine)
+        with visit.log.timing("read"), on_disk(path := as_path(path)) as file:
+            try:
+                data, affine = _read(self.original, image, path, file, visit.thorough)
+            except PatchqError:
+                raise
+            except Exception as error:
+                fix = "Restore or convert the file." if os.path.exists(file) else fix_for_missing(image)
+                message = f"{path} cannot be read ({type(error).__name__}: {error}). {fix}"
+                raise error_like(SubjectError, type(error), message) from error
+            affine = visit.share_spacing(image, file, data.shape[1:], affine)
         if isinstance(image.path, list):
-            return visit.as_channel(image.path, Path(path), data, affine)
+            return visit.as_channel(image.path, path, data, affine)
         return data, affine
 
 
@@ -131,24 +133,27 @@ def checked_reads(log: VisitLog, thorough: bool = False) -> Iterator[None]:
                 tio.Image.read_and_check = wrapper.original
 
 
-def _read(original: ReadMethod, image: tio.Image, path: Path, thorough: bool) -> Any:
+def _read(original: ReadMethod, image: tio.Image, path: Path, file: Path, thorough: bool) -> Any:
+    """Read one of an image's paths. `file` is the same path, or the copy of a URL."""
     watching.note(path)
     if own_reader(image) is not None:
-        if path.is_file():  # To a user's reader, a folder need not be DICOM, nor a path a file.
-            verify(path)
+        if file.is_file():  # To a user's reader, a folder need not be DICOM, nor a path a file.
+            verify(file)
             if thorough:
-                verify_checksums(path)
-        return original(image, path)
+                verify_checksums(file)
+        return original(image, file)
     added = added_to_files(image)
-    if not reading.is_array(path):
-        reading.require_readable(path)
+    if not reading.is_array(file):
+        reading.require_readable(file)
     elif added is None:
         raise SubjectError(
             f"{path} is an array, which TorchIO cannot read. Give its image reader=patchq.ArrayReader()."
         )
     read = functools.partial(reading.read_checked, own_nifti=torchio_release() <= (1, 2))  # Ours follows TorchIO 1.2.
     reader = read if added is None else functools.partial(added, read=read)
-    return original(assemble(type(image), {**image}, {**vars(image), "reader": reader}), path)
+    return original(
+        assemble(type(image), {**image}, {**vars(image), "reader": reader}), file if added is None else path
+    )
 
 
 # Another thread may hold the lock at the moment of a fork.

@@ -16,6 +16,8 @@ from patchq.core.pickles import held_in_pickles
 from patchq.data.files.pictures.reading import picture_in
 from patchq.data.files.pictures.tiffs import STACK
 from patchq.data.files.reading import read_scan
+from patchq.data.files.remote.downloads import on_disk
+from patchq.data.files.remote.urls import as_path
 from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.data.files.stores.arrays import is_array_file
 
@@ -41,10 +43,10 @@ class Reader:
     spacing: Spacing | None
 
     def __call__(self, path: Path, read: Callable[[Path], Any] = read_scan) -> tuple[torch.Tensor, Any]:
-        data, affine = ArrayReader()(path) if is_array_file(path) else read(path)
-        data = ensure_4d(data)
+        with on_disk(path := as_path(path)) as file:
+            data, affine = ArrayReader()(file) if is_array_file(file) else read(file)
+            data = ensure_4d(data) if self.spacing is None else _as_a_stack(file, ensure_4d(data))
         if self.spacing is not None:
-            data = _as_a_stack(path, data)
             affine = affine @ np.diag([*(self.spacing / np.linalg.norm(affine[:3, :3], axis=0)), 1])
         if not self.parts:
             return data, affine
@@ -52,7 +54,7 @@ class Reader:
             dtype = torch.uint8 if self.is_label else torch.float32
             return torch.zeros((len(self.parts), *data.shape[1:]), dtype=dtype), affine
         # A file brings the zeros that follow it, and the first file those before it too.
-        place = self.parts.index(Path(path))
+        place = self.parts.index(path)
         before = 0 if any(self.parts[:place]) else place
         after = len(list(itertools.takewhile(lambda part: part is None, self.parts[place + 1 :])))
         return torch.nn.functional.pad(data, (0, 0, 0, 0, 0, 0, before, after)), affine

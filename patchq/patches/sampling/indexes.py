@@ -11,8 +11,8 @@ import numpy as np
 
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Voxels, tensor_of
+from patchq.data.files.remote.urls import Url
 from patchq.data.files.stores.array_reader import StoredVoxels
-from patchq.data.files.trees import store_stamps
 from patchq.patches.sampling.centres import Index, Weighted
 from patchq.patches.sampling.foreground import Foreground
 from patchq.volumes.cache import container
@@ -37,9 +37,9 @@ def index_for(rule: Weighted, image: Voxels, entry: CacheEntry | None, cache: Ca
 
 
 def _of_store(rule: Weighted, purpose: str, image: StoredVoxels, cache: Cache | None, log: VisitLog) -> Index:
-    paths = list(map(os.path.realpath, image.paths))
+    paths = [str(path) if isinstance(path, Url) else os.path.realpath(path) for path in image.paths]
     name = _digest(paths, purpose, repr(image.reader), Fingerprint(image.reader, strict=False).digest())
-    key = _digest(name, image.shape, stamps := list(map(store_stamps, (*image.paths, *image.further_files))))
+    key = _digest(name, image.shape, stamps := image.stamps())
     if name not in _of_stores or _of_stores[name][0] != key:
         if cache is None or not all(stamps):  # Nothing would tell another job that such a store has changed.
             _of_stores[name] = key, rule.index_in_pieces(image)

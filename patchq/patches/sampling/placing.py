@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from patchq.core.errors import ArgumentError
 from patchq.core.records import Volume
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Triple
+from patchq.data.files.stores.overlap import overlapped
 from patchq.patches.sampling.centres import ByClass, Labelled, Uniform, Weighted
 from patchq.patches.sampling.foreground import ForegroundSampler, rule_of
 from patchq.patches.sampling.indexes import index_for
@@ -70,5 +72,5 @@ class Placer:
     def starts(self, numbers: Sequence[int]) -> list[Triple]:
         rule, patches = self._rule, uniforms(self._visit, numbers)
         if isinstance(rule, Weighted):
-            return [rule.place(self._image, self._index, draws) for draws in patches]
+            return list(overlapped(functools.partial(rule.place, self._image, self._index), patches, [self._image]))
         return [rule.anywhere(self._shape, draws) for draws in patches]

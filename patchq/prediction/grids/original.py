@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 import torchio as tio
+from torchio.data.io import read_image
 
 from patchq.core.grids import Grid
 from patchq.core.machine import memory_for_one_process
@@ -19,6 +20,7 @@ from patchq.core.records import Metadata
 from patchq.core.visit_log import VisitLog
 from patchq.data.files.headers import itk_header
 from patchq.data.files.pictures.reading import itk_misreads
+from patchq.data.files.remote.downloads import on_disk
 from patchq.data.files.stores.arrays import is_array_file
 from patchq.data.subjects.access import (
     added_to_files,
@@ -26,6 +28,7 @@ from patchq.data.subjects.access import (
     is_loaded,
     load,
     loads_as_usual,
+    own_reader,
     paths_of,
     shallow_copy,
     voxels,
@@ -65,9 +68,13 @@ def grid_of(subject: tio.Subject, name: str) -> Grid:
         return Grid((width, height, depth), stored.affine)
     elif not is_loaded(image):
         image.path = paths_of(image)[0]  # Each further file is a channel on the same grid.
-        if added_to_files(image) is not None or not _header_has_grid(image.path):
-            with checked_reads(VisitLog()):
-                image.load()
+        with on_disk(image.path) as file:
+            if added_to_files(image) is not None or not _header_has_grid(file):
+                with checked_reads(VisitLog()):
+                    image.load()
+            elif file is not image.path:
+                image = tio.ScalarImage(file, reader=own_reader(image) or read_image)
+            return Grid(image.spatial_shape, np.array(image.affine, np.float64))
     image = images_of(subject)[name]
     return Grid(image.spatial_shape, np.array(image.affine, np.float64))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -12,6 +14,7 @@ from patchq.patches.maker import PatchMaker
 from patchq.patches.modes import CachedCrops, open_visit
 from patchq.plan.visits import Visit, Visits
 from patchq.serving.budget import LARGEST_JOB
+from patchq.volumes.foresight import VISITS_AHEAD
 
 
 class Feed(Protocol):
@@ -49,13 +52,14 @@ class LocalFeed:
 
     def start(self, visits: Visits) -> None:
         self._visits = (visit for visit in visits if visit.numbers)
+        self._next_visits: deque[Visit] = deque()
         self._visit: Visit | None = None
         self._patches: Iterator[Patch] | None = None
         self._taken = 0
         self.ready = 0
 
     def take(self, log: VisitLog) -> Patch:
-        visit = self._visit = self._visit or next(self._visits)
+        visit = self._visit = self._visit or self._next_visit()
         if self._patches is None:
             self._patches = self._make(visit, log)
         patch = next(self._patches)
@@ -80,6 +84,11 @@ class LocalFeed:
 
     def fill_buffer(self) -> None:
         """Do nothing, since this feed makes no patch ahead."""
+
+    def _next_visit(self) -> Visit:
+        self._next_visits += itertools.islice(self._visits, 1 + VISITS_AHEAD - len(self._next_visits))
+        self._maker.source.foresight.expect(self._next_visits)
+        return self._next_visits.popleft()
 
     def _make(self, visit: Visit, log: VisitLog) -> Iterator[Patch]:
         opened = open_visit(self._maker, visit, log)

@@ -63,6 +63,7 @@ class _RunnerHolder:
                 self._made_for = setup.maker, os.getpid()
             if self.user is not user or self._start is not user.start:
                 self._batches = iter(())  # This frees the other pass's buffer first.
+                setup.begin()
                 self._batches = self._runner.batches(request, following())
                 self.user, self._start = user, user.start
             batch = next(self._batches)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from patchq.core.refusals import Finding
 from patchq.data.files.members import IMAGE_FILE
+from patchq.data.files.remote.urls import is_url
 
 MISSING = "missing"
 
@@ -27,7 +28,7 @@ def grouped(findings: Mapping[int, list[Finding]], files: Callable[[int], list[s
     groups: dict[tuple[str, object], list[tuple[int, Finding]]] = defaultdict(list)
     for index in sorted(findings):
         for number, finding in enumerate(findings[index]):
-            cause = why_missing.cause(index, Path(str(finding.cause))) if finding.kind == MISSING else finding.cause
+            cause = why_missing.cause(index, str(finding.cause)) if finding.kind == MISSING else finding.cause
             groups[finding.kind, cause or (index, number)].append((index, finding))
     for (kind, shared), group in groups.items():
         first, subjects = group[0][1], list(dict.fromkeys(index for index, _ in group))
@@ -46,8 +47,10 @@ class _MissingFiles:
         places = [set(map(files(index).index, own)) for index, own in lost.items()]
         self._lacked_by_all = set.intersection(*places) if places else set()
 
-    def cause(self, index: int, path: Path) -> str | None:
-        if (folder := _absent_folder(path)) is not None and self._absent[folder] > 1:
+    def cause(self, index: int, file: str) -> str | None:
+        if is_url(file):
+            return "Restore them, or correct how they are listed."
+        if (folder := _absent_folder(path := Path(file))) is not None and self._absent[folder] > 1:
             unlabelled = ' If there are no labels, pass missing="zeros".' * folder.name.startswith("labels")
             return f"There is no folder {folder}. Correct the paths, or restore it.{unlabelled}"
         if other := self._endings(path.parent).get(IMAGE_FILE.sub("", path.name)):

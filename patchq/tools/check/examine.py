@@ -6,12 +6,15 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from patchq.core.errors import SubjectError, described
 from patchq.core.records import Volume
 from patchq.core.refusals import Finding, recording
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import contiguous, tensor_of
+from patchq.data.files.remote.downloads import on_disk
+from patchq.data.files.remote.folders import exists
 from patchq.data.files.stores.array_reader import ArrayReader, StoredVoxels, pieces_of
 from patchq.data.subjects.access import (
     added_to_files,
@@ -76,11 +79,15 @@ class Examiner(VisitTask):
         self._compression = compression
 
     def make(self, request: Visit) -> Findings:
+        with self.maker.naming_subject(request), self.maker.source.foresight.files_of(request):
+            return self._findings(request)
+
+    def _findings(self, request: Visit) -> Findings:
         with recording(lets_all_pass=True) as refusals:
             found = self._examine(request)
         found.problems = sorted(dict.fromkeys([*refusals, *found.problems]), key=lambda one: one.kind != "NaN")
         if found.channels is not None and not any(finding.kind == "NaN" for finding in found.problems):
-            found.problems += hidden_nans(self.maker.source.catalogue.files(request.subject))
+            found.problems += hidden_nans(self.maker.source.catalogue.paths(request.subject))
         found.problems = [one for one in found.problems if one.kind not in self.maker.source.allow]
         return found
 
@@ -152,12 +159,13 @@ class Examiner(VisitTask):
         source = self.maker.source.catalogue.subjects[visit.subject]
         images = [image for image in ({} if source is None else images_of(source)).values() if not is_loaded(image)]
         for path, image in {path: one for one in images for path in paths_of(one)}.items():
-            if not path.exists():
+            if _is_missing(path):
                 found.problems.append(missing_file(path, fix_for_missing(image)))
                 continue
             with found.catching("damaged"), checked_reads(VisitLog(), thorough=True):
                 if isinstance(reader := own_reader(image), ArrayReader):
-                    StoredVoxels(reader, [path])
+                    with on_disk(path) as file:
+                        StoredVoxels(reader, [file])
                 else:
                     read_file(image, path)
 
@@ -185,3 +193,9 @@ class Examiner(VisitTask):
                 with found.catching("border-only label"):
                     index_for(rule, volume.voxels[name], None, None, VisitLog())
         return len(found.problems) == before
+
+
+def _is_missing(path: Path) -> bool:
+    with contextlib.suppress(SubjectError):  # Its storage does not answer, which reading it reports.
+        return not exists(path)
+    return False

@@ -10,7 +10,7 @@ import struct
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -29,6 +29,14 @@ Bytes = NDArray[np.uint8]
 Identity = tuple[int, int, int]
 
 _verified: set[Identity] = set()
+
+
+class Room(Protocol):
+    """A limit on a folder's size, which a new file must pass."""
+
+    def create(self, path: Path, size: int) -> BinaryIO: ...
+
+    def locked(self) -> contextlib.AbstractContextManager[object]: ...
 
 
 class Container(NamedTuple):
@@ -52,7 +60,12 @@ def identity_of(path: Path) -> Identity | None:
 
 
 def write(
-    path: Path, value: Any, blobs: list[Bytes], checked_in_use: Collection[int] = (), unusable: Identity | None = None
+    path: Path,
+    value: Any,
+    blobs: list[Bytes],
+    checked_in_use: Collection[int] = (),
+    unusable: Identity | None = None,
+    room: Room | None = None,
 ) -> None:
     """Write a file completely or not at all. The blobs whose numbers are in `checked_in_use` get no checksum here.
 
@@ -71,7 +84,7 @@ def write(
     base = _rounded(_PREFIX.size + len(header), _PAGE)
     part = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")  # A writer may have no lock.
     try:
-        with disk.create(part) as file:
+        with disk.create(part) if room is None else room.create(part, base + end) as file:
             file.write(_PREFIX.pack(MAGIC, VERSION, len(header), zlib.crc32(header)) + header)
             for row, blob in zip(table, blobs, strict=True):
                 file.write(bytes(base + row["offset"] - file.tell()))
@@ -81,14 +94,20 @@ def write(
             os.fsync(file.fileno())
         with contextlib.suppress(OSError):  # On some mounts only a file's owner may set its time.
             os.utime(part, (stamp, stamp))
-        try:
-            os.link(part, path)  # Unlike a rename, this fails if the file exists.
-        except OSError:  # It may also be that the file system has no links.
-            if identity_of(path) in (None, unusable):
-                os.replace(part, path)
+        with contextlib.nullcontext() if room is None else room.locked():
+            _put_in_place(part, path, unusable)
     finally:
         with contextlib.suppress(OSError):
             part.unlink()
+
+
+def _put_in_place(part: Path, path: Path, unusable: Identity | None) -> None:
+    try:
+        os.link(part, path)  # Unlike a rename, this fails if the file exists.
+        part.unlink()
+    except OSError:  # It may also be that the file system has no links.
+        if identity_of(path) in (None, unusable):
+            os.replace(part, path)
 
 
 def read(path: Path, *, verify: bool = True) -> Container | None:

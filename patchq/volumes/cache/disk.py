@@ -13,7 +13,7 @@ from typing import BinaryIO
 from patchq.core import system
 
 OWN_FILE = re.compile(
-    r"([0-9a-f]{40})(\.[0-9a-f]{16})?\.patchq((\.[0-9a-f]{8})?\.part|\.lock|\.used|\.source|\.inputs)?"
+    r"([0-9a-f]{40})(\.[0-9a-f]{16})?\.patchq((\.[0-9a-f]{8})?\.part|\.lock|\.used|\.source|\.inputs|\.claims|\.ledger)?"
 )
 GITIGNORE = ".gitignore"
 
@@ -64,6 +64,19 @@ def has_room(folder: Path, size: int = 0) -> bool:
 def reserve(total: int) -> int:
     """Return the bytes that stay free on a disk of this size."""
     return min(total // 20, _MOST_RESERVED)
+
+
+def stats_of(paths: list[Path]) -> dict[Path, os.stat_result]:
+    """Return the status of each of these files that still exists."""
+    stats = {}
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            stats[path] = path.stat()
+    return stats
+
+
+def last_use(stats: dict[Path, os.stat_result]) -> float:
+    return max((stat.st_mtime for stat in stats.values()), default=0)
 
 
 def _is_for_a_group(folder: os.stat_result) -> bool:

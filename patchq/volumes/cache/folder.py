@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
@@ -12,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from patchq.core import system
+from patchq.core.machine import pretty_size
 from patchq.core.records import Volume
 from patchq.core.visit_log import VisitLog
 from patchq.volumes.cache import container, disk, locks
 from patchq.volumes.cache.container import Bytes, Container, Identity
 from patchq.volumes.cache.notes import USE_NOTED_EVERY
+from patchq.volumes.cache.room import NoRoom, Room
 
 _KEPT_MAPPED = 128
 
@@ -43,21 +47,26 @@ class CacheEntry:
 class Cache:
     """Opens, locks and stores the entries of one folder, and keeps the latest ones mapped."""
 
-    def __init__(self, folder: Path, compression: bool | None = False) -> None:
+    def __init__(self, folder: Path, compression: bool | None = False, room: Room | None = None) -> None:
         """Use a folder. If `compression` is None, both kinds of entries are read, and plain ones are written."""
-        self.folder, self.compression = folder, compression
+        self.folder, self.compression, self.room = folder, compression, room
         self._has_failed = self._is_full = self._was_prepared = False
+        self.is_at_limit = False
+        """Whether the latest entry did not fit in the `room`."""
+        self._locked_key = ""
+        self._refused_sizes: dict[str, int] = {}
+        self._folder_lock: Callable[[], object] | None = None
         self.damaged: set[Identity] = set()
         """The entries that have a damaged block, and that could not be replaced because they were mapped."""
         self._mapped: OrderedDict[str, CacheEntry] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self.folder, self.compression)
+        return Cache, (self.folder, self.compression, self.room)
 
     @property
     def writable(self) -> bool:
         """Whether a new entry can be stored, as far as the latest attempt has shown."""
-        return not (self._has_failed or self._is_full)
+        return not (self._has_failed or self._is_full or self.is_at_limit)
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.patchq"
@@ -82,6 +91,8 @@ class Cache:
         if not self._was_prepared:  # An earlier release has left its entries open to other users.
             self._was_prepared = True
             disk.prepare(self.folder)
+        if self.room is None and self._folder_lock is None and (descriptor := system.shared_lock(self.folder)):
+            self._folder_lock = weakref.finalize(self, os.close, descriptor)  # It keeps other jobs from evicting.
         entry = _note_use(CacheEntry(key, path, file, decode(file), used=file.identity[2] / 1e9))
         if not private:
             self._mapped[key] = entry
@@ -89,13 +100,22 @@ class Cache:
                 self._mapped.popitem(last=False)
         return entry
 
+    def close(self) -> None:
+        """Let jobs with a limit evict this cache's entries, until the next one is opened."""
+        self._mapped.clear()
+        release, self._folder_lock = self._folder_lock, None
+        if release is not None:
+            release()
+
     @contextlib.contextmanager
     def locked(self, key: str, log: VisitLog) -> Iterator[None]:
         """Keep other processes from building the same entry during this block, if the file system has locks."""
-        if not self._has_failed:
+        self._locked_key, self.is_at_limit = key, self.room is not None and self.room.usable <= 0
+        if not (self._has_failed or self.is_at_limit):
             with self._warning_if_it_fails(log):
                 disk.prepare(self.folder)
                 self._check_room(0, log)
+                self.is_at_limit = self.room is not None and not self.room.make(self._refused_sizes.get(key, 0))
         with locks.holding(self.path(key), locks.PATIENCE if self.writable else 0) as is_free:
             if self.writable and not is_free:
                 log.warnings.append(
@@ -114,16 +134,27 @@ class Cache:
         checked_in_use: Collection[int] = (),
     ) -> None:
         """Write a file. `unusable` is the identity that the file had before it was found to be missing or broken."""
-        if not self.writable or not self._check_room(sum(blob.nbytes for blob in blobs), log):
+        if self._has_failed or self._is_full or not self._check_room(sum(blob.nbytes for blob in blobs), log):
             return
         # The file is not found if the cache is cleared at this moment, which is no reason to stop writing.
         with self._warning_if_it_fails(log), contextlib.suppress(FileNotFoundError):
             try:
-                container.write(self.path(name), value, blobs, checked_in_use, unusable)
+                container.write(self.path(name), value, blobs, checked_in_use, unusable, self.room)
+            except NoRoom as error:
+                self._note_refusal(error.args[0], log)
             except OSError as error:
                 if unusable is None or not system.is_in_use(error, self.path(name)):
                     raise
                 self.damaged.add(unusable)
+
+    def _note_refusal(self, size: int, log: VisitLog) -> None:
+        assert self.room is not None
+        self._refused_sizes[self._locked_key], self.is_at_limit = size, True
+        if size > self.room.usable:
+            log.warnings.append(
+                f"A subject is larger than the whole cache_limit of {pretty_size(self.room.limit)}, so it is "
+                'preprocessed at every visit. The limit is in bytes, or text such as "200GB".'
+            )
 
     def _check_room(self, size: int, log: VisitLog) -> bool:
         self._is_full = not disk.has_room(self.folder, size)

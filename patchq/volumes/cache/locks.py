@@ -21,8 +21,11 @@ PATIENCE = 30.0
 
 
 @contextlib.contextmanager
-def holding(entry: Path, patience: float) -> Iterator[bool]:
-    """Hold an entry's lock, if that is possible. Yield False if another process kept the lock for all the wait."""
+def holding(entry: Path, patience: float, *, or_else: bool = True) -> Iterator[bool]:
+    """Hold an entry's lock, if that is possible. Yield False if another process kept the lock for all the wait.
+
+    Where no lock can be had at all, yield `or_else`.
+    """
     lock, deadline = Path(f"{entry}.lock"), time.monotonic() + patience
     was_left = lock.exists()
     descriptor, is_taken = None, False
@@ -31,7 +34,7 @@ def holding(entry: Path, patience: float) -> Iterator[bool]:
             time.sleep(0.02)
         is_taken = descriptor is None
     if descriptor is None:
-        yield not is_taken
+        yield or_else and not is_taken
         return
     try:
         for part in entry.parent.glob(f"{glob.escape(entry.name)}*.part") if was_left else ():  # Of a killed holder.

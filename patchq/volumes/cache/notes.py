@@ -7,7 +7,7 @@ import os
 import time
 from pathlib import Path
 
-from patchq.volumes.cache import disk
+from patchq.volumes.cache import disk, room
 from patchq.volumes.cache.container import MAGIC
 
 USE_NOTED_EVERY = 3600  # Seconds.
@@ -23,9 +23,11 @@ def read(note: Path) -> bytes | None:
 
 
 def write(note: Path, text: bytes) -> None:
-    with contextlib.suppress(OSError):
-        disk.prepare(note.parent)
+    limited, size = room.in_use.get(), len(MAGIC + text)
+    with contextlib.suppress(OSError, room.NoRoom):
+        if limited is None or limited.usable > 0:
+            disk.prepare(note.parent)
         if disk.has_room(note.parent):
             note.unlink(missing_ok=True)  # It may be another user's.
-            with disk.create(note) as file:
+            with disk.create(note) if limited is None else limited.create(note, size) as file:
                 file.write(MAGIC + text)

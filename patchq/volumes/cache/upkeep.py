@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,11 +29,13 @@ def survey(folder: Path) -> dict[str, list[EntryFiles]]:
     """Return the entries of each transform, with the most recently used transform last."""
     groups: dict[str, list[EntryFiles]] = defaultdict(list)
     for key, paths in _own_files(folder).items():
-        stats = _stats([path for path in paths if path.suffix not in (".source", ".inputs")])
+        stats = disk.stats_of(
+            [path for path in paths if path.suffix not in (".source", ".inputs", ".claims", ".ledger")]
+        )
         if size := sum(stat.st_size for stat in stats.values()):
             file = container.read(Cache(folder).path(key), verify=False)
             value = _BROKEN if file is None else file.value
-            entry = EntryFiles(key, size, _last_use(stats), ", ".join(value["sources"]) or "(a subject in memory)")
+            entry = EntryFiles(key, size, disk.last_use(stats), ", ".join(value["sources"]) or "(a subject in memory)")
             groups[value.get("transform", "Format version 1, which does not name its transform")].append(entry)
     by_use = sorted(groups, key=lambda name: max(entry.used for entry in groups[name]))
     return {name: sorted(groups[name], key=lambda entry: entry.source) for name in by_use}
@@ -48,7 +49,7 @@ def remove(folder: Path, unused_since: float = math.inf, *, dry_run: bool = Fals
     entries = freed = 0
     for key, paths in _own_files(folder).items():
         entry = Cache(folder).path(key)
-        if _last_use(stats := _stats([*paths, Path(f"{entry}.used")])) >= unused_since:
+        if disk.last_use(stats := disk.stats_of([*paths, Path(f"{entry}.used")])) >= unused_since:
             continue
         with contextlib.nullcontext(True) if dry_run else locks.holding(entry, 0) as is_free:
             for path, stat in stats.items() if is_free else ():
@@ -66,18 +67,6 @@ def _unlink(path: Path) -> bool:
             raise
         return False
     return True
-
-
-def _stats(paths: list[Path]) -> dict[Path, os.stat_result]:
-    stats = {}
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):
-            stats[path] = path.stat()
-    return stats
-
-
-def _last_use(stats: dict[Path, os.stat_result]) -> float:
-    return max((stat.st_mtime for stat in stats.values()), default=0)
 
 
 def _own_files(folder: Path) -> dict[str, list[Path]]:

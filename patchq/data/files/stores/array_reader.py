@@ -8,7 +8,6 @@ import math
 import mmap
 import numbers
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,13 +33,16 @@ from patchq.core.voxels import (
 )
 from patchq.data.files import watching
 from patchq.data.files.members import extension, has_known_members
+from patchq.data.files.remote.downloads import on_disk
+from patchq.data.files.remote.urls import as_path, was_a_url
 from patchq.data.files.stores import hdf5
-from patchq.data.files.stores.arrays import PLAIN_ARRAYS, is_array_file, open_array
+from patchq.data.files.stores.arrays import PLAIN_ARRAYS, MappedArray, is_array_file, is_remote_zarr, open_array
 from patchq.data.files.stores.axes import Arranged, arranged, channels_seem_last, chunks_of, refuse_channels_last
 from patchq.data.files.stores.changes import Watch
-from patchq.data.files.stores.zarr_stores import open_zarr
+from patchq.data.files.stores.remote_zarr import RemoteArray
+from patchq.data.files.stores.zarr_stores import ZarrArray, open_zarr
+from patchq.data.files.trees import store_stamps
 
-_URL = re.compile(r"(^|[/\\])(s3|gs|gcs|az|abfs|ftp|https?):[/\\]")
 WIDENED = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 _DTYPES = ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128")
 _PIECE = 1 << 22  # Voxels in a piece, unless one chunk has more.
@@ -92,12 +94,13 @@ class ArrayReader:
         return f"{type(self).__name__}({self.key!r}, spacing={self.spacing}, channels_last={self.channels_last})"
 
     def __call__(self, path: str | os.PathLike[str]) -> tuple[torch.Tensor, Array]:
-        voxels = StoredVoxels(self, [Path(path)], keeps_nans=True)
-        voxels.require_room(
-            "Save a smaller part or a coarser level of it. A Queue reads only its patches if the dataset has no "
-            "transform. Use patch_transform there."
-        )
-        return tensor_of(voxels.cut(Box(ORIGIN, voxels.shape[1:]))), voxels.affine
+        with on_disk(as_path(path)) as file:
+            voxels = StoredVoxels(self, [file], keeps_nans=True)
+            voxels.require_room(
+                "Save a smaller part or a coarser level of it. A Queue reads only its patches if the dataset has no "
+                "transform. Use patch_transform there."
+            )
+            return tensor_of(voxels.cut(Box(ORIGIN, voxels.shape[1:]))), voxels.affine
 
     def open(self, path: Path) -> Any:
         """Return the array, unread: anything with a `shape`, a `dtype` and slicing. Override it for another store.
@@ -108,7 +111,7 @@ class ArrayReader:
             path: The image's path.
 
         Raises:
-            SubjectError: If the path is missing or remote, the key is not there, or the format's library is missing.
+            SubjectError: If the path is missing, the key is not there, or the format's library is missing.
 
         Example:
             >>> import numpy, tempfile
@@ -117,10 +120,12 @@ class ArrayReader:
             ...     ArrayReader("mask").open(f"{folder}/case.npz").shape
             (20, 30, 40)
         """
-        if not (path := Path(path)).exists():
+        if is_remote_zarr(path := as_path(path)):
+            return open_zarr(path, self.key)
+        if not path.exists():
             fix = "Restore it, or drop the subject."
-            if _URL.search(str(path)):
-                fix = "URLs are not read. Copy the store to a disk, or open it in a subclass's open()."
+            if was_a_url(path):
+                fix = "To read a URL, list it with patchq.load_subjects, or open it in a subclass's open()."
             raise error_like(SubjectError, FileNotFoundError, f"{path} does not exist. {fix}")
         if path.is_dir() and path.suffix != ".b2nd":
             return open_zarr(path, self.key)
@@ -171,6 +176,13 @@ class StoredVoxels:
             cause = f"{path} and {next(iter(stated))} are channels of one image, and differ in spacing or origin."
             refuse("ambiguous", f"{cause} Resample them to one grid.")
         self.further_files = [file for store in self._stores for file in store.further_files]
+        self.is_remote = any(isinstance(store.opened, RemoteArray) for store in self._stores)
+        self.allows_threads = all(_allows_threads(store.opened) for store in self._stores)
+
+    def stamps(self) -> list[list[Any]]:
+        """Return values for each store that change when it does. They are empty where nothing tells."""
+        own = [s.opened.stamps if isinstance(s.opened, RemoteArray) else store_stamps(s.path) for s in self._stores]
+        return [*own, *map(store_stamps, self.further_files)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _opened_again, (self.reader, self.paths, self.keeps_nans, [store.watch for store in self._stores])
@@ -212,6 +224,12 @@ class StoredVoxels:
             raise error_like(SubjectError, MemoryError, f"{self.paths[0]} {facts}. {fix}")
 
 
+def _allows_threads(array: Any) -> bool:
+    """Tell whether an array is known to be safe for several threads. A user's own may share a file's position."""
+    library = type(array).__module__.partition(".")[0]
+    return isinstance(array, RemoteArray | ZarrArray | MappedArray) or library in ("zarr", "tensorstore")
+
+
 def _has_finite_mean(values: Array) -> bool:
     """This is the quickest way to see that no value is NaN or infinite. torch takes no reversed array."""
     return min(values.strides) >= 0 and math.isfinite(abs(torch.from_numpy(values).mean().item()))
@@ -233,6 +251,7 @@ class _Store:
         self.path, self.watch = path, Watch([])
         with self._naming("opened"):
             array = reader.open(path)
+            self.opened = array.array if isinstance(array, Arranged) else array
             self.further_files = _others(hdf5.files_of(array), path)
             self.watch = Watch([path, *self.further_files])  # Only now, since a subclass may fetch the file.
             array, self.affine = arranged(array, path, needs_spacing=reader.spacing is None)

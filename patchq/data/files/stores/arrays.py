@@ -17,6 +17,7 @@ import numpy as np
 from patchq.core.errors import SubjectError, error_like, first_few
 from patchq.core.voxels import Array
 from patchq.data.files.members import extension
+from patchq.data.files.remote.urls import Url
 from patchq.data.files.stores.changes import changed_while_read
 
 ARRAY_FILE = re.compile(r"\.(npy|npz|h5|hdf5?|he5|b2nd)$|\.zarr($|[/\\])", re.IGNORECASE)
@@ -32,6 +33,15 @@ def is_array_file(path: Path) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return not re.match(rb"\x89HDF.*ITKImage", file.read(1024), re.DOTALL)
     return True
+
+
+def is_zarr(path: Path) -> bool:
+    """Tell whether a path is a Zarr folder. A URL is known by its name."""
+    return is_remote_zarr(path) or any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
+
+
+def is_remote_zarr(path: Path) -> bool:
+    return isinstance(path, Url) and re.search(r"(?i)\.zarr($|/)", path.key) is not None
 
 
 def library(name: str, extra: str, path: Path) -> Any:
@@ -62,7 +72,7 @@ def open_array(path: Path, key: str | None) -> Any:
         return ZippedArray(path, key)
     if key is not None:
         raise error_like(SubjectError, KeyError, f"{path} holds one array, which has no name. Leave out key={key!r}.")
-    return _MappedArray(path) if kind == ".npy" else _open_blosc2(path)
+    return MappedArray(path) if kind == ".npy" else _open_blosc2(path)
 
 
 def _npy_header(file: Any, size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -75,7 +85,7 @@ def _npy_header(file: Any, size: int) -> tuple[tuple[int, ...], bool, np.dtype[A
     return shape, is_fortran, dtype
 
 
-class _MappedArray:
+class MappedArray:
     """The array in a `.npy` file. Each read maps the file anew, so the pages that were read do not add up."""
 
     def __init__(self, path: Path) -> None:

@@ -31,7 +31,7 @@ class Arranged:
     """
 
     def __init__(self, array: Any, kinds: Sequence[str], path: Path, affine: Array | None = None) -> None:
-        self._array, self.dtype, self.affine = array, array.dtype, affine
+        self.array, self.dtype, self.affine = array, array.dtype, affine
         self._space = [number for number, kind in enumerate(kinds) if kind == "space"]
         others = [number for number, kind in enumerate(kinds) if kind != "space" and array.shape[number] != 1]
         if len(others) > 1 or len(self._space) not in (2, 3):
@@ -48,7 +48,7 @@ class Arranged:
 
     def __getitem__(self, box: tuple[slice, ...]) -> Array:
         spans = dict(zip(self._order, box, strict=False))
-        values = np.asarray(self._array[tuple(spans.get(axis, slice(None)) for axis in range(len(self._array.shape)))])
+        values = np.asarray(self.array[tuple(spans.get(axis, slice(None)) for axis in range(len(self.array.shape)))])
         order = sorted(range(values.ndim), key=lambda number: (number in self._space, number == self._order[0]))
         return values.transpose(order).reshape(self._arranged(values.shape))
 

@@ -17,9 +17,12 @@ import numpy as np
 
 from patchq.core import system
 from patchq.core.errors import SubjectError
-from patchq.data.files.stores.arrays import KEPT_UNPACKED, library, only_key
+from patchq.data.files.remote.folders import names_in
+from patchq.data.files.remote.urls import Url
+from patchq.data.files.stores.arrays import KEPT_UNPACKED, is_remote_zarr, library, only_key
 from patchq.data.files.stores.axes import Arranged, chunks_of, kind_of_axis
 from patchq.data.files.stores.changes import Watch, changed_while_read
+from patchq.data.files.stores.remote_zarr import METADATA, RemoteArray, metadata_in
 
 _MILLIMETRES = {"picometer": 1e-9, "angstrom": 1e-7, "nanometer": 1e-6, "micrometer": 1e-3, "millimeter": 1}
 _MILLIMETRES |= {"centimeter": 10, "decimeter": 100, "inch": 25.4, "meter": 1000}
@@ -38,24 +41,24 @@ class _Node(NamedTuple):
     """OME's description of the image whose levels the group holds."""
 
 
-def is_zarr(path: Path) -> bool:
-    return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup"))
-
-
 def open_zarr(path: Path, key: str | None) -> Any:
-    if not is_zarr(path):
+    node_at = functools.cache(_node)
+    if node_at(path) is None:
         raise SubjectError(f"{path} is a folder without Zarr's zarr.json, .zarray or .zgroup. Copy the store again.")
     folder = path / (key or "").strip("/")
-    if (node := _node(folder)) is None or not (node.is_array or node.multiscale):
-        folder = path / only_key(path, key, [one.relative_to(path).as_posix() for one in _images_in(path)])
-        node = _node(folder)
+    if (node := node_at(folder)) is None or not (node.is_array or node.multiscale):
+        folder = path / only_key(path, key, [one.lstrip("/") or "." for one in _images_in(path, "")])
+        node = node_at(folder)
     if node is not None and node.multiscale:
-        node = _node(folder := folder / node.multiscale["datasets"][0]["path"])
+        node = node_at(folder := folder / node.multiscale["datasets"][0]["path"])
     if node is None or not node.is_array:
         raise SubjectError(f"{folder} is listed as the finest level, and is no array. Copy the store again.")
-    array = _ZarrArray(folder := folder.absolute(), node)
-    for parent in folder.parents:
-        multiscale = above.multiscale if (above := _node(parent)) else None
+    if "pickle" in json.dumps([node.metadata.get(name) for name in ("codecs", "filters", "compressor")]):
+        raise SubjectError(f"{folder} holds pickled objects, which could run any code. Save it as plain numbers.")
+    folder = folder.absolute()
+    array = RemoteArray(folder, node.metadata, node.attributes) if isinstance(folder, Url) else ZarrArray(folder, node)
+    for parent in _parents_of(folder):
+        multiscale = above.multiscale if (above := node_at(parent)) else None
         for level in multiscale["datasets"] if multiscale else ():
             if multiscale and parent / level["path"] == folder:
                 return _ome_level(array, multiscale, level, folder)
@@ -63,31 +66,36 @@ def open_zarr(path: Path, key: str | None) -> Any:
 
 
 def _node(folder: Path) -> _Node | None:
-    def content(name: str) -> Any:
-        return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
-
-    if not is_zarr(folder):
+    if isinstance(folder, Url):
+        files = metadata_in(folder)
+    else:
+        files = {name: json.loads((folder / name).read_bytes()) for name in METADATA if (folder / name).is_file()}
+    if not files.keys() - {".zattrs"}:
         return None
-    metadata = content("zarr.json") or content(".zarray")
-    attributes = metadata.get("attributes") or content(".zattrs")
+    metadata = files.get("zarr.json") or files.get(".zarray", {})
+    attributes = metadata.get("attributes") or files.get(".zattrs", {})
     multiscale = (attributes.get("ome", attributes).get("multiscales") or [None])[0]
     return _Node("shape" in metadata, metadata, attributes, multiscale)
 
 
-def _images_in(folder: Path) -> Iterator[Path]:
-    """Yield the arrays below a folder. All the levels of an OME image count as one."""
+def _parents_of(folder: Path) -> Iterator[Path]:
+    """Yield the folders above one. Each of a URL's costs requests, so they end with its store."""
+    while folder != (folder := folder.parent) and (not isinstance(folder, Url) or is_remote_zarr(folder)):
+        yield folder
+
+
+def _images_in(folder: Path, name: str) -> Iterator[str]:
+    """Yield the names of the arrays below a folder. All the levels of an OME image count as one."""
     if (node := _node(folder)) is None:
         return
     if node.is_array or node.multiscale:
-        yield folder
-    for child in () if node.is_array else sorted(folder.iterdir()):
-        if not node.multiscale or child.name == "labels":
-            yield from _images_in(child)
+        yield name
+    for child in () if node.is_array else names_in(folder):
+        if not node.multiscale or child == "labels":
+            yield from _images_in(folder / child, f"{name}/{child}")
 
 
 def _opened(folder: Path, metadata: dict[str, Any]) -> Any:
-    if "pickle" in json.dumps([metadata.get(name) for name in ("codecs", "filters", "compressor")]):
-        raise SubjectError(f"{folder} holds pickled objects, which could run any code. Save it as plain numbers.")
     if _may_use_tensorstore:
         tensorstore = library("tensorstore", "zarr", folder)
         spec = {
@@ -106,7 +114,7 @@ def _shared_context(tensorstore: Any) -> Any:
     return tensorstore.Context({"cache_pool": {"total_bytes_limit": KEPT_UNPACKED}})
 
 
-class _ZarrArray:
+class ZarrArray:
     """An open Zarr array. A chunk that has no file reads as the fill value, unless it went while the array was open."""
 
     def __init__(self, folder: Path, node: _Node) -> None:

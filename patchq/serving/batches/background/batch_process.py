@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from patchq.core.errors import PatchqError, WorkerError, error_like, with_traceback
-from patchq.data.files.watching import have_changed
+from patchq.data.files.remote.urls import Url
+from patchq.data.files.watching import changed_since
 from patchq.serving.batches.allocation import in_bytes
 from patchq.serving.batches.background.changes import WorkersCopies
 from patchq.serving.batches.background.jobs import JobHandler
@@ -64,8 +65,9 @@ class BackgroundRunner:
                 continue
             if batch.log is not None:
                 reads, batch.log.reads = batch.log.reads, {}
-                if have_changed(reads, before=began):  # It was read ahead, and its file has been rewritten since.
-                    self._switch_to(request, following)
+                if changed := changed_since(reads, before=began):  # It was read ahead, and has been rewritten since.
+                    has_old_versions = any(isinstance(file, Url) for file in changed)
+                    (self._start if has_old_versions else self._switch_to)(request, following)
                     continue
             request = request.after(batch)
             losses.clear()

@@ -83,6 +83,9 @@ class JobHandler:
     def user_objects(self) -> list[tuple[str, Any]]:
         return self.maker.user_objects()
 
+    def expect(self, requests: Sequence[Job]) -> None:
+        self.maker.source.foresight.expect(job.visit for job in requests if job.is_first)
+
     def run(self, request: Job, slots: Slots, cancelled: Callable[[], bool]) -> Answer:
         log = VisitLog()
         with watching.watching(log.reads):

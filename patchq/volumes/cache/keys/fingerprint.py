@@ -22,6 +22,8 @@ import xxhash
 from patchq.core.errors import SubjectError, error_like
 from patchq.core.isolation.modules import LIBRARIES, PLUMBING, kind_of_module, names_in, root_of
 from patchq.data.files.members import extension
+from patchq.data.files.remote.downloads import look_of
+from patchq.data.files.remote.urls import Url
 from patchq.data.files.stores.array_reader import ArrayReader, further_files
 from patchq.data.subjects import Image, Transform
 from patchq.data.subjects.access import ImageFacts, facts_of, fix_for_missing, own_reader, paths_of
@@ -67,6 +69,12 @@ class HasChanged(NotCacheable):
     """Something that a subject is made from has changed while it was being made."""
 
     fix = "It is cached once that stays as it is. If the code keeps what it has read, start the job again."
+
+
+class HasNoVersion(NotCacheable):
+    """Nothing would show that a file on a web server has changed."""
+
+    fix = "Let the server send ETag or Last-Modified. Keep a Zarr store in a bucket or on a disk."
 
 
 @dataclass
@@ -129,6 +137,8 @@ class Fingerprint:
                 self._note([self._file(path, is_source) for path in paths_of(image)])
                 if further := [file for path in paths_of(image) for file in further_files(reader, path)]:
                     self._note([self._file(file, is_source) for file in further])
+            except SubjectError:
+                raise
             except (FileNotFoundError, NotADirectoryError) as error:
                 if reader is None and self._strict:
                     message = f"{error.filename} does not exist. {fix_for_missing(image)}"
@@ -177,6 +187,10 @@ class Fingerprint:
                 self._add_parts({"file": ascii(self._file(path)).encode()})
 
     def _file(self, path: Path, is_source: bool = False) -> Any:
+        if isinstance(path, Url):
+            if (digest := look_of(path).digest) is None:
+                raise HasNoVersion(f"{path.storage.origin} does not tell when its files change")
+            return digest
         found = stamps_of(path)
         self.seen.hashed += 0 if is_source else sum(size for _, _, size, *_ in found)
         if not is_source and self.seen.hashed > MOST_HASHED:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import types
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ import torch
 
 from patchq.core.isolation.modules import nested_code
 from patchq.data.files.members import has_known_members
+from patchq.data.files.remote.urls import absolute_name
 from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.data.subjects import Image, Subject
 from patchq.data.subjects.access import attributes_of, images_of, loads_as_usual, own_reader, paths_of, torchio_version
@@ -149,7 +149,7 @@ class CachedPrefix:
 
 
 def _places_of(images: Collection[Image]) -> bytes:
-    return ascii([list(map(os.path.abspath, paths_of(image))) for image in images]).encode()
+    return ascii([list(map(absolute_name, paths_of(image))) for image in images]).encode()
 
 
 def _is_its_content(image: Image) -> bool:

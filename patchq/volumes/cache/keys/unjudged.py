@@ -7,6 +7,7 @@ from typing import Any
 
 from patchq.data.files.headers import itk_header
 from patchq.data.files.members import extension
+from patchq.data.files.remote.urls import Url
 from patchq.data.subjects import Subject
 from patchq.data.subjects.access import images_of, is_loaded, own_reader, paths_of
 from patchq.transforms.constants import constants_of
@@ -62,7 +63,9 @@ def _is_made_as_before(source: Subject, steps: Sequence[Any]) -> bool:
     if any(may_blur_labels(step) or any(map(constants_of, leaf_steps(step))) for step in steps):
         return False  # Its labels may be mixed, or a number may have overflowed.
     lazy = [image for image in images_of(source).values() if not is_loaded(image)]
-    return all(own_reader(one) is None and extension(path) in _READ_AS_BEFORE for one in lazy for path in paths_of(one))
+    paths = [path for one in lazy for path in paths_of(one)]
+    are_as_before = all(extension(path) in _READ_AS_BEFORE and not isinstance(path, Url) for path in paths)
+    return are_as_before and all(own_reader(one) is None for one in lazy)
 
 
 def _gives_the_same(source: Subject, loaded: Subject | None, steps: Sequence[Any]) -> bool:

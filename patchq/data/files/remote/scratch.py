@@ -1,0 +1,66 @@
+"""A private folder for downloads, which is removed however its process ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from patchq.core import system
+
+ENDING = ".patchq-downloads"
+
+# The janitor waits for its pipe to close. It leaves the job's processes first, so that a kill of them all misses it.
+_JANITOR = """
+import os, shutil, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if hasattr(os, "fork") and os.fork():
+    os._exit(0)
+sys.stdin.read()
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
+_TIME_TO_LOCK = 10
+
+_held: list[int] = []
+"""The janitor's pipe and the folder's lock. A fork closes them, so that they end with the process that made them."""
+
+
+def new_folder() -> Path:
+    """Make an empty folder for one download."""
+    os.makedirs(own := _own_folder(os.getpid()), 0o700, exist_ok=True)  # A system may clear it in a long job.
+    return Path(tempfile.mkdtemp(dir=own))
+
+
+@functools.cache
+def _own_folder(_process: int) -> str:
+    _remove_left_folders()
+    folder, (reading, writing) = tempfile.mkdtemp(ENDING), os.pipe()
+    _held.extend(filter(None, (writing, system.shared_lock(Path(folder)))))
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
+    janitor = subprocess.Popen([sys.executable, "-I", "-S", "-c", _JANITOR, folder], stdin=reading, **quiet)  # type: ignore[call-overload]
+    os.close(reading)
+    if system.HAS_WORKERS:  # It has forked.
+        janitor.wait()
+    return folder
+
+
+def _remove_left_folders() -> None:
+    """Remove the folders whose janitors have died too, as when a whole container is killed."""
+    for folder in Path(tempfile.gettempdir()).glob(f"*{ENDING}") if system.HAS_WORKERS else ():
+        with contextlib.suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _TIME_TO_LOCK and not system.has_shared_lock(folder):
+                shutil.rmtree(folder)
+
+
+def _close_in_a_fork() -> None:
+    while _held:
+        os.close(_held.pop())
+
+
+system.at_fork(after_in_child=_close_in_a_fork)
