@@ -11,7 +11,8 @@ MINIO := .compat/s3/bin/minio
 # Installs for the Python that it is given. `make test UV=uv` is faster, but torch always comes through pip.
 install = $(if $(UV),$(UV) pip install --python $(1),$(1) -m pip install) -q
 
-.PHONY: demo test test-quick test-remote lint compat compat-oldest compat-newest compat-batchgenerators benchmark benchmark-quick
+.PHONY: demo test test-quick test-remote lint compat compat-oldest compat-newest compat-batchgenerators \
+	benchmark benchmark-quick benchmark-remote
 
 demo: .venv/.installed
 	$(BIN)/torchrun --nproc-per-node $$($(BIN)/python -c 'import torch; print(min(2, torch.cuda.device_count()) or 2)') \
@@ -47,6 +48,9 @@ lint: .venv/.installed-dev
 
 benchmark: .venv/.installed-peers
 	$(BIN)/python -m benchmarks
+
+benchmark-remote: .venv/.installed-peers $(MINIO)
+	$(BIN)/python -m benchmarks.remote
 
 benchmark-quick: .venv/.installed-peers
 	$(BIN)/python -m benchmarks --quick

@@ -146,6 +146,7 @@ class Queue(IterableDataset[Subject]):
         self._patchq = Engine(self, Overrides(type(self), Queue))
         if (order := self._patchq.setup().planner.order) is not None and order.constant:
             self._patchq.schedule()  # Its indices can be checked now.
+        self._patchq.setup().reserve()
 
     def __len__(self) -> int:
         return self.iterations_per_epoch

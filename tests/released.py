@@ -204,6 +204,12 @@ def first_keys_of(report):
     return {key: value for key, value in whole.items() if key != "images"} | {"problems": problems}
 
 
+def figures_of(stats):
+    """The hit rate is left out, since the first releases have not shown it."""
+    figures = {name: value for name, value in stats.to_dict().items() if name != "cache_hit_rate"}
+    return [figures, "\n".join(line for line in str(stats).splitlines() if "hit rate" not in line)]
+
+
 def public_objects():
     """Each object to pickle, and a function that shows whether it is whole."""
 
@@ -266,7 +272,7 @@ def public_objects():
         "cacheable": (lambda: cacheable(Doubler(), "a"), lambda step: digest(map(step, make_subjects(2)))),
         "functions": (lambda: [patchq.load_subjects, cacheable, patchq.take_shard], _are_public),
         "Plan": (lambda: make_queue().plan(), repr),
-        "Stats": (stats, lambda stats: [stats.to_dict(), str(stats)]),
+        "Stats": (stats, figures_of),
         "Report": (lambda: make_queue(sampler=tio.UniformSampler(11)).check(), first_keys_of),
         "error classes": (lambda: [getattr(patchq, name) for name in patchq.__all__ if "Error" in name], _are_public),
         "error": (raised, lambda error: [str(error), isinstance(error, TypeError), type(error).__name__]),

@@ -120,6 +120,13 @@ def shared_lock(folder: Path) -> int | None:
     return None
 
 
+def unlock(descriptor: int, owner: int) -> None:
+    """Close a `shared_lock`. In its `owner` process, also take the lock from the forks that have inherited it."""
+    if sys.platform != "win32" and os.getpid() == owner:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
 def has_shared_lock(folder: Path) -> bool:
     """Tell whether any process holds a `shared_lock` on a folder."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:

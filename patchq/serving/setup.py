@@ -82,6 +82,9 @@ class Setup:
         """Get ready to load this rank's subjects."""
         self.maker.source.begin(lambda: self.planner.own_subjects.tolist())
 
+    def reserve(self) -> None:
+        self.maker.source.reserve(lambda: self.planner.own_subjects.tolist())
+
     def forget_schedule(self) -> None:
         self._latest = None
 

@@ -28,5 +28,6 @@ def max_memory(setup: Setup, schedule: Schedule, batch_size: int, subject: Subje
         index, source = 0, VolumeSource(Catalogue([subject], 1), None)
         maker = PatchMaker(source, maker.sampler, maker.patch_transform, maker.rank)
     log = VisitLog()
+    setup.begin()
     (patch,) = open_visit(maker, Visit(index, [0], quota=1, seed=0, key=(0,)), log).patches([0], log)
     return setup.budget().bound(schedule, batch_size, widest_footprint(setup.maker, patch))

@@ -48,6 +48,7 @@ def plot(setup: Setup, schedule: Schedule, count: int) -> Figure:
     )
     for axes in grid.flat:
         axes.set_axis_off()
+    setup.begin()
     opened, log, overlay = None, VisitLog(), _Overlay(followed_by(setup.maker.sampler))
     for place, turn in sorted(zip(places, itertools.count())):  # So that each volume is opened once.
         visit = visits[which := bisect.bisect_right(ends, place)]

@@ -66,7 +66,7 @@ class EntryStore:
         return EntryStore, (self._reader, self.cache, self._claims)
 
     def claim(self, subjects: Iterable[int]) -> None:
-        """Keep every job from evicting these subjects' entries, and bring the folder within its limit."""
+        """Keep every job from evicting these subjects' entries."""
         catalogue, room, indices = self._catalogue, self.cache.room, list(subjects)
         if room is None or room.usable < size_for(len(catalogue.subjects)):
             return
@@ -80,7 +80,6 @@ class EntryStore:
             with contextlib.suppress(OSError):  # The first entry that cannot be written gives a warning.
                 disk.prepare(self.cache.folder)
                 self._claims.hold(marks)
-                room.make(0)
 
     def close(self) -> None:
         self._claims.release()
@@ -89,9 +88,10 @@ class EntryStore:
     def has(self, visit: Visit) -> bool:
         """Tell whether a visit's entry seems to be there, without opening it."""
         visit = visit._replace(epoch=self._plans.epoch_of(visit))  # Looking ahead must not begin the next epoch.
-        with holding(in_use, self.cache.room):
+        with holding(in_use, self.cache.room), contextlib.suppress(NotCacheable):
             names = self._names(visit, self._key(visit)) if self._plans.of(visit).base.stock else ()
             return any(self.cache.path(name).exists() for name in names)
+        return False
 
     def reread(self) -> None:
         self._inputs = Inputs(self.cache.folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -42,13 +43,19 @@ class Foresight:
 
     def __init__(self, catalogue: Catalogue, entries: EntryStore | None) -> None:
         self._catalogue, self._entries = catalogue, entries
-        self._coming: dict[int, _Coming] = {}
+        self._of_processes: dict[int, dict[int, _Coming]] = {}
         self._present: int | None = None
         self._was_cached: set[int] = set()
-        weakref.finalize(self, _drop, self._coming, ())
 
     def __reduce__(self) -> tuple[object, ...]:
         return Foresight, (self._catalogue, self._entries)
+
+    @property
+    def _coming(self) -> dict[int, _Coming]:
+        """This process's downloads, by subject. Those that a fork has inherited would never end."""
+        if (process := os.getpid()) not in self._of_processes:
+            weakref.finalize(self, _drop, self._of_processes.setdefault(process, {}), ())
+        return self._of_processes[process]
 
     def expect(self, visits: Iterable[Visit]) -> None:
         """Take note of the visits that this process makes next, in order, and forget any others."""
@@ -96,7 +103,7 @@ class Foresight:
         if present is not None:
             self._start(present, room=float("inf"))
         taken = 0
-        for coming in self._coming.values():
+        for coming in list(self._coming.values()):  # A signal handler may close the queue.
             if not self._start(coming, BYTES_AHEAD - taken if taken else float("inf")):
                 return
             taken += coming.started or 0

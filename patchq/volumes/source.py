@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import time
@@ -84,7 +85,14 @@ class VolumeSource:
         """Begin a pass that may visit these subjects. The process that starts the workers calls this."""
         versions.forget()
         self.foresight.expect(())
-        if self.entries is not None and self.entries.cache.room is not None:
+        if self.entries is not None and (room := self.entries.cache.room) is not None:
+            self.entries.claim(subjects())
+            with contextlib.suppress(OSError):  # The first entry that cannot be written gives a warning.
+                room.make(0)
+
+    def reserve(self, subjects: Callable[[], Iterable[int]]) -> None:
+        """Keep the entries of these subjects from being evicted before the first pass, as a validation's would be."""
+        if self.entries is not None and self.entries.cache.room is not None and self.entries.cache.folder.exists():
             self.entries.claim(subjects())
 
     def close(self) -> None:

@@ -136,6 +136,18 @@ def test_later_visits_are_downloaded_during_this_one_within_the_bound(storage, m
     assert all(sum(seen[:visits]) <= 2 * (visits + 1) for visits in range(11)) and sum(seen) == 20
 
 
+@pytest.mark.usefixtures("impatient")
+def test_check_in_the_middle_of_a_pass_does_not_wait_for_its_downloads(storage, capsys):
+    remote, local = storage.with_scans().both()
+    storage.proxy.inject("stall", "^GET .*labelsTr/case_3")
+    first = iter(queue := make_queue(remote, 1, shuffle_subjects=False))
+    next(first)
+    assert queue.check().ok
+    assert [one["image"].data.sum() for one in first] == [
+        one["image"].data.sum() for one in make_queue(local, 1, shuffle_subjects=False)
+    ][1:]
+
+
 def test_prepare_downloads_each_object_once(storage, folder):
     (queue := make_queue(storage.with_scans().load(), cache_dir=folder, num_workers=1)).prepare()
     assert len(entries(folder)) == 4 and len(storage.proxy.requests(DOWNLOAD)) == 8

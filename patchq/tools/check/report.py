@@ -19,7 +19,6 @@ from patchq.core.pickles import held_in_pickles
 from patchq.core.refusals import Finding
 from patchq.core.voxels import dimensions
 from patchq.data.datasets.listing import Listing, listings_of_files
-from patchq.data.files.remote import versions
 from patchq.plan.position import Position
 from patchq.plan.schedule import Plan
 from patchq.plan.visits import Visit
@@ -162,7 +161,7 @@ def check(setup: Setup, epoch: int, batch_size: int, listing: Listing | None = N
 
 def _examined(setup: Setup, examiner: Examiner, visits: list[Visit]) -> tuple[dict[int, Findings], Census]:
     found, census = {}, Census()
-    versions.forget()
+    setup.begin()
     with contextlib.closing(OrderedMap(examiner, visits, setup.workers or spare_cores(), setup.options)) as tickets:
         for visit, ticket in zip(tqdm(visits, "Checking", unit="subject"), tickets, strict=True):
             one = found[visit.subject] = ticket.answer or Findings([Finding("crash", str(ticket.error))])

@@ -56,6 +56,7 @@ class Cache:
         self._locked_key = ""
         self._refused_sizes: dict[str, int] = {}
         self._folder_lock: Callable[[], object] | None = None
+        """Releases the lock by which a job without a limit keeps other jobs from evicting."""
         self.damaged: set[Identity] = set()
         """The entries that have a damaged block, and that could not be replaced because they were mapped."""
         self._mapped: OrderedDict[str, CacheEntry] = OrderedDict()
@@ -92,7 +93,7 @@ class Cache:
             self._was_prepared = True
             disk.prepare(self.folder)
         if self.room is None and self._folder_lock is None and (descriptor := system.shared_lock(self.folder)):
-            self._folder_lock = weakref.finalize(self, os.close, descriptor)  # It keeps other jobs from evicting.
+            self._folder_lock = weakref.finalize(self, system.unlock, descriptor, os.getpid())
         entry = _note_use(CacheEntry(key, path, file, decode(file), used=file.identity[2] / 1e9))
         if not private:
             self._mapped[key] = entry

@@ -209,7 +209,7 @@ def test_patchq_imports_no_stores_library():
 
 
 def test_a_url_and_a_missing_reader_get_their_fixes(tmp_path):
-    with pytest.raises(FileNotFoundError, match="URLs are not read"):
+    with pytest.raises(FileNotFoundError, match="list it with patchq"):
         ArrayReader()("s3://bucket/a.zarr")
     for kind in ("hdf5", "ome-0.5"):
         with pytest.raises(SubjectError, match=r"Give its image reader=patchq\.ArrayReader"):

@@ -191,7 +191,7 @@ def test_maps_and_descriptors_stay_bounded(tmp_path, folder):
     process, queue = psutil.Process(), make_queue(make_subjects(300, tmp_path), 8, 1, cache_dir=folder)
     descriptors = process.num_fds()
     assert len(list(SubjectsLoader(queue, 10))) == 30
-    assert process.num_fds() <= descriptors
+    assert process.num_fds() <= descriptors + 1  # The lock that keeps other jobs from evicting.
     assert 0 < sum(str(folder) in region.path for region in process.memory_maps()) <= 128 + 8
 
 

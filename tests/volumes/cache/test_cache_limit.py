@@ -104,9 +104,9 @@ def test_a_job_that_was_dropped_without_closing_has_ended(job):
 def test_a_job_protects_the_entries_that_it_has_not_reached_yet(job, scans, folder):
     stream(job(0, subjects=scans[:4]))
     kept = entries(folder)
-    next(iter(begun := job(0, subjects=scans[:4], max_length=1)))
+    validation = job(0, subjects=scans[:4])
     stream(job(1))
-    assert entries(folder) == kept and begun.num_subjects == 4
+    assert entries(folder) == kept and len(stream(validation)) == 12 and hits(validation) == 4
 
 
 def test_entries_of_a_moved_dataset_are_protected_once_they_are_used(job, folder, tmp_path):

@@ -34,7 +34,7 @@ class Download:
     @property
     def size(self) -> int | None:
         """The bytes to download, or None if they are not known yet or the look has failed."""
-        if not self._look.done() or self._look.exception() is not None:
+        if not self._look.done() or self._look.cancelled() or self._look.exception() is not None:
             return None
         return sum(entry.size or 0 for entry in self._look.result().objects.values())
 
@@ -45,7 +45,7 @@ class Download:
     def start(self) -> None:
         if self._copy is None:
             look, folder = self.look(), scratch.new_folder()
-            self._copy = folder, client_of(self.url).begin(_copied(self.url, look, folder))
+            self._copy = folder, client_of(self.url).begin(_unless_given_up(self.url, look, folder))
 
     def file(self) -> Path:
         """Wait for the whole copy, and return its path. It has the URL's name."""
@@ -63,6 +63,14 @@ class Download:
             if self._copy is not None:
                 self._copy[1].cancel()
                 shutil.rmtree(self._copy[0], ignore_errors=True)
+
+
+async def _unless_given_up(url: Url, look: Look, top: Path) -> Look:
+    try:
+        return await _copied(url, look, top)
+    except BaseException:  # It may have written another file since `close` removed the folder.
+        shutil.rmtree(top, ignore_errors=True)
+        raise
 
 
 async def _copied(url: Url, look: Look, top: Path) -> Look:

@@ -20,7 +20,7 @@ ENDING = ".patchq-downloads"
 _JANITOR = """
 import os, shutil, signal, sys
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-if hasattr(os, "fork") and os.fork():
+if sys.argv[2] == "True" and os.fork():
     os._exit(0)
 sys.stdin.read()
 shutil.rmtree(sys.argv[1], ignore_errors=True)
@@ -42,8 +42,8 @@ def _own_folder(_process: int) -> str:
     _remove_left_folders()
     folder, (reading, writing) = tempfile.mkdtemp(ENDING), os.pipe()
     _held.extend(filter(None, (writing, system.shared_lock(Path(folder)))))
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
-    janitor = subprocess.Popen([sys.executable, "-I", "-S", "-c", _JANITOR, folder], stdin=reading, **quiet)  # type: ignore[call-overload]
+    command, nothing = [sys.executable, "-I", "-S", "-c", _JANITOR, folder, str(system.HAS_WORKERS)], subprocess.DEVNULL
+    janitor = subprocess.Popen(command, stdin=reading, stdout=nothing, stderr=nothing, start_new_session=True)
     os.close(reading)
     if system.HAS_WORKERS:  # It has forked.
         janitor.wait()
