@@ -22,6 +22,7 @@ from patchq.volumes.entries import EntryStore
 VISITS_AHEAD = 6
 BYTES_AHEAD = 512 << 20
 """The most that one process downloads for later visits. The next visit is downloaded whatever its size."""
+_STARTED_AT_ONCE = 8 << 20  # Otherwise a pass's first visit would share the network with all that follow it.
 
 
 @dataclass
@@ -33,9 +34,15 @@ class _Coming:
     started: int | None = None
     """The bytes that are being downloaded, or None until it is known whether they are needed."""
 
-    def close(self) -> None:
+    @property
+    def size(self) -> int | None:
+        """The bytes of its files, or None if it has no URLs or their sizes are not known."""
+        sizes = [download.size for download in self.downloads.values()]
+        return None if None in sizes or not sizes else sum(filter(None, sizes))
+
+    def close(self, *, waits: bool = True) -> None:
         for download in self.downloads.values():
-            download.close()
+            download.close(waits=waits)
 
 
 class Foresight:
@@ -88,7 +95,7 @@ class Foresight:
                 yield
         finally:
             self._present = None
-            own.close()
+            own.close(waits=not self._coming)
         self._advance(None)
 
     def _taken(self, visit: Visit) -> _Coming:
@@ -100,28 +107,24 @@ class Foresight:
 
     def _advance(self, present: _Coming | None) -> None:
         """Start the downloads that are known to be needed and have room, the earliest first."""
-        if present is not None:
-            self._start(present, room=float("inf"))
-        taken = 0
-        for coming in list(self._coming.values()):  # A signal handler may close the queue.
-            if not self._start(coming, BYTES_AHEAD - taken if taken else float("inf")):
+        if present is not None and present.started is None and present.size is not None:
+            self._start(present)
+        waiting = list(self._coming.values())  # A signal handler may close the queue.
+        before = taken = sum(coming.started or 0 for coming in waiting)
+        for coming in (one for one in waiting if one.started is None and one.size is not None):
+            if taken - before >= _STARTED_AT_ONCE or (taken and taken + (coming.size or 0) > BYTES_AHEAD):
                 return
-            taken += coming.started or 0
+            taken += self._start(coming)
 
-    def _start(self, coming: _Coming, room: float) -> bool:
-        """Start a subject's downloads unless it is cached. Return False if they must wait for room."""
-        sizes = [download.size for download in coming.downloads.values()]
-        if coming.started is not None or None in sizes or not sizes:
-            return True
-        if (size := sum(filter(None, sizes))) > room:
-            return False
+    def _start(self, coming: _Coming) -> int:
+        """Start a subject's downloads unless it is cached. Return their bytes."""
         coming.started = 0
-        with contextlib.suppress(Exception), using(coming.downloads):
+        with contextlib.suppress(Exception), using(coming.downloads):  # The visit itself will raise the error.
             if not self._is_cached(coming.visit):
                 for download in coming.downloads.values():
                     download.start()
-                coming.started = size
-        return True
+                coming.started = coming.size or 0
+        return coming.started
 
     def _is_cached(self, visit: Visit) -> bool:
         """Tell whether a subject has an entry. If the entry has gone since it was seen, its visit downloads it."""

@@ -11,7 +11,7 @@ import SimpleITK as sitk
 import torch
 import torchio as tio
 from caches import entries, hits
-from helpers import START_METHODS, arrays, make_queue, write_dicom
+from helpers import START_METHODS, arrays, make_queue, worker_pids, write_dicom
 from PIL import Image
 from storages import DOWNLOAD, patches
 from typer.testing import CliRunner
@@ -90,6 +90,12 @@ def test_a_changed_object_is_read_again_and_no_other(storage, folder, workers, c
         if cached:
             assert {line.rpartition("/")[2] for line in storage.proxy.requests(DOWNLOAD)} == {f"{changed}.nii"}
     queue.close()
+
+
+@pytest.mark.slow
+def test_the_workers_stay_while_nothing_changes(storage):
+    with make_queue(storage.with_scans().load(), num_workers=1) as queue:
+        assert len({tuple(worker_pids()) for _ in range(3) for _ in queue}) == 1
 
 
 def test_a_warm_epoch_of_a_small_bucket_costs_one_listing_of_each_folder(bucket, folder):

@@ -19,7 +19,7 @@ MOST_OBJECTS = 20_000
 """The most objects that are followed from one root. An object may lead to the whole program, through a trainer."""
 
 _VALUES = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(Path())})
-_CLOSED = (types.ModuleType, types.CodeType, types.FrameType, types.TracebackType, np.generic, np.dtype)
+_CLOSED = (types.ModuleType, types.CodeType, types.FrameType, types.TracebackType, np.generic, np.dtype, Path)
 _BLOCK, _MOST_BLOCKS, _ALL_BLOCKS = 256, 1024, 1 << 16
 """The bytes in a block of an array, the blocks that are hashed of one array, and of one array in each root together."""
 

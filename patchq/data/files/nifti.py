@@ -18,6 +18,9 @@ from patchq.data.files.members import NIFTI, Stamp, extension, members, stamps
 
 _HEADER = 352
 _FIRST_VECTOR_INTENT = 1004
+_MOST_REMEMBERED = 512
+
+_read_by_itk: dict[bytes, sitk.ImageFileReader] = {}
 
 
 def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
@@ -51,10 +54,13 @@ def read_nifti(path: Path) -> tuple[Array, sitk.ImageFileReader] | None:
     return np.moveaxis(flat.reshape((*size, 1, 1)[:4], order="F"), 3, 0), facts
 
 
-@functools.lru_cache(maxsize=512)
-def _as_itk_reads(path: Path, _header: bytes) -> sitk.ImageFileReader | None:
-    """ITK takes a millisecond to read a header, and the same bytes give the same result."""
-    return itk_header(path, "NiftiImageIO")
+def _as_itk_reads(path: Path, header: bytes) -> sitk.ImageFileReader | None:
+    """ITK takes a millisecond to read a header, and the same bytes give the same result in any file."""
+    if (facts := _read_by_itk.get(header)) is None and (facts := itk_header(path, "NiftiImageIO")) is not None:
+        if len(_read_by_itk) >= _MOST_REMEMBERED:
+            _read_by_itk.clear()
+        _read_by_itk[header] = facts
+    return facts
 
 
 def require_readable_scaling(path: Path) -> None:

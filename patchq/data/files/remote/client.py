@@ -75,6 +75,9 @@ class Client:
     def begin(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
+    def soon(self, work: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(work)
+
     async def entry(self, url: Url) -> Entry:
         return Entry.of(await self._retried(url, lambda: self._files._info(self._sent(url))))
 
@@ -183,7 +186,24 @@ def _file_system(storage: Storage, origin: str, options: dict[str, Any]) -> Any:
         # botocore's own retries would draw from the global RNG. A download in parts would show no progress.
         settings = {"max_pool_connections": AT_ONCE, "retries": {"total_max_attempts": 1}}
         options = {"max_concurrency": 1} | options | {"config_kwargs": settings | options.get("config_kwargs", {})}
+        if not options.keys() & {"session", "profile"}:
+            options["session"] = _s3_session()
     return url_to_fs(origin, **options | {"use_listings_cache": False})[0]
+
+
+def _s3_session() -> Any:
+    from aiobotocore.session import AioSession
+
+    (session := AioSession()).register_component("data_loader", _s3_descriptions())
+    return session
+
+
+@functools.cache
+def _s3_descriptions() -> Any:
+    """botocore takes 0.2 s to read its description of S3. This way, a fork finds it read."""
+    from botocore.loaders import create_loader
+
+    return create_loader()
 
 
 def _censor(record: logging.LogRecord) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -57,12 +58,14 @@ class Download:
         self._look = copied
         return folder / self.url.name
 
-    def close(self) -> None:
+    def close(self, *, waits: bool = True) -> None:
+        """Stop the download and remove its copy. Unless it `waits`, another thread removes it."""
         if self._process == os.getpid():
             self._look.cancel()
             if self._copy is not None:
                 self._copy[1].cancel()
-                shutil.rmtree(self._copy[0], ignore_errors=True)
+                remove = functools.partial(shutil.rmtree, self._copy[0], ignore_errors=True)
+                remove() if waits else client_of(self.url).soon(remove)
 
 
 async def _unless_given_up(url: Url, look: Look, top: Path) -> Look:
