@@ -8,6 +8,7 @@ from patchq.core.stats import Stats
 from patchq.data.datasets.listing import load_subjects
 from patchq.data.files.stores.array_reader import ArrayReader
 from patchq.loader import SubjectsLoader
+from patchq.mixed import MixedLoader
 from patchq.patches.sampling.foreground import ForegroundSampler
 from patchq.plan.schedule import Plan
 from patchq.plan.shards import ShardSampler, take_shard
@@ -23,6 +24,7 @@ __all__ = [
     "ArgumentError",
     "ArrayReader",
     "ForegroundSampler",
+    "MixedLoader",
     "PatchqError",
     "Plan",
     "Queue",

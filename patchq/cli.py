@@ -26,7 +26,8 @@ from patchq.data.subjects.access import images_of, is_label
 from patchq.patches.sampling.foreground import ForegroundSampler
 from patchq.patches.sampling.torchio_samplers import stock_sampler
 from patchq.plan.world import World
-from patchq.queue import Queue, engine_of
+from patchq.queue import Queue
+from patchq.serving.engine import engine_of
 from patchq.tools.check.report import check as run_check
 from patchq.volumes.cache import upkeep
 

@@ -12,11 +12,12 @@ from torch.utils.data import DataLoader
 
 from patchq.core.errors import ArgumentError, whole_number
 from patchq.data import subjects
-from patchq.queue import Queue, engine_of
+from patchq.queue import Queue
 from patchq.serving.batches.batcher import collate
 from patchq.serving.batches.chain import Batch, Batching
 from patchq.serving.batches.device import Mover, on_a_thread, one_ahead, pinned, pinning_device
 from patchq.serving.batches.layout import is_stock_collation
+from patchq.serving.engine import engine_of
 from patchq.serving.epochs.single_pass import one_by_one
 from patchq.serving.frameworks import accelerate, recognising
 from patchq.serving.frameworks.lightning import EpochSampler
@@ -136,13 +137,7 @@ class SubjectsLoader(subjects.SubjectsLoader):  # type: ignore[misc]
         if not isinstance(self.dataset, Queue):
             return False
         if (prepared := accelerate.preparing()) is not None:
-            engine, (framework, device) = engine_of(self.dataset), prepared
-            if not (engine.is_split_by_user or self.dataset.evaluation):
-                framework.require_plain_split()
-            engine.framework = framework
-            if self.device is None and device is not None:
-                self.device = device
-                self.pin_memory |= device.type == "cuda"
+            self._take_from_accelerate(*prepared)
         return True
 
     @_is_accelerate_prepared.setter
@@ -178,6 +173,14 @@ class SubjectsLoader(subjects.SubjectsLoader):  # type: ignore[misc]
         elif state_dict:
             raise ArgumentError("Only a loader over a patchq.Queue can load a state.")
 
+    def _take_from_accelerate(self, framework: accelerate.Accelerate, device: torch.device | None) -> None:
+        if not ((engine := engine_of(self.dataset)).is_split_by_user or self.dataset.evaluation):
+            framework.require_plain_split()
+        engine.framework = framework
+        if self.device is None and device is not None:
+            self.device = device
+            self.pin_memory |= device.type == "cuda"
+
     def _from_queue(self, queue: Queue) -> Iterator[Any]:
         engine = engine_of(queue)
         batches = self._through_overrides(queue) if engine.overrides.any else self._batches(queue)
@@ -199,11 +202,12 @@ class SubjectsLoader(subjects.SubjectsLoader):  # type: ignore[misc]
         engine.skip_batches(count, batching)
         return self
 
-    def _batches(self, queue: Queue) -> Iterator[Any]:
+    def _batches(self, queue: Queue, held: int | None = None, *, is_known: bool = False) -> Iterator[Any]:
+        """Yield one pass. A mix says how many rows of the first batch it has `held` since the pass before."""
         pinned_for = self._pinning_device()
         own_collation = not is_stock_collation(self)
         stacked = self.batch_size is not None and not own_collation
-        batching = Batching(self.batch_size or 1, self.drop_last, stacked, pinned_for if stacked else None)
+        batching = Batching(self.batch_size or 1, self.drop_last, stacked, pinned_for if stacked else None, held)
 
         mover = None if self.device is None else Mover(self.device)
         send, has_workers = functools.partial(_send, pinned_for, mover), engine_of(queue).setup().workers > 0
@@ -223,7 +227,7 @@ class SubjectsLoader(subjects.SubjectsLoader):  # type: ignore[misc]
                 batches = _each(mover.receive, batches)
             return batches
 
-        yield from engine_of(queue).begin_pass(batching).deliver(stages)
+        yield from engine_of(queue).begin_pass(batching, is_known=is_known).deliver(stages)
 
     def _through_overrides(self, queue: Queue) -> Iterator[Any]:
         """Yield batches through a subclass's methods, in the trainer's process. Nothing is made ahead of its turn."""
@@ -235,13 +239,17 @@ class SubjectsLoader(subjects.SubjectsLoader):  # type: ignore[misc]
         def alone(item: Any) -> Any:
             return item if is_stock_collation(self) else self.collate_fn(item)
 
-        pinned_for, mover = self._pinning_device(), None if self.device is None else Mover(self.device)
         collate_fn = alone if self.batch_size is None else collated
         # With a generator of its own, a loader draws nothing from the trainer's.
         options: dict[str, Any] = {"drop_last": self.drop_last, "generator": torch.Generator()}
         for batch in DataLoader(queue, self.batch_size, collate_fn=collate_fn, **options):
-            batch = _send(pinned_for, mover, batch)
-            yield batch if mover is None else mover.receive(batch)
+            yield self._delivered(batch)
+
+    def _delivered(self, batch: Any) -> Any:
+        """Pin and move a batch now. Tensors that are pinned or moved already stay as they are."""
+        mover = None if self.device is None else Mover(self.device)
+        batch = _send(self._pinning_device(), mover, batch)
+        return batch if mover is None else mover.receive(batch)
 
     def _pinning_device(self) -> torch.device | None:
         if self.pin_memory and not torch.cuda.is_available():

@@ -320,8 +320,3 @@ class Queue(IterableDataset[Subject]):
     def close(self) -> None:
         """End the workers and empty the buffer. The next batch starts them again. A signal handler may call this."""
         self._patchq.close()
-
-
-def engine_of(queue: Queue) -> Engine:
-    """Return a queue's engine. This is not a method, because a queue's methods must stay public for ever."""
-    return queue._patchq

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import operator
 import os
 from collections import Counter, defaultdict
@@ -16,12 +17,15 @@ import torch.distributed as dist
 
 from patchq.core.errors import ArgumentError, whole_number
 from patchq.data.datasets.catalogue import Catalogue
+from patchq.mixed import MixedLoader
 from patchq.plan.position import Position
+from patchq.plan.schedule import Plan
 from patchq.plan.visits import Visit, Visits
 from patchq.plan.world import World, assume
-from patchq.queue import Queue, engine_of
+from patchq.queue import Queue
+from patchq.serving.engine import engine_of
 from patchq.serving.setup import Setup
-from patchq.tools.ranks import RankEpoch, rank_epoch, ranks_table
+from patchq.tools.ranks import MixedRankEpoch, RankEpoch, rank_epoch, ranks_table
 
 __all__ = ["assert_even_epoch", "simulate_epoch"]
 
@@ -36,7 +40,7 @@ def simulate_epoch(make_queue: Callable[[int, int], Any], world_size: int, epoch
 
     Args:
         make_queue: A function that takes `rank` and `world_size`, and returns that rank's queue or a loader over it.
-            With a loader, each batch is one step.
+            With a loader, each batch is one step. For a `MixedLoader`, each rank also has its `sources` by their names.
         world_size: The number of ranks.
         epoch: The epoch to plan.
 
@@ -61,6 +65,7 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
     With `patches_per_epoch` or `subject_weights`, sharded ranks must together serve what a single rank would.
     With `static=True`, each subject must then belong to a rank instead.
     Ranks that each draw their own subjects at random only need the same number of steps.
+    For a `MixedLoader`, that is asserted of each source's own epoch in which this one begins.
     With `evaluation=True` the steps may differ, and `drop_last` must lose no patch.
 
     Args:
@@ -79,10 +84,34 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
     """
     __tracebackhide__ = True
     ranks = _simulate(make_queue, world_size, epoch)
-    summaries, planner = [rank.summary for rank in ranks], ranks[0].setup.planner
-    faults = []
-    if len({summary.steps for summary in summaries}) > 1 and not planner.evaluation:
+    summaries, faults = [rank.summary for rank in ranks], []
+    is_evaluation = list(ranks[0].queues) == [""] and ranks[0].queues[""].setup.planner.evaluation
+    if len({summary.steps for summary in summaries}) > 1 and not is_evaluation:
         faults.append("The ranks take different numbers of steps.")
+    for name in ranks[0].queues:
+        faults += [f"In {name!r}: " * bool(name) + fault for fault in _faults([rank.queues[name] for rank in ranks])]
+    if faults:
+        heading = f"Epoch {epoch} is not even on {world_size} ranks."
+        raise AssertionError("\n".join([heading, *faults, "", ranks_table(summaries)]))
+
+
+class _Rank(NamedTuple):
+    """One epoch of one queue on a simulated rank."""
+
+    epoch: int
+    setup: Setup
+    visits: Visits
+
+
+class _Simulated(NamedTuple):
+    """One simulated rank. A queue that is not in a mix has the name ""."""
+
+    summary: RankEpoch
+    queues: dict[str, _Rank]
+
+
+def _faults(ranks: list[_Rank]) -> list[str]:
+    epoch, planner, faults = ranks[0].epoch, ranks[0].setup.planner, []
     is_drawn = planner.order is not None and planner.order.is_stock_random
     missing, repeated = _against_one_rank(ranks, epoch) if planner.is_resampled or is_drawn else _against_counts(ranks)
     if planner.splits and not all(_splits_like(rank.setup, ranks[0].setup) for rank in ranks):
@@ -91,17 +120,7 @@ def assert_even_epoch(make_queue: Callable[[int, int], Any], world_size: int, ep
         if names:
             more = f"; and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
             faults.append(f"{fault}: {'; '.join(names[:_SHOWN])}{more}.")
-    if faults:
-        heading = f"Epoch {epoch} is not even on {world_size} ranks."
-        raise AssertionError("\n".join([heading, *faults, "", ranks_table(summaries)]))
-
-
-class _Rank(NamedTuple):
-    """One simulated rank."""
-
-    summary: RankEpoch
-    setup: Setup
-    visits: Visits
+    return faults
 
 
 def _against_counts(ranks: list[_Rank]) -> tuple[list[str], list[str]]:
@@ -157,22 +176,47 @@ def _against_one_rank(ranks: list[_Rank], epoch: int) -> tuple[list[str], list[s
     return names(wanted - served), names(served - wanted)
 
 
-def _simulate(make_queue: Callable[[int, int], Any], world_size: int, epoch: int) -> list[_Rank]:
+def _simulate(make_queue: Callable[[int, int], Any], world_size: int, epoch: int) -> list[_Simulated]:
     ranks = []
     for rank in range(whole_number("world_size", world_size, 1)):
         with _as_in_a_job(World(rank, world_size)):
             made = make_queue(rank, world_size)
-            queue = getattr(made, "dataset", made)
-            if not isinstance(queue, Queue):
-                raise ArgumentError(f"make_queue must return a patchq.Queue or a loader over one, not {made!r}.")
-            queue.set_epoch(epoch)
-            size, drop_last = getattr(made, "batch_size", None) or 1, getattr(made, "drop_last", False)
-            schedule, setup = engine_of(queue).schedule(), engine_of(queue).setup()
-            visits = schedule.visits
-            if queue.evaluation and drop_last:
-                visits = visits.cut(0, schedule.length - schedule.length % size)
-            ranks.append(_Rank(rank_epoch(rank, schedule.plan(), size, drop_last), setup, visits))
+            ranks.append((_of_mix if isinstance(made, MixedLoader) else _of_queue)(made, rank, epoch))
     return ranks
+
+
+def _of_queue(made: Any, rank: int, epoch: int) -> _Simulated:
+    queue = getattr(made, "dataset", made)
+    if not isinstance(queue, Queue):
+        raise ArgumentError(f"make_queue must return a patchq.Queue or a loader over one, not {made!r}.")
+    queue.set_epoch(epoch)
+    size, drop_last = getattr(made, "batch_size", None) or 1, getattr(made, "drop_last", False)
+    schedule, setup = engine_of(queue).schedule(), engine_of(queue).setup()
+    visits = schedule.visits
+    if queue.evaluation and drop_last:
+        visits = visits.cut(0, schedule.length - schedule.length % size)
+    return _Simulated(rank_epoch(rank, schedule.plan(), size, drop_last), {"": _Rank(epoch, setup, visits)})
+
+
+def _of_mix(made: Any, rank: int, epoch: int) -> _Simulated:
+    steps, sources, queues, subjects, counts, first_index = len(made), {}, {}, list[int](), list[int](), 0
+    for source in made.dataset.sources:
+        setup, rows = engine_of(source.queue).setup(), steps * source.size
+        own_epoch, passed = divmod(whole_number("epoch", epoch) * rows, source.length)
+        served = Counter(itertools.islice(_subjects_served(setup, own_epoch), passed, passed + rows))
+        sources[source.name] = rank_epoch(rank, Plan(list(served), list(served.values())), source.size)
+        queues[source.name] = _Rank(own_epoch, setup, setup.schedule(Position(own_epoch)).visits)
+        subjects += [first_index + index for index in served]
+        counts += served.values()
+        first_index += len(setup.catalogue.subjects)
+    return _Simulated(MixedRankEpoch(rank, subjects, counts, sum(counts), steps, sources), queues)
+
+
+def _subjects_served(setup: Setup, first_epoch: int) -> Iterator[int]:
+    """Yield the subject of each patch in the order of delivery, epoch after epoch."""
+    for epoch in itertools.count(first_epoch):
+        plan = (schedule := setup.schedule(Position(epoch))).plan()
+        yield from map(np.repeat(plan.subjects, plan.counts).tolist().__getitem__, schedule.after(0).departures)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from patchq.data.subjects import Image
 from patchq.data.subjects.access import images_of
 from patchq.patches.sampling.space import patch_size_of
 from patchq.plan.world import World
-from patchq.prediction.grids.original import ONLY_PREPROCESSING, faults_in_transform, may_add_images, random_steps
+from patchq.prediction.grids.original import ONLY_PREPROCESSING, faults_in_transform, random_steps
 from patchq.prediction.mirror import checked_axes
 from patchq.prediction.network import Network
 from patchq.prediction.one_scan import ScanPredictor, Wanted
@@ -34,6 +34,7 @@ from patchq.prediction.scans import ScanReader, scans_in_order
 from patchq.prediction.windows import Tiling
 from patchq.serving.arguments import MOST_WORKERS
 from patchq.serving.epochs.notices import Notices
+from patchq.transforms.steps import may_add_images
 from patchq.volumes.source import VolumeSource
 from patchq.workers.pool import WorkerOptions
 

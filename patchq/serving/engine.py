@@ -170,7 +170,8 @@ class Engine:
         self.clock()
         return self._resumer.state(self._replanned() if self._clock.reached.at_start else self.setup(), self._extras)
 
-    def load(self, state: State) -> None:
+    def check(self, state: State) -> Weights | None:
+        """Raise an error unless the queue can continue from a state. Return the weights that it would restore."""
         self.clock()
         setup = self._replanned()
         weights = self._weights.to_restore(self._queue, state)
@@ -178,6 +179,10 @@ class Engine:
             weights = weights if is_own(setup.planner, state) else None
             setup = setup if weights is None else with_weights(setup, weights)
         check_state(setup, state)
+        return weights
+
+    def load(self, state: State) -> None:
+        weights, setup = self.check(state), self.setup()
         if weights is not None:
             self._weights.restore(self._queue, state, weights)
         self._queue.seed, self._frozen = seed_for(setup.planner, state), None
@@ -185,6 +190,11 @@ class Engine:
         if self._order is not None:
             self._order.tell_epoch(state.position.keyed_epoch)
         self._resumer.load(self.setup(), state)
+
+    def seek(self, epoch: int, delivered: int) -> None:
+        """Make the next pass start at a place, with the patches that an unbroken run has there."""
+        self.clock()
+        self._resumer.seek(setup := self._replanned(), Position(epoch, delivered, setup.planner.world.size))
 
     def batches_left(self, batching: Batching) -> int | None:
         """Return the next pass's batches if it starts in the middle of its epoch, and otherwise None."""
@@ -213,8 +223,13 @@ class Engine:
         if self._order is not None:
             self._order.forget_draws()
 
-    def begin_pass(self, batching: Batching, *, is_cursor: bool = False, again: bool = False) -> Pass:
-        """Begin the next pass. With `again`, begin a further round of the latest epoch."""
+    def begin_pass(
+        self, batching: Batching, *, is_cursor: bool = False, again: bool = False, is_known: bool = False
+    ) -> Pass:
+        """Begin the next pass. With `again`, begin a further round of the latest epoch.
+
+        The pass `is_known` to agree with the other ranks' if it follows straight on from one that did.
+        """
         with self.runners.lock:
             self._let_frameworks_prepare(batching)
             setup = self.fresh_setup()
@@ -227,11 +242,14 @@ class Engine:
             settings, self.notices.verbose = self._resumer.settings_at(setup, start), self._queue.verbose
             if start.redraw and self._order is not None and self._order.was_drawn_twice(start.keyed_epoch):
                 start = replace(start, redraw_until=EPOCHS_END) if start.at_start else start
-            request = settings.request(start, batching)
+            request = settings.request(start, batching.moved(-start.delivered))
             settings.refuse_dropped_evaluation(request)
             self._weights.note_first(self._queue)
             check = PassCheck()
-            if not (again or self._clock.is_between_peeks):  # A loop of peeks would fill the ranks' store.
+            is_known = is_known and setup.planner.predictable and not self._is_new
+            if not (
+                again or is_known or self._clock.is_between_peeks
+            ):  # Many short passes would fill the ranks' store.
                 check = self._peers.check(settings, request, is_new=self._is_new, in_steps=not is_cursor)
             self._is_new = False
             new_pass = Pass(QueueParts(self._clock, self.runners, self.notices), settings, request, check, is_cursor)
@@ -317,6 +335,12 @@ class Engine:
         elif self._order is None or self._order.sampler is not sampler:
             self._order = WatchedOrder(sampler)
         return self._order
+
+
+def engine_of(queue: Any) -> Engine:
+    """Return a queue's engine. This is not a method, because a queue's methods must stay public for ever."""
+    engine: Engine = queue._patchq
+    return engine
 
 
 def _has_shares(arguments: Arguments, length: Any, weights: Weights | None) -> bool:

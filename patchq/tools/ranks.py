@@ -23,6 +23,14 @@ class RankEpoch:
     steps: int
 
 
+@held_in_pickles
+@dataclass(frozen=True)
+class MixedRankEpoch(RankEpoch):
+    """One rank's epoch of a mix. Its `subjects` are numbered as if the sources were one `ConcatDataset`."""
+
+    sources: dict[str, RankEpoch]
+
+
 def rank_epoch(rank: int, plan: Plan, batch_size: int, drop_last: bool = False) -> RankEpoch:
     patches = sum(plan.counts)
     steps = patches // batch_size if drop_last else -(-patches // batch_size)

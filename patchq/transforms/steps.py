@@ -150,3 +150,14 @@ def faults_on_patches(transform: Any) -> Iterator[str]:
             "SequentialLabels in patch_transform gives a class another number in each patch that lacks a lower one. "
             "Use tio.RemapLabels."
         )
+
+
+def may_add_images(transform: Any) -> bool:
+    """Tell whether a transform may give a subject an image of a new name."""
+    return any(
+        not type(step).__module__.startswith("torchio.")
+        or step.keep is not None
+        or isinstance(step, tio.Compose | tio.OneOf)
+        or step.name in ("LabelsToImage", "MonaiAdapter", "Lambda")
+        for step in steps_of(transform)
+    )

@@ -168,10 +168,11 @@ def test_a_url_given_to_torchio_itself_gets_the_fix():
 
 
 def test_downloads_are_private_and_are_gone_after_their_visits(storage):
-    files = []
+    files, folder = [], Path(scratch._own_folder(os.getpid()))
+    of_other_tests = set(folder.iterdir())
 
     def note(subject):
-        files.extend(Path(scratch._own_folder(os.getpid())).glob("*/*"))
+        files.extend(file for own in set(folder.iterdir()) - of_other_tests for file in own.glob("*"))
         assert {stat.S_IMODE(file.parent.parent.stat().st_mode) for file in files} == {0o700}
         return subject
 
@@ -179,7 +180,8 @@ def test_downloads_are_private_and_are_gone_after_their_visits(storage):
     next(iter(queue))
     queue.close()
     list(queue)
-    assert len(files) >= 14 and not any(file.exists() for file in files)
+    assert len(files) >= 14
+    eventually(lambda: not any(file.exists() for file in files))
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset
 from patchq import Queue, cacheable
 from patchq.core.visit_log import VisitLog
 from patchq.plan.visits import Visit
-from patchq.queue import engine_of
+from patchq.serving.engine import engine_of
 from patchq.transforms.kernels.deferred import Deferred
 from patchq.transforms.placement import Where
 from patchq.transforms.step_runner import StepRunner

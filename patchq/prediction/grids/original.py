@@ -95,17 +95,6 @@ def subject_in_files(transformed: Metadata) -> tio.Subject | None:
     return tio.Subject(images) if images else None
 
 
-def may_add_images(transform: Any) -> bool:
-    """Tell whether a transform may give a subject an image of a new name."""
-    return any(
-        not type(step).__module__.startswith("torchio.")
-        or step.keep is not None
-        or isinstance(step, tio.Compose | tio.OneOf)
-        or step.name in ("LabelsToImage", "MonaiAdapter", "Lambda")
-        for step in steps_of(transform)
-    )
-
-
 def begins_with_copy_affine(transform: Any) -> bool:
     return any(isinstance(step, tio.CopyAffine) for step in steps_of(transform)[:1])
 

@@ -30,6 +30,16 @@ class Batching(NamedTuple):
     """Whether a batch is in TorchIO's layout. Otherwise it is a list of subjects."""
     pinned_for: torch.device | None = None
     """The device that the caller will pin the batch for. The batch can then be made in pinned memory at once."""
+    offset: int | None = None
+    """For batches that run on from epoch to epoch: the rows of the first batch that lie before the epoch's start."""
+
+    def size_at(self, delivered: int) -> int:
+        """Return the rows that the batch at this place still takes."""
+        return self.size if self.offset is None else self.size - (self.offset + delivered) % self.size
+
+    def moved(self, patches: int) -> Batching:
+        """Return the same batches, for an epoch that begins so many patches later."""
+        return self if self.offset is None else self._replace(offset=(self.offset + patches) % self.size)
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class Chain:
     def _batches(self, request: Request, buffer: ShuffleBuffer, allocate: Allocate, log: VisitLog) -> Iterator[Batch]:
         put_together = self._batcher.stack if request.batching.stacked else self._batcher.separate
         position, end = request.start, request.start.delivered + request.length
-        while size := min(request.batching.size, end - position.delivered):
+        while size := min(request.batching.size_at(position.delivered), end - position.delivered):
             try:
                 patches = [buffer.pop() for _ in range(size)]
                 content, subjects = put_together(patches, allocate), tuple({patch.subject for patch in patches})

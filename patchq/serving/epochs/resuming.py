@@ -13,7 +13,7 @@ from patchq.core.errors import ArgumentError, StateError
 from patchq.plan import sampler_state
 from patchq.plan.planner import Planner
 from patchq.plan.position import EPOCHS_END, Position
-from patchq.plan.state import State, reading_a_state, require_same
+from patchq.plan.state import Past, State, reading_a_state, require_same
 from patchq.serving.epochs.clock import Clock
 from patchq.serving.epochs.epoch_settings import EpochSettings
 from patchq.serving.epochs.peers import digest_of
@@ -70,6 +70,10 @@ class Resumer:
         """Make the next pass start later in its epoch."""
         self._loaded = self.settings_at(setup, self._clock.upcoming.on(setup.planner.world.size))
         self._clock.load(position, self._clock.past)
+
+    def seek(self, setup: Setup, position: Position) -> None:
+        self._loaded = None if position.at_start else EpochSettings(setup, position)
+        self._clock.load(position, Past())
 
     def settings_at(self, setup: Setup, position: Position) -> EpochSettings:
         """Return the settings for a pass from `position`. Only a loaded position lies in the middle of an epoch."""

@@ -87,7 +87,11 @@ class Pass:
         if not (self._setup.workers and planner.predictable):
             return None
         start = planner.fitted(self._clock.after(self._progress.start))
-        return Request(planner.redrawn(planner.schedule(start), start), start, self._request.batching)
+        return Request(
+            planner.redrawn(planner.schedule(start), start),
+            start,
+            self._request.batching.moved(self._request.schedule.length),
+        )
 
     def _replan(self) -> None:
         """Continue from the start that the clock has given the pass."""

@@ -43,3 +43,15 @@ class Framework:
     def tracked(self, batches: Iterator[Any], is_last: Callable[[int], bool], *, was_split: bool) -> Iterator[Any]:
         """Return a loader's batches as the framework needs them. The queue `was_split` if the user has split it."""
         return batches
+
+
+class SplitOnly(Framework):
+    """A framework as the sources of a mix see it. It splits them, and knows nothing of their own epochs."""
+
+    def __init__(self, whole: Framework) -> None:
+        super().__init__(whole.world)
+        self._whole, self.splits_evaluation = whole, whole.splits_evaluation
+
+    @property
+    def is_running(self) -> bool:
+        return self._whole.is_running

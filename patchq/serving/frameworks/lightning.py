@@ -59,7 +59,7 @@ class Lightning(Framework):
         loop = self._fit_loop
         states, loop._combined_loader_states_to_load = _states_to_load(loop), []
         for loader, state in zip(_stateful(loop), states, strict=False):
-            if "settings" in state and isinstance(getattr(loader, "sampler", None), EpochSampler):
+            if state.keys() & {"settings", "sources"} and isinstance(getattr(loader, "sampler", None), EpochSampler):
                 with contextlib.suppress(StateError):  # A new epoch is right with other settings too.
                     loader.load_state_dict(state)
 

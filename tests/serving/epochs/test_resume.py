@@ -17,7 +17,7 @@ from states import OwnSampler, assert_resumes_at_every_step, saved
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
 
 from patchq import ShardSampler, StateError, SubjectsLoader, World
-from patchq.queue import engine_of
+from patchq.serving.engine import engine_of
 
 COUNTS = [1, 2, 0, 4, 5, 3]
 

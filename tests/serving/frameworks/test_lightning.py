@@ -10,6 +10,7 @@ import torchio as tio
 from helpers import frozen, make_queue, make_subjects
 from ranks import on_ranks, subjects_in
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+from trainers import Recorder, assert_resumes, fit
 
 from patchq import ArgumentError, SubjectsLoader, World
 
@@ -19,50 +20,6 @@ NOISE = {"patch_transform": tio.RandomNoise()}
 """It makes every patch unlike any other, unless it is the same draw."""
 EVERY_SUBJECT = dict.fromkeys(range(6), 3)
 LOADERS = pytest.mark.parametrize("kind", [SubjectsLoader, tio.SubjectsLoader], ids=["patchq", "stock"])
-
-
-class Recorder(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.trained, self.validated = torch.nn.Parameter(torch.ones(())), [], []
-
-    def training_step(self, batch):
-        self.trained.append((self.current_epoch, batch.get("short", batch)))
-        return self.weight**2
-
-    def validation_step(self, batch):
-        self.validated.append((self.current_epoch, batch))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-
-    def steps(self):
-        return [(epoch, frozen(batch)) for epoch, batch in self.trained]
-
-    def batches_of(self, epoch):
-        return [batch for own, batch in self.trained if own == epoch]
-
-
-def fit(*loaders, folder=None, checkpoint=None, every="step", **options):
-    saving = {"every_n_train_steps": 1} if every == "step" else {}
-    savers = [lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)] if folder else []
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-    options = {"max_epochs": 3, "enable_checkpointing": bool(folder), **quiet, **options}
-    lightning.Trainer(accelerator="cpu", callbacks=savers, **options).fit(
-        model := Recorder(), *loaders, ckpt_path=checkpoint
-    )
-    return model
-
-
-def assert_resumes(loaders, folder, every="step", **options):
-    """Resume from every checkpoint with another seed, and return the unbroken run."""
-    unbroken = fit(*loaders(0), folder=folder, every=every, **options)
-    checkpoints = list(folder.glob("*.ckpt"))
-    assert len(checkpoints) >= 3
-    for path in checkpoints:
-        done = int(path.stem.removeprefix("step="))
-        assert fit(*loaders(1), checkpoint=path, **options).steps() == unbroken.steps()[done:], path.name
-    return unbroken
 
 
 @pytest.mark.slow
@@ -151,7 +108,7 @@ def test_a_loader_that_the_trainer_restarts_gives_fresh_data_and_resumes(tmp_pat
     def loaders(seed):
         for sampler in filter(None, [split.get("subject_sampler")]):
             sampler.epoch = 0
-        return [{"short": SubjectsLoader(make_queue(seed=seed, **split, **NOISE), 3), "long": DataLoader(range(8))}]
+        return [{"restarted": SubjectsLoader(make_queue(seed=seed, **split, **NOISE), 3), "long": DataLoader(range(8))}]
 
     assert len({batch for _, batch in assert_resumes(loaders, tmp_path, every).steps()}) == 24
 

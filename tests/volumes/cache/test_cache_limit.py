@@ -12,7 +12,7 @@ from caches import entries, hits, in_processes
 from helpers import make_queue, make_subjects, stream
 
 from patchq import ArgumentError, World, predict
-from patchq.queue import engine_of
+from patchq.serving.engine import engine_of
 from patchq.volumes.cache import claims, container, upkeep
 from patchq.volumes.cache.room import limit_in_bytes
 

@@ -1,0 +1,1 @@
+"""Batches that have a fixed number of rows from each of several queues."""
