@@ -121,7 +121,7 @@ def time_listing(files: s3fs.S3FileSystem, port: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["label", "cached", "cached-long", "listing"]
+    parts = ["label", "cached", "label-long", "cached-long", "listing"]
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--data", type=Path, help="keep the volumes here, on a real disk, for the next run")
     parser.add_argument("--runs", type=int, default=3)
@@ -144,7 +144,7 @@ def main() -> None:
                     data := args.data or Path(temporary),
                     count := WORKLOADS[name].subjects * (10 if is_long else 1),
                 )
-                compare(name, count, data, proxy.port, args.runs, with_torchio=not is_long)
+                compare(name, count, data, proxy.port, args.runs, with_torchio=part != "cached-long")
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ class _Measurer(Task):
 
     def __init__(self, source: VolumeSource, needs_foreground: bool) -> None:
         self._source, self._needs_foreground = source, needs_foreground
+        self.looks_ahead = source.foresight.has_downloads
 
     def name(self, request: int) -> str:
         return self._source.catalogue.name(request)

@@ -94,7 +94,7 @@ class VisitTask(Task):
     """The base of the tasks whose requests are visits."""
 
     def __init__(self, maker: PatchMaker) -> None:
-        self.maker = maker
+        self.maker, self.looks_ahead = maker, maker.source.foresight.has_downloads
 
     def expect(self, requests: Sequence[Visit]) -> None:
         self.maker.source.foresight.expect(requests)

@@ -22,6 +22,8 @@ from patchq.volumes.entries import EntryStore
 VISITS_AHEAD = 6
 BYTES_AHEAD = 512 << 20
 """The most that one process downloads for later visits. The next visit is downloaded whatever its size."""
+_ENOUGH_VISITS, _ENOUGH_BYTES = 3, 32 << 20
+"""Many small files must be under way to hide their latency. A few large ones fill the network."""
 _STARTED_AT_ONCE = 8 << 20  # Otherwise a pass's first visit would share the network with all that follow it.
 
 
@@ -56,6 +58,11 @@ class Foresight:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Foresight, (self._catalogue, self._entries)
+
+    @property
+    def has_downloads(self) -> bool:
+        paths = (path for index in range(len(self._catalogue.subjects)) for path in self._catalogue.paths(index))
+        return bool(storage.known) and any(map(is_downloaded, paths))
 
     @property
     def _coming(self) -> dict[int, _Coming]:
@@ -113,6 +120,8 @@ class Foresight:
         before = taken = sum(coming.started or 0 for coming in waiting)
         for coming in (one for one in waiting if one.started is None and one.size is not None):
             if taken - before >= _STARTED_AT_ONCE or (taken and taken + (coming.size or 0) > BYTES_AHEAD):
+                return
+            if taken >= _ENOUGH_BYTES and sum(bool(one.started) for one in waiting) >= _ENOUGH_VISITS:
                 return
             taken += self._start(coming)
 

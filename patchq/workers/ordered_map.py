@@ -26,11 +26,14 @@ Put = Callable[[Iterable[NDArray[Any]]], Iterator[InSlot | NDArray[Any]]]
 
 _SLOT_STRIDE = 1 << 40  # An answer may hold a whole volume.
 _MOST_WAITING = 2  # Requests for one worker. The others wait here, for whichever worker is free first.
-_MOST_EXPECTED = 4
+_MOST_EXPECTED = 5  # The same, for a task that prepares for its next requests.
 
 
 class Task(abc.ABC):
     """The work that is done for each request. Every worker has a copy."""
+
+    looks_ahead = False
+    """Whether `expect` saves time."""
 
     @abc.abstractmethod
     def make(self, request: Any, /) -> Any:
@@ -130,7 +133,8 @@ class OrderedMap:
 
     def _submit(self, pool: Pool) -> None:
         """Give each further request to the least busy worker. Workers that are equally busy take turns."""
-        room = min(self._window - len(self._tickets), _MOST_WAITING * self.workers - sum(pool.loads))
+        waiting = _MOST_EXPECTED if self._task.looks_ahead else _MOST_WAITING
+        room = min(self._window - len(self._tickets), waiting * self.workers - sum(pool.loads))
         for number, request in itertools.islice(self._requests, room):
             turns = ((number + later) % self.workers for later in range(self.workers))
             self._tickets.append(pool.submit(min(turns, key=pool.backlog), (number % self._window, request)))

@@ -1,5 +1,6 @@
 """Patches from a storage are those from the disk, in every format and through every interface."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -11,7 +12,7 @@ import SimpleITK as sitk
 import torch
 import torchio as tio
 from caches import entries, hits
-from helpers import START_METHODS, arrays, make_queue, worker_pids, write_dicom
+from helpers import START_METHODS, arrays, eventually, make_queue, worker_pids, write_dicom
 from PIL import Image
 from storages import DOWNLOAD, patches
 from typer.testing import CliRunner
@@ -152,6 +153,18 @@ def test_check_in_the_middle_of_a_pass_does_not_wait_for_its_downloads(storage, 
     assert [one["image"].data.sum() for one in first] == [
         one["image"].data.sum() for one in make_queue(local, 1, shuffle_subjects=False)
     ][1:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2])
+def test_workers_download_further_ahead_than_they_make_patches_and_nothing_twice(storage, count):
+    seen = []
+    with make_queue(storage.with_scans(30).load(), 1, num_workers=count, shuffle_subjects=False) as queue:
+        list(itertools.islice(queue, 4 * count))
+        eventually(
+            lambda: seen.extend(storage.proxy.requests(DOWNLOAD)) or len(seen) >= 2 * count * foresight.VISITS_AHEAD
+        )
+    assert len(seen) == len(set(seen))
 
 
 def test_prepare_downloads_each_object_once(storage, folder):

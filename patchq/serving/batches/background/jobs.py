@@ -35,6 +35,8 @@ class Job(NamedTuple):
     is_first: bool
     is_last: bool
     boxes_suffice: bool = True
+    later_visits: tuple[Visit, ...] = ()
+    """The visits that follow the worker's jobs so far. It may begin their downloads."""
 
 
 class CachedBoxes(NamedTuple):
@@ -84,7 +86,8 @@ class JobHandler:
         return self.maker.user_objects()
 
     def expect(self, requests: Sequence[Job]) -> None:
-        self.maker.source.foresight.expect(job.visit for job in requests if job.is_first)
+        later = requests[-1].later_visits if requests else ()
+        self.maker.source.foresight.expect([*(job.visit for job in requests if job.is_first), *later])
 
     def run(self, request: Job, slots: Slots, cancelled: Callable[[], bool]) -> Answer:
         log = VisitLog()

@@ -3,6 +3,9 @@
 Each patch has a *place*: its number in the plan, counted on into the next epoch. The *horizon* is `max_length` places
 after the last patch that left the buffer. Patches before the horizon count toward the buffer. Beyond it, each worker
 may have only `prefetch` jobs. So memory is bounded, and the buffer fills for the next epoch while it drains.
+
+A visit goes to the least busy worker. If there are downloads, the workers take turns instead, so that each can be told
+its next visits long before there is room for their patches.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from patchq.plan.visits import Visit, Visits
 from patchq.serving.batches.background.jobs import CachedBoxes, Job, JobHandler
 from patchq.serving.batches.background.pickling import Parcel
 from patchq.serving.budget import LARGEST_JOB, Budget
+from patchq.volumes.foresight import VISITS_AHEAD
 from patchq.workers.pool import Pool, Ticket, WorkerOptions
 from patchq.workers.producing import Services
 from patchq.workers.slots import Slot, SlotNumbers
@@ -59,6 +63,8 @@ class _Lane:
     ends: deque[int] = field(default_factory=deque)
     """The end places of the worker's jobs that lie beyond the horizon."""
     partly_sent: _Assignment | None = None
+    later_visits: tuple[Visit, ...] = ()
+    """The visits that the worker will be given next, if that is known."""
 
 
 class WorkerFeed:
@@ -71,8 +77,10 @@ class WorkerFeed:
         self._window, self._job_size = 0, min(budget.max_length, _FIRST_JOBS)
         self._expected: Visits | None = None
         self._unassigned: Iterator[Visit] = iter(())
-        self._next_visit: Visit | None = None
-        """The visit that has been taken from the unassigned ones, and waits for room."""
+        self._next_visits: deque[Visit] = deque()
+        """The visits that have been taken from the unassigned ones, and wait for room."""
+        self._foreseen = VISITS_AHEAD * budget.workers if handler.maker.source.foresight.has_downloads else 0
+        self._turn = 0
         self._assigned: deque[_Assignment] = deque()
         self._running: list[_SentJob] = []
         self._arrived: deque[Patch] = deque()
@@ -91,7 +99,7 @@ class WorkerFeed:
         self._cancel(job for one in self._assigned if one.visit.epoch != epoch for job in one.jobs)
         self._assigned = deque(one for one in self._assigned if one.visit.epoch == epoch)
         self._unassigned = itertools.islice(_with_patches(visits), len(self._assigned), None)
-        self._expected, self._next_visit, self._arrived, self._error = None, None, deque(), None
+        self._expected, self._next_visits, self._arrived, self._error = None, deque(), deque(), None
         self._released = self._assigned[0].place if self._assigned else self._next_place
         for lane in self._lanes:
             lane.ends = deque(end for end in lane.ends if end > self._released)
@@ -196,15 +204,22 @@ class WorkerFeed:
             while lane.ends and lane.ends[0] <= self._horizon:
                 lane.ends.popleft()
             self._send_more(lane)
-        while visit := self._next_visit or next(self._unassigned, None):
-            self._next_visit, end = visit, self._next_place + min(len(visit.numbers), self._job_size)
-            if not (idle := [lane for lane in self._lanes if lane.partly_sent is None and self._has_room(lane, end)]):
+        while visit := self._next_visit():
+            end, count = self._next_place + min(len(visit.numbers), self._job_size), len(self._lanes)
+            lanes = [self._lanes[self._turn % count]] if self._foreseen else self._lanes
+            if not (idle := [lane for lane in lanes if lane.partly_sent is None and self._has_room(lane, end)]):
                 return
             lane = min(idle, key=lambda lane: self._pool.loads[lane.worker])
-            lane.partly_sent, self._next_visit = _Assignment(visit, self._next_place, lane), None
+            lane.later_visits, self._turn = tuple(self._next_visits)[count::count], self._turn + 1
+            lane.partly_sent = _Assignment(self._next_visits.popleft(), self._next_place, lane)
             self._assigned.append(lane.partly_sent)
             self._next_place += len(lane.partly_sent.visit.numbers)
             self._send_more(lane)
+
+    def _next_visit(self) -> Visit | None:
+        if (lacking := 1 + self._foreseen - len(self._next_visits)) > 0:
+            self._next_visits += itertools.islice(self._unassigned, lacking)
+        return self._next_visits[0] if self._next_visits else None
 
     @property
     def _horizon(self) -> int:
@@ -236,7 +251,9 @@ class WorkerFeed:
                 lane.partly_sent = None
 
     def _submit(self, lane: _Lane, job: Job, slots: list[Slot]) -> _SentJob:
-        self._running.append(_SentJob(self._pool.submit(lane.worker, job, len(slots)), slots))
+        self._running.append(
+            _SentJob(self._pool.submit(lane.worker, job._replace(later_visits=lane.later_visits), len(slots)), slots)
+        )
         return self._running[-1]
 
 
