@@ -65,7 +65,7 @@ def usable_cores() -> int:
 def node_name() -> str:
     """Return a name that processes share if they see each other's locks. Containers on one Linux node share it."""
     with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return platform.node()
 
 

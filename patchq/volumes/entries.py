@@ -74,9 +74,8 @@ class EntryStore:
         if not (self._claims.are_held and self._claimed == (digests, indices)):
             self._claimed, marks = (digests, indices), [0] * len(catalogue.subjects)
             for index in indices:
-                marks[index] = mark_of(
-                    digests.get(id(catalogue.locate(index)[0].transform), ""), catalogue.files(index)
-                )
+                digest = digests.get(id(catalogue.locate(index)[0].transform), "")
+                marks[index] = mark_of(digest, catalogue.files(index))
             with contextlib.suppress(OSError):  # The first entry that cannot be written gives a warning.
                 disk.prepare(self.cache.folder)
                 self._claims.hold(marks)

@@ -90,6 +90,9 @@ class Foresight:
             yield
             return
         own = self._taken(visit)
+        if any(download.has_failed for download in own.downloads.values()):
+            own.close()  # That may have been long ago, while the trainer did something else.
+            own = self._taken(visit)
         self._present = visit.subject
         try:
             with using(own.downloads):

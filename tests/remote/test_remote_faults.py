@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -60,6 +61,15 @@ def test_a_lasting_fault_ends_in_an_error_and_nothing_of_it_is_cached(storage, f
     assert patches(remote, cache_dir=folder) == patches(local)
 
 
+def test_an_outage_that_has_ended_before_a_visit_does_not_fail_it(storage):
+    remote, local = with_plain_scans(storage).both()
+    storage.proxy.inject(500, SCAN, times=10**6)
+    next(served := iter(make_queue(remote, 1, shuffle_subjects=False)))
+    time.sleep(1.5)  # The trainer is away for longer than the tries last.
+    storage.proxy.inject(None)
+    assert patches(served) == patches(local, max_length=1, shuffle_subjects=False)[1:]
+
+
 def test_trying_again_takes_no_draw_from_the_global_generator(storage):
     subject = with_plain_scans(storage).load()[1]
     storage.proxy.inject(500, SCAN, times=2)
@@ -73,7 +83,7 @@ def test_a_missing_object_is_named_at_once_and_can_be_skipped(storage, folder):
     storage.remove("imagesTr/1.nii")
     with pytest.raises(FileNotFoundError, match=rf"Subject 1 .*: {storage.url}/imagesTr/1.nii does not exist"):
         patches(subjects, cache_dir=folder)
-    assert len(storage.proxy.requests(r"^HEAD .*imagesTr/1\.nii")) == 1
+    assert len(storage.proxy.requests(r"^HEAD .*imagesTr/1\.nii")) <= 2  # Ahead of its visit, and at it.
     with pytest.warns(UserWarning, match="Skipping"):
         assert len(patches(subjects, on_error="skip")) == 9
 
@@ -84,7 +94,7 @@ def test_a_refusal_is_not_tried_again(storage, status):
     storage.proxy.inject(status, SCAN, times=10**6)
     with pytest.raises(PermissionError, match=f"Access to {storage.url}/imagesTr/1.nii was refused"):
         patches(subjects)
-    assert len(storage.proxy.requests(SCAN)) == 1
+    assert len(storage.proxy.requests(SCAN)) <= 2  # Ahead of its visit, and at it.
 
 
 def test_a_wrong_login_is_named_at_once_and_is_not_shown(bucket):

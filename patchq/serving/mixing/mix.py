@@ -56,15 +56,16 @@ class Mix(IterableDataset[dict[str, Any]]):
         return self.steps or max(1, *(source.length // source.size for source in self.sources))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if self._is_run_by_framework():
-            self.framework.before_pass(self, Batching())  # type: ignore[union-attr]
+        if (framework := self._running_framework()) is not None:
+            framework.before_pass(self, Batching())
         require_even_ranks(self.sources)
         self._settle()
         if self._began is not None:  # A pass of one step is a look at a batch, and leaves the epoch's number unused.
             self.place = Place(self._began["epoch"], self._began["step"]) if self._is_short() else self._following()
         epoch, first = self.place
-        self._began, self._is_loaded = None, False
-        began = self._began = self.state()
+        self._began = None
+        began = self._began = self.state() | {"was_loaded": self._is_loaded}
+        self._is_loaded = False
         steps, collectives = began["steps"], group.collectives_so_far() if group.live_rank_and_size() else None
         for source in self.sources:
             source.compare_ranks()
@@ -93,19 +94,20 @@ class Mix(IterableDataset[dict[str, Any]]):
     def set_epoch(self, epoch: int) -> None:
         if recognising.is_counting_its_own_passes():
             return
-        framework = self.framework if self._is_run_by_framework() else None
+        framework = self._running_framework()
         is_set_by_framework = framework is not None and framework.before_set_epoch()
+        if self._was_alone:
+            self._settle()
         moves_on = is_set_by_framework or (self._last_set is not None and epoch > self._last_set)
         following = self._following().epoch if self._began or self.place.step else self.place.epoch
-        if self._began is None and epoch in (self.place.epoch, self._last_set if self._is_loaded else None):
-            pass
+        began = self._began
+        if began is None and epoch in (self.place.epoch, self._last_set if self._is_loaded else None):
+            pass  # It is set already, or a loaded position lies in it.
         elif epoch == following or (moves_on and epoch < following):
             self._settle()
             self.place, self._began, self._is_loaded = Place(epoch), None, False
-        elif (
-            self._began is not None and epoch == self._began["epoch"] and (self._is_short() or not self._began["step"])
-        ):
-            self.load(self._began)
+        elif began is not None and epoch == began["epoch"] and (self._is_short() or not began["step"]):
+            self.load(began)
         else:
             self._go_to(Place(epoch))
         self._last_set = epoch
@@ -166,7 +168,8 @@ class Mix(IterableDataset[dict[str, Any]]):
             for source in self.sources:
                 source.seek(steps)
         elif self._was_alone and self._began is not None:
-            self.load(self._began)
+            self.load(began := self._began)
+            self._is_loaded = began["was_loaded"]
         elif self._is_in_a_step:
             self.load(self.state())
 
@@ -176,8 +179,8 @@ class Mix(IterableDataset[dict[str, Any]]):
     def _is_short(self) -> bool:
         return self._began is not None and self.place.step <= self._began["step"] + 1 and not self.is_over
 
-    def _is_run_by_framework(self) -> bool:
-        return self.framework is not None and self.framework.is_running
+    def _running_framework(self) -> Framework | None:
+        return self.framework if self.framework is not None and self.framework.is_running else None
 
 
 @contextlib.contextmanager

@@ -38,6 +38,17 @@ def test_a_look_on_one_rank_does_not_bring_the_ranks_apart(workers):
     assert on_ranks(work) == [(12, 2)] * 2
 
 
+@pytest.mark.parametrize("epoch", [0, 1, 2])
+def test_nor_does_it_before_any_set_epoch(epoch):
+    def work(rank):
+        loader = make_mix(shard=True, steps=4)
+        list(itertools.islice(loader, rank == 0))
+        loader.set_epoch(epoch)
+        return stream(loader) == stream(make_mix(shard=True, steps=4), epoch + 1)[-4:]
+
+    assert on_ranks(work) == [True, True]
+
+
 def test_rank_0s_state_resumes_every_rank():
     def work(rank):
         loader, resumed = make_mix(rank, shard=True, steps=5), make_mix(7, shard=True, steps=5)

@@ -33,9 +33,14 @@ class Download:
         self._copy: tuple[Path, Future[Look]] | None = None
 
     @property
+    def has_failed(self) -> bool:
+        steps = [self._look] if self._copy is None else [self._look, self._copy[1]]
+        return any(step.done() and (step.cancelled() or step.exception() is not None) for step in steps)
+
+    @property
     def size(self) -> int | None:
-        """The bytes to download, or None if they are not known yet or the look has failed."""
-        if not self._look.done() or self._look.cancelled() or self._look.exception() is not None:
+        """The bytes to download, or None if they are not known yet, or if it has failed."""
+        if not self._look.done() or self.has_failed:
             return None
         return sum(entry.size or 0 for entry in self._look.result().objects.values())
 

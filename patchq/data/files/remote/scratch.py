@@ -25,7 +25,8 @@ if sys.argv[2] == "True" and os.fork():
 sys.stdin.read()
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
-_TIME_TO_LOCK = 10
+_UNUSED_FOR, _UNUSED_ELSEWHERE_FOR = 10, 86_400
+"""The seconds after which a folder without a lock counts as left. Another node's lock may not show here."""
 
 _held: list[int] = []
 """The janitor's pipe and the folder's lock. A fork closes them, so that they end with the process that made them."""
@@ -40,7 +41,7 @@ def new_folder() -> Path:
 @functools.cache
 def _own_folder(_process: int) -> str:
     _remove_left_folders()
-    folder, (reading, writing) = tempfile.mkdtemp(ENDING), os.pipe()
+    folder, (reading, writing) = tempfile.mkdtemp(ENDING, system.node_name()), os.pipe()
     _held.extend(filter(None, (writing, system.shared_lock(Path(folder)))))
     command, nothing = [sys.executable, "-I", "-S", "-c", _JANITOR, folder, str(system.HAS_WORKERS)], subprocess.DEVNULL
     janitor = subprocess.Popen(command, stdin=reading, stdout=nothing, stderr=nothing, start_new_session=True)
@@ -54,7 +55,8 @@ def _remove_left_folders() -> None:
     """Remove the folders whose janitors have died too, as when a whole container is killed."""
     for folder in Path(tempfile.gettempdir()).glob(f"*{ENDING}") if system.HAS_WORKERS else ():
         with contextlib.suppress(OSError):
-            if time.time() - folder.stat().st_mtime > _TIME_TO_LOCK and not system.has_shared_lock(folder):
+            wait = _UNUSED_FOR if folder.name.startswith(system.node_name()) else _UNUSED_ELSEWHERE_FOR
+            if time.time() - folder.stat().st_mtime > wait and not system.has_shared_lock(folder):
                 shutil.rmtree(folder)
 
 

@@ -63,6 +63,9 @@ class Url(_SystemsPath):
     def with_name(self, name: str) -> Url:
         return self.parent / name
 
+    def with_suffix(self, suffix: str) -> Url:
+        return self.with_name(Path(self.name).with_suffix(suffix).name)
+
     def absolute(self) -> Url:
         return self
 
