@@ -93,21 +93,23 @@ def save(parts: dict, path: Path | None) -> None:
         os.replace(f"{path}.part", path)
 
 
-def join_the_job(backend: str) -> None:
-    """torchrun's store outlives a restart and still holds the dead ranks' addresses, so each try has its own keys."""
-    store, rank, size = next(dist.rendezvous("env://"))
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        store = dist.PrefixStore(f"try {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-
-
-def main() -> None:
-    args, gpus = parse_arguments(), torch.cuda.is_available()
+def join_the_job() -> torch.device:
+    """Make the process group, and return this rank's device."""
+    gpus = torch.cuda.is_available()
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
-    join_the_job("nccl" if gpus else "gloo")
-    say(f"rank {dist.get_rank()} trains on {device}" + (f" ({torch.cuda.get_device_name()})" if gpus else ""))
+    # torchrun's store outlives a restart and still holds the dead ranks' addresses, so each try has its own keys.
+    store, rank, size = next(dist.rendezvous("env://"))
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = dist.PrefixStore(f"try {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+    dist.init_process_group("nccl" if gpus else "gloo", store=store, rank=rank, world_size=size)
+    say(f"rank {rank} trains on {device}" + (f" ({torch.cuda.get_device_name()})" if gpus else ""))
+    return device
+
+
+def main() -> None:
+    args, device = parse_arguments(), join_the_job()
     torch.manual_seed(args.seed)
 
     subjects = load_subjects(args.data)

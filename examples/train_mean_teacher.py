@@ -8,7 +8,6 @@ are a running average of the student's (Tarvainen and Valpola, 2017).
 
 import argparse
 import copy
-import os
 from pathlib import Path
 
 import torch
@@ -68,11 +67,7 @@ def loss_of(student: torch.nn.Module, teacher: UNet, step: dict, consistency: fl
 
 
 def main() -> None:
-    args, gpus = parse_arguments(), torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if gpus else torch.device("cpu")
-    if gpus:
-        torch.cuda.set_device(device)
-    join_the_job("nccl" if gpus else "gloo")
+    args, device = parse_arguments(), join_the_job()
     torch.manual_seed(0)
 
     subjects = load_subjects(args.data)
@@ -98,8 +93,8 @@ def main() -> None:
                     mean.data.lerp_(own.data, 0.2)
                 if number % args.save_every == 0:
                     save(parts, args.checkpoint)
-            save(parts, args.checkpoint)
             validate(f"epoch {epoch}", teacher, held_out, args, device)
+            save(parts, args.checkpoint)
     del parallel  # If it outlives the process group, gloo can deadlock when it is freed.
     dist.destroy_process_group()
 

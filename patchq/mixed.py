@@ -109,10 +109,6 @@ class MixedLoader(DataLoader[dict[str, Any]]):
         """
         self.dataset.set_epoch(whole_number("epoch", epoch))
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the position of all sources after the last delivered step, as a dict of JSON types."""
-        return self.dataset.state()
-
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass continue from a saved position.
 
@@ -123,6 +119,10 @@ class MixedLoader(DataLoader[dict[str, Any]]):
             StateError: If it is damaged, has other sources, or does not fit one of the queues.
         """
         self.dataset.load(state_dict)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position of all sources after the last delivered step, as a dict of JSON types."""
+        return self.dataset.state()
 
     def close(self) -> None:
         """End the workers of all sources. The next step starts them again."""
