@@ -55,14 +55,15 @@ benchmark-remote: .venv/.installed-peers $(MINIO)
 benchmark-quick: .venv/.installed-peers
 	$(BIN)/python -m benchmarks --quick
 
-COMPAT_TESTS := examples tests/test_systems.py tests/workers/test_stalls.py tests/test_released.py
+COMPAT_TESTS := examples tests/test_systems.py tests/workers/test_stalls.py tests/test_released.py \
+	tests/remote/test_remote_reading.py
 FROM_CONDA.oldest := python=3.10 pytorch-cpu=2.1 "numpy<2"
 FROM_CONDA.newest := python=3.14 pytorch-cpu
 FROM_PIP.oldest := torchio==0.20.0 "numpy<2"
 
 .compat/%/.installed: pyproject.toml
 	test -d .compat/$*/conda-meta || $(CONDA) create -q -y -p "$(CURDIR)/.compat/$*" -c conda-forge pip $(FROM_CONDA.$*)
-	$(call install,.compat/$*/bin/python) -e ".[test]" $(FROM_PIP.$*)
+	$(call install,.compat/$*/bin/python) -e ".[remote,test]" $(FROM_PIP.$*)
 	touch $@
 
 .venv/.installed-torch: pyproject.toml

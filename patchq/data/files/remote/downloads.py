@@ -139,6 +139,9 @@ def on_disk(path: Path) -> Iterator[Path]:
     with _download_of(path) as download, renaming(str((file := download.file()).parent), str(path.parent)):
         for member in members(file):  # A header from a storage must not lead to a file of this machine.
             if file.parent not in Path(os.path.abspath(member)).parents or not member.exists():
-                message = f"{path} has its voxels in {member.name}. Give that file the header's name and folder."
+                message = (
+                    f"{path} has its voxels in {member.name}, which was not downloaded. Save the image as one "
+                    "file, or as a .mhd or .nhdr beside a .raw of the same name."
+                )
                 raise error_like(SubjectError, FileNotFoundError, message)
         yield file

@@ -144,9 +144,9 @@ class Places:
 @functools.cache
 def _let_torchio_keep_urls() -> None:
     """When TorchIO copies or crops an image, it makes a plain `Path` of its path, and looks for that on the disk."""
-    parse = tio.Image._parse_single_path
+    parse = vars(tio.Image)["_parse_single_path"]  # It is a static method in TorchIO 0.20.
 
     def parse_unless_url(image: tio.Image, path: Any, **options: Any) -> Any:
-        return path if isinstance(path, Url) else parse(image, path, **options)
+        return path if isinstance(path, Url) else parse.__get__(image)(path, **options)
 
     tio.Image._parse_single_path = parse_unless_url
