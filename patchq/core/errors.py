@@ -25,8 +25,8 @@ _other_names: ContextVar[tuple[tuple[str, str], ...]] = ContextVar("other_names"
 
 # Narrowest first.
 _BUILT_INS = (
-    *(FileNotFoundError, PermissionError, TimeoutError, OSError, KeyError, IndexError, ValueError, TypeError),
-    *(ZeroDivisionError, FloatingPointError, AttributeError, AssertionError, MemoryError, ImportError),
+    *(FileNotFoundError, PermissionError, TimeoutError, ConnectionError, OSError, KeyError, IndexError, ValueError),
+    *(TypeError, ZeroDivisionError, FloatingPointError, AttributeError, AssertionError, MemoryError, ImportError),
     NotImplementedError,
 )
 

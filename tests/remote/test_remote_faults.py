@@ -70,6 +70,16 @@ def test_an_outage_that_has_ended_before_a_visit_does_not_fail_it(storage):
     assert patches(served) == patches(local, max_length=1, shuffle_subjects=False)[1:]
 
 
+def test_one_object_that_keeps_failing_can_be_skipped_and_an_outage_cannot(site):
+    queue = make_queue(with_plain_scans(site, 12).load(), on_error="skip")
+    site.proxy.inject(500, SCAN, times=10**6)
+    with pytest.warns(UserWarning, match="Skipping"):
+        assert len(list(queue)) == 36
+    site.proxy.inject(500, "^GET", times=10**6)
+    with pytest.warns(UserWarning, match="Skipping"), pytest.raises(ConnectionError, match="their storage is down"):
+        list(queue)
+
+
 def test_trying_again_takes_no_draw_from_the_global_generator(storage):
     subject = with_plain_scans(storage).load()[1]
     storage.proxy.inject(500, SCAN, times=2)

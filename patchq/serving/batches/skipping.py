@@ -11,6 +11,8 @@ from patchq.plan.planner import stand_ins
 from patchq.plan.schedule import Schedule
 from patchq.plan.visits import Visit
 
+_MOST_UNREACHABLE = 3  # Each has been tried for a minute, so skipping half of a dataset would take days.
+
 
 class Skipper:
     """Chooses a replacement for each visit that fails in one epoch.
@@ -23,6 +25,7 @@ class Skipper:
         self._failed = set(failed)
         self._candidates: Iterator[Visit] = iter(())
         self._last_key: tuple[int, ...] | None = None
+        self._unreachable = 0
 
     @functools.cached_property
     def _planned(self) -> list[int]:
@@ -37,8 +40,13 @@ class Skipper:
                 f"{len(self._failed)} of this rank's {len(self._planned)} subjects have failed, which is over half "
                 f"and too many to skip. Run queue.check() to list every problem. The last: {error}",
             ) from error
+        is_again = visit.key == self._last_key
+        self._unreachable = (self._unreachable * is_again + 1) * isinstance(error, ConnectionError)
+        if self._unreachable == _MOST_UNREACHABLE:
+            cause = f"{_MOST_UNREACHABLE} subjects in a row cannot be reached, so their storage is down."
+            raise error_like(SubjectError, type(error), f"{cause} Resume when it is back. The last: {error}") from error
         log.skipped[visit.subject] = f"Skipping a subject. Other subjects are served in its place. {error}"
-        if visit.key != self._last_key:  # Otherwise a stand-in has failed too, and the next one is due.
+        if not is_again:  # Otherwise a stand-in has failed too, and the next one is due.
             self._candidates = stand_ins(visit, self._planned)
         chosen = next(self._candidates)
         self._last_key = chosen.key

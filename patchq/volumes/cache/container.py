@@ -94,20 +94,15 @@ def write(
             os.fsync(file.fileno())
         with contextlib.suppress(OSError):  # On some mounts only a file's owner may set its time.
             os.utime(part, (stamp, stamp))
-        with contextlib.nullcontext() if room is None else room.locked():
-            _put_in_place(part, path, unusable)
+        if room is None:
+            with contextlib.suppress(OSError):  # It may also be that the file system has no links.
+                return os.link(part, path)  # Unlike a rename, this fails if the file exists.
+        with contextlib.nullcontext() if room is None else room.locked():  # With two names, it would count twice.
+            if identity_of(path) in (None, unusable):
+                os.replace(part, path)
     finally:
         with contextlib.suppress(OSError):
             part.unlink()
-
-
-def _put_in_place(part: Path, path: Path, unusable: Identity | None) -> None:
-    try:
-        os.link(part, path)  # Unlike a rename, this fails if the file exists.
-        part.unlink()
-    except OSError:  # It may also be that the file system has no links.
-        if identity_of(path) in (None, unusable):
-            os.replace(part, path)
 
 
 def read(path: Path, *, verify: bool = True) -> Container | None:

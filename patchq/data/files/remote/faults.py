@@ -15,7 +15,7 @@ _LASTING = (TypeError, ValueError, LookupError, AttributeError, ImportError, Not
 
 
 def may_pass(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not isinstance(error, PatchqError) and _kind_of(error) is TimeoutError
+    return isinstance(error, Exception) and not isinstance(error, PatchqError) and _kind_of(error) is ConnectionError
 
 
 def failure(url: Url, error: BaseException) -> SubjectError:
@@ -28,7 +28,7 @@ def failure(url: Url, error: BaseException) -> SubjectError:
             f"Access to {url} was refused ({cause}). Check the credentials in storage_options or the environment, and "
             'that they have not expired. For a public bucket, pass storage_options={"anon": True}.'
         )
-    elif kind is TimeoutError:
+    elif kind is ConnectionError:
         message = f"{url} could not be read in several tries ({cause}). Check the address and the network."
     elif _is_disk_full(error):
         message = f"{url} does not fit in the temporary folder ({cause}). Set TMPDIR to a larger disk."
@@ -50,19 +50,19 @@ def cause_of(storage: Storage, error: BaseException) -> str:
 
 
 def _kind_of(error: BaseException) -> type[OSError]:
-    """Return `TimeoutError` for a fault that may pass, and else the nearest built-in error."""
+    """Return `ConnectionError` for a fault that may pass, and else the nearest built-in error."""
     if (status := next(_statuses(error), None)) is not None:
         kinds = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError, 410: FileNotFoundError}
         is_passing = status in (408, 429) or (status >= 500 and status != 501) or isinstance(error, TimeoutError)
         otherwise = PermissionError if isinstance(error, PermissionError) else OSError
-        return TimeoutError if is_passing else kinds.get(status, otherwise)
+        return ConnectionError if is_passing else kinds.get(status, otherwise)
     error = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
         return PermissionError
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return FileNotFoundError
     is_untrusted = any(isinstance(one, ssl.SSLCertVerificationError) for one in causes_of(error))
-    return OSError if is_untrusted or _is_disk_full(error) or isinstance(error, _LASTING) else TimeoutError
+    return OSError if is_untrusted or _is_disk_full(error) or isinstance(error, _LASTING) else ConnectionError
 
 
 def _is_disk_full(error: BaseException) -> bool:
