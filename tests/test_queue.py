@@ -41,6 +41,7 @@ def check_exactly_once(counts, max_length, ranks, workers):
     assert (everyone - wanted).total() == -total % ranks
 
 
+@pytest.mark.slow
 @given(counts_lists, st.integers(1, 12), st.integers(1, 5))
 def test_each_subject_gives_exactly_its_count_within_the_bound(counts, max_length, ranks):
     check_exactly_once(counts, max_length, ranks, workers=0)

@@ -34,6 +34,7 @@ def holding(request, tmp_path):
     slots.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.complex64], ids=str)
 def test_any_box_reads_as_a_slice_of_the_padded_image(holding, dtype):
     data = torch.randn(SHAPE).round(decimals=1).to(dtype)

@@ -82,6 +82,7 @@ def assert_same(expected, made, unlike=0.0):
             assert ((one.double() - other.double()).abs() > 5e-4).double().mean() <= unlike
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_each_step_after_the_warp_gives_its_own_values(kind, size):
@@ -119,6 +120,7 @@ def test_other_settings_give_their_own_values_too(name, settings):
         assert_same(*both_ways(step, seed, *scan(seed, (9, 10, 11))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES.values(), ids=SIZES)
 @pytest.mark.parametrize(
     "settings",

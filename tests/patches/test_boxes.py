@@ -30,6 +30,7 @@ def patches_with(smallest_box, *arguments):
             return str(error)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(pipelines(TRAILING), SUBJECTS, st.sampled_from([tio.UniformSampler, tio.LabelSampler, tio.WeightedSampler]))
 def test_a_box_has_the_values_of_the_whole_volume(transform, subject, kind):
@@ -108,6 +109,7 @@ def test_boxes_depend_on_neither_the_cache_nor_the_workers_nor_a_resume(tmp_path
     assert len(queue().plot(2).axes) == 4
 
 
+@pytest.mark.slow
 @needs_scans
 @pytest.mark.parametrize("sampler", [tio.UniformSampler(16), tio.LabelSampler(16)], ids=["uniform", "label"])
 def test_a_real_cts_boxes_replay(resampled, sampler):

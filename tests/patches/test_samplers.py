@@ -33,6 +33,7 @@ SAMPLERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(3, 5, 3), (4, 4, 2), (4, 5, 1)], ids=["odd", "even", "2D"])
 @pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS)
 def test_centres_follow_torchios_probability_map(make, size):

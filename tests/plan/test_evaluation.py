@@ -24,6 +24,7 @@ def evaluation(subjects=4, **options):
     return make_queue(subjects, **{"evaluation": True, "seed": None, **options})
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.lists(st.integers(0, 5), min_size=1, max_size=5).filter(any),

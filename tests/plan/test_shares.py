@@ -68,6 +68,7 @@ def test_a_grid_goes_on_from_where_the_last_epoch_stopped():
     assert locations == grid.locations.tolist() * 3
 
 
+@pytest.mark.slow
 @given(cases().filter(lambda case: case[1]["subject_weights"]), st.booleans(), st.sampled_from([0, 2**60]))
 def test_weights_are_met_to_within_a_visit_in_each_epoch_and_over_many(case, shard, first):
     counts, options = case
@@ -144,6 +145,7 @@ def test_the_rest_of_the_stream_is_bit_identical_from_every_step(case, shard, ba
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(cases(longest=24), st.integers(1, 4), st.integers(1, 4))
 def test_another_number_of_ranks_serves_what_was_left_from_every_step(case, before, after):

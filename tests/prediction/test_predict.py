@@ -24,6 +24,7 @@ def triples(lowest, highest):
     return st.tuples(*[st.integers(lowest, highest)] * 3)
 
 
+@pytest.mark.slow
 @given(
     triples(1, 13),
     triples(4, 8) | st.sampled_from([(5, 6, 1), (1, 7, 4)]),

@@ -21,6 +21,7 @@ def compiled(*arguments, threads=1, **options):
         return predicted(*arguments, **options).data
 
 
+@pytest.mark.slow
 @given(
     st.tuples(*[st.integers(1, 14)] * 3),
     st.sampled_from([4, (5, 6, 1), (3, 7, 4)]),

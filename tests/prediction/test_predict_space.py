@@ -50,6 +50,7 @@ AFFINES = st.sampled_from(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Output shape")
 @given(
     st.tuples(*[st.integers(10, 14)] * 3),
@@ -95,6 +96,7 @@ CHAINS = st.lists(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Output shape")
 @settings(max_examples=150)
 @given(triples(st.integers(12, 31)), triples(st.floats(0.7, 3)), AFFINES, CHAINS)

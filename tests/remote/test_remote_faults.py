@@ -23,7 +23,7 @@ from benchmarks.servers import KEY, SECRET, s3_options
 from patchq import ArgumentError, SubjectError, SubjectsLoader, load_subjects
 from patchq.data.files.remote import scratch
 
-pytestmark = pytest.mark.usefixtures("impatient")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("impatient")]
 
 SCAN = r"^GET [^?]*imagesTr/1\.nii"
 
@@ -50,7 +50,7 @@ def test_listings_and_versions_are_tried_again(storage, fault, workers):
     assert len(storage.proxy.requests(f" {fault}$")) == 4
 
 
-@pytest.mark.parametrize("fault", [500, "cut", "short", pytest.param("stall", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fault", [500, "cut", "short", "stall"])
 def test_a_lasting_fault_ends_in_an_error_and_nothing_of_it_is_cached(storage, folder, fault):
     remote, local = with_plain_scans(storage).both()
     storage.proxy.inject(fault, SCAN, times=10**6)
@@ -172,7 +172,6 @@ def test_a_faulty_list_does_not_show_its_urls_secrets(case):
     assert "nter2" not in repr(caught.value)
 
 
-@pytest.mark.slow
 def test_a_pickle_in_another_program_says_that_it_has_no_credentials(bucket, tmp_path):
     (file := tmp_path / "queue.pickle").write_bytes(pickle.dumps(make_queue(bucket.with_scans(2).load())))
     assert len(list(pickle.loads(file.read_bytes()))) == 6
@@ -204,7 +203,6 @@ def test_downloads_are_private_and_are_gone_after_their_visits(storage):
     eventually(lambda: not any(file.exists() for file in files))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 2])
 def test_downloads_are_gone_after_a_kill(site, tmp_path, count):
     (temporary := tmp_path / "temporary").mkdir()

@@ -11,6 +11,8 @@ from storages import DOWNLOAD, patches
 
 from patchq import ArgumentError, SubjectError, World, load_subjects
 
+pytestmark = pytest.mark.slow
+
 
 def names(subjects, start):
     return [
@@ -126,7 +128,6 @@ def test_wrong_arguments_are_refused(tmp_path):
         make_queue(cache_dir="s3://scans/cache")
 
 
-@pytest.mark.slow
 def test_importing_patchq_loads_no_cloud_library():
     code = "import sys, torchio; before = set(sys.modules); import patchq; print(*set(sys.modules) - before)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120).stdout.split()

@@ -23,6 +23,8 @@ from patchq.cli import app
 from patchq.nnunet import Preprocess
 from patchq.volumes import foresight
 
+pytestmark = pytest.mark.slow
+
 
 def write(folder, ending, index):
     image = arrays(index)[0]
@@ -50,7 +52,6 @@ def test_each_format(storage, folder, ending):
     assert torch.equal(remote[1]["image"].data, local[1]["image"].data)  # TorchIO alone loads it too.
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", START_METHODS)
 def test_any_workers_and_start_method(storage, folder, method):
     remote, local = storage.with_scans(5).both()
@@ -93,7 +94,6 @@ def test_a_changed_object_is_read_again_and_no_other(storage, folder, workers, c
     queue.close()
 
 
-@pytest.mark.slow
 def test_the_workers_stay_while_nothing_changes(storage):
     with make_queue(storage.with_scans().load(), num_workers=1) as queue:
         assert len({tuple(worker_pids()) for _ in range(3) for _ in queue}) == 1
@@ -155,7 +155,6 @@ def test_check_in_the_middle_of_a_pass_does_not_wait_for_its_downloads(storage, 
     ][1:]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
 def test_workers_download_further_ahead_than_they_make_patches_and_nothing_twice(storage, count):
     seen = []

@@ -16,6 +16,8 @@ from storages import patches
 from benchmarks import servers
 from patchq import ArrayReader, ForegroundSampler, SubjectError, load_subjects, predict
 
+pytestmark = pytest.mark.slow
+
 PATTERNS = {"image": "{case}/ct.zarr", "label": "{case}/seg.zarr"}
 CHUNK = r"^GET [^?]*ct\.zarr.*[/.]\d+[/.]\d+( |$)"
 

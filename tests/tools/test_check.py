@@ -149,6 +149,7 @@ def test_the_foreground_leaves_out_the_ignore_label_and_is_everything_without_a_
     assert report.images["[red]"].channels[0].mean == pytest.approx(IMAGE.mean()) and "[red]  " in str(report)
 
 
+@pytest.mark.slow
 @needs_scans
 @pytest.mark.parametrize("name", ["hippocampus", "ct"])
 def test_real_scans_have_no_problems_and_numpys_figures(tmp_path, name):

@@ -75,6 +75,7 @@ ONCE = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(st.sampled_from(ONCE), SIZES, st.integers(0, 10**6), st.sampled_from([np.float32, np.int16]))
 def test_it_matches_torchio_wherever_torchio_reads_inside_the_patch(transform, size, seed, dtype):
@@ -92,6 +93,7 @@ CHAINS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(CHAINS), SIZES, st.integers(0, 10**6))
 def test_it_sees_the_real_volume_once_and_pads_only_past_its_edge(transform, size, seed):

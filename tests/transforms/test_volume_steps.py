@@ -66,6 +66,7 @@ EXACT = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(pipelines(EXACT), SUBJECTS, st.integers(0, 10**6))
 def test_deterministic_steps_and_flips_are_bit_identical_to_torchio(step, subject, seed):
@@ -101,6 +102,7 @@ def test_images_on_different_grids_are_each_moved_in_their_own_or_refused(step, 
     assert_agree(*both(step, tio.Subject(image=subject_of(0).image, label=subject_of(1, shape=shape).label)))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.permutations([*USUAL, ROUNDED[6]]), st.integers(0, 10**6), st.sampled_from([np.float32, np.int16]))
 def test_a_patchs_history_replays_in_torchio(steps, seed, dtype):

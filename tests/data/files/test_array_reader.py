@@ -44,6 +44,7 @@ def assert_same_patches(stored, held, sampler, count=12):
     return ours
 
 
+@pytest.mark.slow
 @every_kind
 @pytest.mark.parametrize("form", FORMS)
 def test_values_come_whole_and_in_boxes_as_from_memory(tmp_path, kind, form):

@@ -69,6 +69,7 @@ def saved(request, tmp_path):
     return path, expected
 
 
+@pytest.mark.slow
 def test_a_picture_has_its_saved_voxels_in_a_queue_and_outside(saved):
     path, expected = saved
     (subject,) = load_subjects([{"image": path}])

@@ -82,6 +82,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.slow
 @each_order
 @pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
 def test_a_loop_gets_no_patch_twice(loop, order):

@@ -32,6 +32,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 @pytest.mark.parametrize(("batch_size", "drop_last"), [(None, False), (2, False), (2, True)])
 def test_the_rest_of_the_stream_is_bit_identical(case, batch_size, drop_last):
@@ -113,6 +114,7 @@ def test_another_ranks_state_is_refused_where_it_cannot_be_exact(monkeypatch):
     assert stream(same_seed) == stream(make_queue(shard=False))[4:]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(0, 6), min_size=1, max_size=8).filter(any),
     st.lists(st.tuples(st.integers(1, 5), st.floats(0, 0.99)), min_size=2, max_size=3),

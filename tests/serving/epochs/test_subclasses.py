@@ -54,6 +54,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("loader", LOADERS.values(), ids=LOADERS)
 @pytest.mark.parametrize("kind", [ByItem, ByIterator, Wrapping])

@@ -40,6 +40,7 @@ def assert_own_streams(sources, steps, world, workers):
         assert rows_of(name, served) == own_stream(alone[name], len(served) * size)
 
 
+@pytest.mark.slow
 @given(SOURCES, st.none() | st.integers(1, 5), WORLDS)
 def test_each_sources_rows_are_its_queues_own_stream(sources, steps, world):
     assert_own_streams(sources, steps, world, 0)
@@ -52,6 +53,7 @@ def test_they_are_with_workers_too(sources, steps, world, workers):
     assert_own_streams(sources, steps, world, workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"steps": 3}, {"merge": True}, {"shard": World(1, 2)}, {"batch_size": 7}, {"patches_per_epoch": 7}],
@@ -66,6 +68,7 @@ def test_every_step_resumes_with_workers():
     assert_resumes_at_every_step(lambda seed: make_mix(seed, steps=3, num_workers=1))
 
 
+@pytest.mark.slow
 def test_a_source_with_a_sampler_that_draws_resumes():
     def make(seed):
         sampler = RandomSampler(range(3), True, 2, torch.Generator().manual_seed(0))
@@ -127,6 +130,7 @@ def test_the_usual_loop_resumes_from_the_epoch_that_it_has_saved(done):
     assert served == expected[done : done + len(served)] and len(served) >= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails_in", range(1, 14, 3))
 def test_a_step_that_fails_takes_no_row_from_any_source(fails_in):
     calls = itertools.count(1)

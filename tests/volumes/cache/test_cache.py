@@ -51,6 +51,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:RandomAffine comes after")
 @pytest.mark.parametrize("options", CASES.values(), ids=CASES)
 def test_the_stream_is_the_same_off_cold_and_warm(subjects, folder, options, workers, compression):
