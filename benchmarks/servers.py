@@ -72,8 +72,9 @@ def web_server(folder: Path, *, simple: bool = False) -> contextlib.AbstractCont
 class Proxy:
     """Stands before a server. It logs each request, and can answer some with a fault."""
 
-    def __init__(self, port: int) -> None:
-        self.port = port
+    def __init__(self, port: int, folder: str = "") -> None:
+        """With a `folder`, only the requests whose first line names it are broken and reported."""
+        self.port, self._scope = port, f"^(?=.*{folder}).*?"
 
     def inject(self, fault: str | int | None, match: str = "", times: int = 1) -> None:
         """Break the next requests whose first line has a `match`.
@@ -81,11 +82,13 @@ class Proxy:
         A fault is a status, "drop" for no answer, "cut" or "stall" for half of a body, or "short" for half of a body
         whose length is not stated.
         """
-        _get(self.port, f"/__proxy/{quote(json.dumps([fault, match, times]), safe='')}")
+        command = json.dumps([fault, f"{self._scope}(?:{match})", times])
+        _get(self.port, f"/__proxy/{quote(command, safe='')}")
 
     def requests(self, match: str = "") -> list[str]:
         """Return the first lines of the requests since the last call. That of a broken one ends with its fault."""
-        return [line for line in json.loads(_get(self.port, "/__proxy/")[1]) if re.search(match, line)]
+        lines = json.loads(_get(self.port, "/__proxy/")[1])
+        return [line for line in lines if re.search(f"{self._scope}(?:{match})", line)]
 
 
 @contextlib.contextmanager

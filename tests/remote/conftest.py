@@ -49,6 +49,8 @@ def storage(request):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr("patchq.data.files.remote.client.STALL", 0.5)
+def impatient(monkeypatch, request):
+    """Only a test of a stall takes a short silence for one, since a busy machine has those too."""
+    if "stall" in request.node.name or "does_not_wait" in request.node.name:
+        monkeypatch.setattr("patchq.data.files.remote.client.STALL", 0.8)
     monkeypatch.setattr("patchq.data.files.remote.client.TIME_LIMIT", 0.6)

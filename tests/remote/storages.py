@@ -1,5 +1,6 @@
 """A folder on the disk, and its copy in a bucket or on a web server."""
 
+import os
 import secrets
 import shutil
 
@@ -8,7 +9,7 @@ import s3fs
 import torchio as tio
 from helpers import AFFINE, arrays, frozen, make_queue
 
-from benchmarks.servers import s3_options
+from benchmarks.servers import Proxy, s3_options
 from patchq import load_subjects
 
 DOWNLOAD = r"^GET [^?]*\.(nii|dcm)\b"
@@ -18,7 +19,8 @@ class Storage:
     options = None
 
     def __init__(self, disk, folder, port, proxy):
-        self.disk, self.proxy, self.name = disk, proxy, f"data-{secrets.token_hex(4)}"
+        self.disk, self.name = disk, f"data-{secrets.token_hex(4)}"
+        self.proxy = Proxy(proxy.port, self.name)  # An earlier test's downloads may still be trying again.
         disk.mkdir()
 
     def save(self, name, voxels):
@@ -61,7 +63,10 @@ class Site(Storage):
         self.url, self.copy = f"http://127.0.0.1:{proxy.port}/{self.name}", folder / self.name
 
     def upload(self):
-        shutil.copytree(self.disk, self.copy, dirs_exist_ok=True)
+        def replace(file, copy):  # A worker may be downloading it.
+            os.replace(shutil.copy2(file, self.copy.with_suffix(".part")), copy)
+
+        shutil.copytree(self.disk, self.copy, copy_function=replace, dirs_exist_ok=True)
         return self
 
     def remove(self, name):

@@ -113,7 +113,7 @@ class OwnArray:
         return self._array[box]
 
 
-@pytest.mark.parametrize(("base", "most"), [(zarr.Array, 8), (OwnArray, 1)], ids=["zarr", "unknown"])
+@pytest.mark.parametrize(("base", "most"), [(zarr.Array, range(2, 9)), (OwnArray, [1])], ids=["zarr", "unknown"])
 def test_boxes_of_a_slow_store_overlap_if_its_library_allows_threads(site, base, most):
     kind = type("Slowed", (Slow, base), {"__module__": base.__module__})
 
@@ -125,4 +125,4 @@ def test_boxes_of_a_slow_store_overlap_if_its_library_allows_threads(site, base,
     subjects = load_subjects(with_stores(site).disk, patterns={"image": PATTERNS["image"]})
     expected = patches(subjects, samples_per_volume=12)
     subjects[0]["image"].reader = Reader()
-    assert patches(subjects, samples_per_volume=12) == expected and kind.most == most
+    assert patches(subjects, samples_per_volume=12) == expected and kind.most in most

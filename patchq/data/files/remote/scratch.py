@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -41,13 +42,16 @@ def new_folder() -> Path:
 @functools.cache
 def _own_folder(_process: int) -> str:
     _remove_left_folders()
-    folder, (reading, writing) = tempfile.mkdtemp(ENDING, system.node_name()), os.pipe()
-    _held.extend(filter(None, (writing, system.shared_lock(Path(folder)))))
+    folder = os.path.join(tempfile.gettempdir(), f"{system.node_name()}-{secrets.token_hex(8)}{ENDING}")
+    reading, writing = os.pipe()
+    _held.append(writing)
     command, nothing = [sys.executable, "-I", "-S", "-c", _JANITOR, folder, str(system.HAS_WORKERS)], subprocess.DEVNULL
     janitor = subprocess.Popen(command, stdin=reading, stdout=nothing, stderr=nothing, start_new_session=True)
     os.close(reading)
     if system.HAS_WORKERS:  # It has forked.
         janitor.wait()
+    os.mkdir(folder, 0o700)  # Only now, so that a kill at any moment leaves nothing.
+    _held.extend(filter(None, [system.shared_lock(Path(folder))]))
     return folder
 
 
