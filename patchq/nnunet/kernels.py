@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from patchq.core.voxels import Array, Triple
-from patchq.transforms.kernels.compiling import compiled, prefetch
+from patchq.transforms.kernels.compiling import compiled, helper, prefetch
 from patchq.transforms.kernels.pointwise import raise_to
 
 f32, i32, u32, u64 = np.float32, np.int32, np.uint32, np.uint64
@@ -47,7 +47,7 @@ def mirror(voxels: Array, flips: Any) -> None:
                 _copy_row(kept, False, other)
 
 
-@compiled
+@helper
 def _copy_row(row: Array, is_reversed: bool, out: Array) -> None:
     if is_reversed:
         for k in range(len(row)):
@@ -65,7 +65,7 @@ def replace(values: Array, old: Any, new: Any) -> None:
         values[v] = new if value == old else value
 
 
-@compiled
+@helper
 def _neighbours(position: Any, last: Any, has_higher: Any) -> tuple[Any, Any, Any]:
     """Return the lower of two neighbours, from 0 to `last`, and the weights of both. They fade to 0 outside."""
     lower = min(max(np.floor(position), f32(0)), last)
@@ -73,7 +73,7 @@ def _neighbours(position: Any, last: Any, has_higher: Any) -> tuple[Any, Any, An
     return i32(lower), max(f32(1) - abs(way), f32(0)), max(f32(1) - abs(way - f32(1)), f32(0)) * has_higher
 
 
-@compiled
+@helper
 def _trace_row(matrix: Array, i: int, j: int, shape: Triple, steps: Any, at: Array, weights: Array) -> Any:
     """Return the first and the end of the voxels in a row that may touch the source.
 
@@ -102,7 +102,7 @@ def _trace_row(matrix: Array, i: int, j: int, shape: Triple, steps: Any, at: Arr
     return first, end
 
 
-@compiled
+@helper
 def _ahead(matrix: Array, steps: Any) -> Any:
     """Return the distance in memory to the voxels that a later plane will read."""
     return u64(
@@ -158,7 +158,7 @@ def warp_nearest(source: Array, shape: Triple, steps: Any, matrix: Array, fill: 
                 row[k] = source[u64(at[k])] if at[k] >= 0 else fill
 
 
-@compiled
+@helper
 def _is_mixed(source: Array, a: Any, di: Any, dj: Any, dk: Any) -> Any:
     """Tell whether the eight corners that begin at the address `a` have more than one label."""
     own, b, c, d = source[a], a + dj, a + di, a + di + dj
@@ -168,14 +168,14 @@ def _is_mixed(source: Array, a: Any, di: Any, dj: Any, dk: Any) -> Any:
     return near | (source[c] != own) | (source[c + dk] != own) | (source[d] != own) | (source[d + dk] != own)
 
 
-@compiled
+@helper
 def _copy_corners(source: Array, a: Any, di: Any, dj: Any, dk: Any, corners: Array, v: Any) -> None:
     for n in range(8):
         corners[n, v] = source[a + di * u64(n >> 2) + dj * u64(n >> 1 & 1) + dk * u64(n & 1)]
 
 
-@compiled
-def _vote(labels: Array, w: Array, count: int, shares: Array) -> None:
+@helper
+def _vote(labels: Array, w: Array, count: Any, shares: Array) -> None:
     """Put the label with the most weight in `labels[9]`, for `count` voxels at once.
 
     `labels` has rows for the eight corners, and one for the fill, which has the weight that they lack. `w` has a low
@@ -211,7 +211,7 @@ def warp_label(source: Array, shape: Triple, steps: Any, matrix: Array, fill: An
     """Give each voxel the label that its eight neighbours vote for, with `fill` around the source."""
     depth, flat, ahead = out.shape[2], out.reshape(-1), _ahead(matrix, steps)
     at, w, di, dj, dk = np.zeros(depth, u32), np.empty((6, depth), f32), u64(steps[3]), u64(steps[4]), u64(steps[5])
-    room, count = _VOTES + depth, 0  # The mixed voxels wait, until there are enough for a vote.
+    room, count = _VOTES + depth, np.intp(0)  # The mixed voxels wait, until there are enough for a vote.
     labels, weights, shares = np.full((11, room), fill), np.zeros((6, room), f32), np.empty((11, room), f32)
     mixed, places = np.empty(depth + 1, u32), np.empty(room, u64)
     for row in range(out.shape[0] * out.shape[1]):
@@ -235,7 +235,7 @@ def warp_label(source: Array, shape: Triple, steps: Any, matrix: Array, fill: An
             _vote(labels, weights, count, shares)
             for n in range(count):
                 flat[places[n]] = labels[9, n]
-            count = 0
+            count = np.intp(0)  # For a plain 0, `_vote` would be compiled once more.
 
 
 @compiled
@@ -246,21 +246,23 @@ def resize_label(source: Array, lows: Any, highs: Any, ways: Any, out: Array) ->
     low, high, way, places = lows[2], highs[2], ways[2], np.empty(room, u64)
     for i in range(out.shape[0]):
         for j in range(out.shape[1]):
-            first, x, y, count = (lows[0][i] * height + lows[1][j]) * depth, ways[0][i], ways[1][j], 0
+            first, x, y, count = (lows[0][i] * height + lows[1][j]) * depth, ways[0][i], ways[1][j], np.intp(0)
             di, dj = u64((highs[0][i] - lows[0][i]) * height * depth), u64((highs[1][j] - lows[1][j]) * depth)
             for k in range(room):
                 a, dk = u64(first + low[k]), u64(high[k] - low[k])
                 out[i, j, k] = flat[a]
                 if _is_mixed(flat, a, di, dj, dk):
                     _copy_corners(flat, a, di, dj, dk, labels, count)
-                    w[:, count], places[count], labels[8, count] = (1 - x, x, 1 - y, y, 1 - way[k], way[k]), k, flat[a]
+                    for axis, own in enumerate((x, y, way[k])):  # Setting a slice would compile its error message too.
+                        w[2 * axis, count], w[2 * axis + 1, count] = 1 - own, own
+                    places[count], labels[8, count] = k, flat[a]
                     count += 1
             _vote(labels, w, count, shares)
             for n in range(count):
                 out[i, j, places[n]] = labels[9, n]
 
 
-@compiled
+@helper
 def _mix(rows: Array, which: Array, weights: Array, out: Array) -> None:
     """Fill `out` with a weighted sum of some rows."""
     first, weight = rows[which[0]], weights[0]
@@ -289,18 +291,28 @@ def filter_axes(source: Array, indices: Any, weights: Any, out: Array) -> None:
         _transpose(columns, out[i])
 
 
-@compiled
+@helper
 def _transpose(source: Array, out: Array) -> None:
     for a in range(out.shape[0]):
         for b in range(out.shape[1]):
             out[a, b] = source[b, a]
 
 
+@helper
+def _sum(values: Array) -> float:
+    """Add up in float64. NumPy's own methods take several times as long to compile."""
+    total = 0.0
+    for v in range(len(values)):
+        total += values[v]
+    return total
+
+
 @compiled
 def moments(values: Array) -> tuple[float, float]:
     """Return the mean, and the sum of the squared differences from it."""
-    guess = f32(values[:: 1 + len(values) // 1009].astype(np.float64).mean())  # Small differences round less.
-    sums, squares, total, squared = np.zeros(_LANES, f32), np.zeros(_LANES, f32), 0.0, 0.0
+    some = values[:: 1 + len(values) // 1009]
+    guess = f32(_sum(some) / len(some))  # Small differences round less.
+    sums, squares, total, squared = np.empty(_LANES, f32), np.empty(_LANES, f32), 0.0, 0.0
     for block in range(0, len(values), 256 * _LANES):
         sums[:], squares[:] = 0, 0
         for start in range(block, min(block + 256 * _LANES, len(values)), _LANES):
@@ -308,7 +320,7 @@ def moments(values: Array) -> tuple[float, float]:
             for v in range(len(part)):
                 sums[v] += part[v] - guess
                 squares[v] += (part[v] - guess) * (part[v] - guess)
-        total, squared = total + sums.astype(np.float64).sum(), squared + squares.astype(np.float64).sum()
+        total, squared = total + _sum(sums), squared + _sum(squares)
     return float(guess) + total / len(values), max(squared - total * total / len(values), 0.0)
 
 

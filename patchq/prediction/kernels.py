@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from patchq.core.voxels import Array
-from patchq.transforms.kernels.compiling import compiled
+from patchq.transforms.kernels.compiling import compiled, helper
 
 f32, i32 = np.float32, np.int32
 
@@ -112,7 +112,7 @@ def _choose(
                             out[i, j, k] = rivals[_best(values, count, ways[0][i], ways[1][j], ways[2][k])]
 
 
-@compiled
+@helper
 def _find_rivals(logits: Array, stride: int, corners: Array, leader: int, rivals: Array, values: Array) -> int:
     """List the classes that can win, with their logits. The leader beats each other one at all eight corners."""
     count = 0
@@ -126,7 +126,7 @@ def _find_rivals(logits: Array, stride: int, corners: Array, leader: int, rivals
     return count
 
 
-@compiled
+@helper
 def _best(values: Array, count: int, x: Any, y: Any, z: Any) -> int:
     best, highest = 0, f32(-np.inf)
     for n in range(count):
@@ -138,6 +138,6 @@ def _best(values: Array, count: int, x: Any, y: Any, z: Any) -> int:
     return best
 
 
-@compiled
+@helper
 def _between(low: Any, high: Any, way: Any) -> Any:
     return low + way * (high - low)

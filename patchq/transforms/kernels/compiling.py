@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import numba
@@ -14,14 +15,34 @@ from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# No other fast-math flag: `resolve` relies on comparisons with NaN being false.
+_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
+
 
 def compiled(function: F) -> F:
     """Compile `function` for each signature on first use."""
-    # No other fast-math flag: `resolve` relies on comparisons with NaN being false.
-    kernel = numba.njit(nogil=True, error_model="numpy", fastmath={"contract"})(function)
+    kernel = numba.njit(nogil=True, **_OPTIONS)(function)
+    kernel.compile = _paused_collector()(kernel.compile)
     with contextlib.suppress(RuntimeError):  # Neither the package's folder nor the user's cache can be written.
         kernel._cache = _SharedCache(function)
     return cast(F, kernel)
+
+
+def helper(function: F) -> F:
+    """Compile a function that only kernels call. It needs no wrapper for Python, and no cache of its own."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+@contextlib.contextmanager
+def _paused_collector() -> Iterator[None]:
+    """Numba makes many objects, and each full collection would walk through all of torch's too."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _prefetch(_: Any, array_type: Any, index_type: Any) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from patchq.core.voxels import Array, Triple
-from patchq.transforms.kernels.compiling import compiled, prefetch
+from patchq.transforms.kernels.compiling import compiled, helper, prefetch
 
 # Added to a whole float64, this leaves the number in its low bits. AVX2 has no instruction for that conversion.
 _WHOLE = 2.0**52
@@ -42,13 +42,13 @@ def move(matrix: Array, x: Array, y: Array, z: Array) -> None:
         z[v] = zx * a + zy * b + zz * c + z0
 
 
-@compiled
+@helper
 def _clamped(value: float, low: float, high: float) -> float:
     value = value if value > low else low
     return value if value < high else high
 
 
-@compiled
+@helper
 def _spline(position: float, points: int) -> tuple[int, tuple[float, float, float, float]]:
     """Return the first of four control points, and their weights. Outside the grid, the edge's values continue."""
     position = _clamped(position, 1.0, points - 2.0)
@@ -92,7 +92,7 @@ def deform(to_grid: Array, control: Array, x: Array, y: Array, z: Array) -> None
         z[v] = c + (w0 * line[2] + w1 * line[5]) + (w2 * line[8] + w3 * line[11])
 
 
-@compiled
+@helper
 def _corner(position: float, length: int) -> tuple[float, float, bool]:
     """Return the lower of two neighbours, the fraction toward the other, and whether ITK counts it as inside."""
     within = _clamped(position, 0.0, length - 1.0)
@@ -121,7 +121,7 @@ def resolve(
         inside[v] = in_x & in_y & in_z
 
 
-@compiled
+@helper
 def _between(source: Array, at: Any, step: Any, way: float) -> Any:
     low = np.float32(source[at])
     return low + way * (np.float32(source[at + step]) - low)
@@ -142,6 +142,36 @@ def linear(source: Array, steps: Array, corners: Array, ways: Array, out: Array)
         c, d = _between(source, at + di, dk, way_z[v]), _between(source, at + di + dj, dk, way_z[v])
         near, far = a + way_y[v] * (b - a), c + way_y[v] * (d - c)
         out[v] = near + way_x[v] * (far - near)
+
+
+@helper
+def _mirrored(first: int, length: int, step: int) -> tuple[Any, Any, Any, Any]:
+    """Return the addresses of four neighbours along an axis that is mirrored at its ends."""
+    a, b, c, d, last = first, first + 1, first + 2, first + 3, length - 1
+    if a < 0 or d > last:
+        period = max(1, 2 * last)
+        a, b = last - abs(last - a % period), last - abs(last - b % period)
+        c, d = last - abs(last - c % period), last - abs(last - d % period)
+    return np.uint64(a * step), np.uint64(b * step), np.uint64(c * step), np.uint64(d * step)
+
+
+@compiled
+def cubic(coefficients: Array, shape: Triple, x: Array, y: Array, z: Array, out: Array) -> None:
+    """Evaluate a cubic B-spline. Its grid is taken to have two more points at each end, which `_mirrored` finds."""
+    width, height, depth = shape
+    for v in range(len(out)):
+        i, along_i = _spline(x[v] + 2, width + 4)
+        j, along_j = _spline(y[v] + 2, height + 4)
+        k, (w0, w1, w2, w3) = _spline(z[v] + 2, depth + 4)
+        planes, rows = _mirrored(i - 2, width, height * depth), _mirrored(j - 2, height, depth)
+        k0, k1, k2, k3 = _mirrored(k - 2, depth, 1)
+        s0 = s1 = s2 = s3 = 0.0
+        for di in range(4):
+            for dj in range(4):
+                at, weight = planes[di] + rows[dj], along_i[di] * along_j[dj]
+                s0, s1 = s0 + weight * coefficients[at + k0], s1 + weight * coefficients[at + k1]
+                s2, s3 = s2 + weight * coefficients[at + k2], s3 + weight * coefficients[at + k3]
+        out[v] = (w0 * s0 + w1 * s1) + (w2 * s2 + w3 * s3)
 
 
 @compiled

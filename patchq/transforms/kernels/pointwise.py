@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from patchq.core.voxels import Array
-from patchq.transforms.kernels.compiling import compiled
+from patchq.transforms.kernels.compiling import compiled, helper
 
 f32, i32, u32 = np.float32, np.int32, np.uint32
 
@@ -27,7 +27,7 @@ GROUP = 16
 """The number of uniform values that torch turns into normal values at a time."""
 
 
-@compiled
+@helper
 def _series(coefficients: Any, x: Any) -> Any:
     total = coefficients[-1]
     for n in range(len(coefficients) - 2, -1, -1):
@@ -35,7 +35,7 @@ def _series(coefficients: Any, x: Any) -> Any:
     return total
 
 
-@compiled
+@helper
 def _log2(x: Any) -> Any:
     """Return the base-2 logarithm of a number that is above 0 and not subnormal."""
     bits = i32(f32(x).view(i32) - _ROOT_HALF)
@@ -44,7 +44,7 @@ def _log2(x: Any) -> Any:
     return f32(i32(bits >> 23)) + ratio * _series(_ATANH, ratio * ratio) * f32(1 / _LOG_TWO)
 
 
-@compiled
+@helper
 def _exp2(x: Any) -> Any:
     x = min(max(x, f32(-160)), f32(160))
     whole = np.rint(x)
@@ -53,7 +53,7 @@ def _exp2(x: Any) -> Any:
     return _series(_EXP, x - whole) * first.view(f32) * second.view(f32)
 
 
-@compiled
+@helper
 def _sine(turns: Any) -> Any:
     """Return the sine of an angle in turns, from -1/4 to 1/4."""
     return turns * _series(_SINE, turns * turns)
@@ -71,18 +71,23 @@ def raise_to(values: Array, exponent: Any, out: Array) -> None:
         out[v] = power if (size > f32(0)) & (size < f32(np.inf)) else value
 
 
-@compiled
 def fill_normal(seed: int, mean: Any, std: Any, out: Array) -> None:
     """Fill `out` as `normal_` does with a generator of this seed. `out` must have at least `GROUP` values.
 
     torch draws one uniform number for each value. In each group, the first half gives the Box-Muller radii and the
     second half gives the angles. If values are left over, torch draws one more group for the last `GROUP` values.
     """
-    state, uniform = np.empty(_WORDS + 1, u32), np.empty(2 * _WORDS, f32)
+    # In a kernel, each kind of `np.empty` would be compiled too.
+    state, uniform, pairs = np.empty(_WORDS + 1, u32), np.empty(2 * _WORDS, f32), np.empty((2, _WORDS // 2), f32)
+    _fill_normal(seed, mean, std, state, uniform, pairs, out)
+
+
+@compiled
+def _fill_normal(seed: int, mean: Any, std: Any, state: Array, uniform: Array, pairs: Array, out: Array) -> None:
     state[0] = seed
     for n in range(1, _WORDS):
         state[n] = u32(1812433253) * (state[n - 1] ^ (state[n - 1] >> u32(30))) + u32(n)
-    pairs, whole = np.empty((2, _WORDS // 2), f32), len(out) - len(out) % GROUP
+    whole = len(out) - len(out) % GROUP
     for start in range(0, len(out), _WORDS):
         _draw(state, uniform[:_WORDS])
         _to_normal(uniform, mean, std, pairs, out[start : min(start + _WORDS, whole)])
@@ -91,7 +96,7 @@ def fill_normal(seed: int, mean: Any, std: Any, out: Array) -> None:
         _to_normal(uniform[len(out) % _WORDS :], mean, std, pairs, out[len(out) - GROUP :])
 
 
-@compiled
+@helper
 def _draw(state: Array, out: Array) -> None:
     """Fill `out` with the Mersenne Twister's next `_WORDS` numbers, as fractions of 24 bits, as torch does."""
     turn = _WORDS - _SHIFT
@@ -107,13 +112,13 @@ def _draw(state: Array, out: Array) -> None:
         out[n] = f32(i32((word ^ (word >> u32(18))) & u32(0xFFFFFF))) * f32(2.0**-24)
 
 
-@compiled
+@helper
 def _twisted(word: Any, following: Any, far: Any) -> Any:
     joined = u32((word & u32(0x80000000)) | (following & u32(0x7FFFFFFF)))
     return u32(far ^ (joined >> u32(1)) ^ (u32(0x9908B0DF) if joined & u32(1) else u32(0)))
 
 
-@compiled
+@helper
 def _to_normal(uniform: Array, mean: Any, std: Any, pairs: Array, out: Array) -> None:
     half, first, second = GROUP // 2, pairs[0], pairs[1]
     for group in range(len(out) // GROUP):
