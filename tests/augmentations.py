@@ -13,11 +13,13 @@ from patchq.transforms.fast.forms import WRITTEN_FOR
 has_fast_forms = pytest.mark.skipif(torchio_release() != WRITTEN_FOR, reason="all runs in TorchIO")
 
 
-def subject_of(seed, dtype=np.float32, shape=(14, 13, 12), channels=1):
+def subject_of(seed, dtype=np.float32, shape=(14, 13, 12), channels=1, is_oblique=True):
     """Anisotropic, oblique, a little sheared and of either handedness, with noise in the image and the label."""
     rng, affine = np.random.default_rng(seed), np.eye(4)
     axes = np.eye(3)[rng.permutation(3)] * rng.choice([-1, 1], 3) * rng.uniform(0.7, 2.5, 3)
     affine[:3, :3] = Rotation.from_rotvec(rng.normal(0, 0.2, 3)).as_matrix() @ axes + rng.normal(0, 0.02, (3, 3))
+    if not is_oblique:  # With round spacings, new voxels lie exactly between two old ones.
+        affine[:3, :3] = axes if seed % 2 else (2 * axes).round() / 2
     affine[:3, 3] = rng.normal(0, 5, 3)
     return tio.Subject(
         image=tio.ScalarImage(tensor=rng.uniform(1, 100, (channels, *shape)).astype(dtype), affine=affine),
@@ -32,6 +34,7 @@ SUBJECTS = st.builds(
     st.sampled_from([np.float32, np.float64, np.int16, np.uint8, np.int64]),
     st.sampled_from([(14, 13, 12), (15, 17, 1), (1, 9, 10)]),
     st.sampled_from([1, 2]),
+    st.booleans(),
 )
 
 
@@ -45,6 +48,17 @@ ROUNDED = [
     *(tio.RandomBlur(), tio.RandomBiasField(), tio.RandomBiasField(300)),
     *(tio.RandomMotion(translation=2), tio.RandomMotion(20, 1, 3, "nearest"), tio.RandomGhosting()),
     *(tio.RandomGhosting((0, 2), (1, 2), restore=0.4), tio.RandomGhosting(axes=("LR", 0))),
+]
+BUILT_FROM_PARTS = [
+    *(tio.RandomSpike(), tio.RandomSpike((0, 2)), tio.RandomSpike(intensity=0)),
+    tio.Compose([tio.ZNormalization(), tio.RandomSpike()]),
+    tio.Compose([tio.RandomFlip((0, 1, 2)), tio.RandomElasticDeformation(5, 2, image_interpolation="bspline")]),
+    *(
+        tio.RandomAffineElasticDeformation(first, affine, {"max_displacement": 3}, **options)
+        for first in (True, False)
+        for affine, options in [({"default_pad_value": "mean"}, {}), ({"translation": 2}, {"exclude": ["label"]})]
+        if hasattr(tio, "RandomAffineElasticDeformation")
+    ),
 ]
 
 

@@ -170,7 +170,7 @@ def test_under_torchio_2_the_import_says_what_to_install(tmp_path):
     [
         ({"transform": tio.Compose([tio.ZNormalization(), tio.RandomAffine()])}, True),
         ({"patch_transform": tio.OneHot(3)}, True),
-        ({"transform": tio.Pad(1), "patch_transform": tio.Compose([tio.RandomFlip(), tio.RandomNoise()])}, False),
+        ({"transform": tio.Crop(1), "patch_transform": tio.Compose([tio.RandomFlip(), tio.RandomNoise()])}, False),
     ],
 )
 def test_a_queue_says_once_if_torchios_version_turns_fast_forms_off(

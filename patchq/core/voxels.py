@@ -177,6 +177,11 @@ def is_finite(data: torch.Tensor) -> bool:
     return sum(abs(float(bound)) for bound in torch.aminmax(data)) < torch.finfo(torch.float32).max
 
 
+def run_starts(flat: Array) -> Array:
+    """Return the index at which each run of equal values begins."""
+    return np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+
+
 def copy_box(voxels: Voxels, start: Triple, shape: Sequence[int]) -> ArrayVoxels:
     """Return a copy of the box that has this (C, W, H, D) `shape` and begins at `start`."""
     out = np.empty(shape, bits_dtype(voxels.dtype))

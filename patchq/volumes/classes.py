@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from patchq.core.voxels import Array, Voxels, values_of
+from patchq.core.voxels import Array, Voxels, run_starts, values_of
 from patchq.data.files.stores.array_reader import pieces_of
 
 _MOST_CLASSES = 1 << 16
@@ -32,7 +32,7 @@ def class_counts(label: Array) -> dict[int, int]:
         return {n: count for n, channel in enumerate(label) if (count := int(np.count_nonzero(channel >= 0.5)))}
     flat = classes_of(label).ravel("K")
     # Labels come in long runs, which are far fewer than the voxels.
-    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+    starts = run_starts(flat)
     values, which = np.unique(flat[starts], return_inverse=True)
     counts = np.bincount(which, np.diff(starts, append=len(flat)))
     return dict(zip(map(int, values), map(int, counts), strict=True)) if len(values) <= _MOST_CLASSES else {}

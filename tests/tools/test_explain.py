@@ -37,7 +37,7 @@ class OwnDataset(tio.SubjectsDataset):
 
 @has_fast_forms
 def test_explain_says_where_each_step_runs_and_why(tmp_path, capsys):
-    either = tio.OneOf([tio.RandomAffine(image_interpolation="bspline"), tio.RandomSpike()])
+    either = tio.OneOf([tio.RandomAffine(image_interpolation="lanczos"), tio.RandomLabelsToImage()])
     steps = [tio.ToCanonical(), cacheable(mine, "1"), mine, tio.ZNormalization(), OwnNoise(), either, FLIP]
     on_patches = tio.Compose([FLIP, tio.OneOf([NOISE, AFFINE]), tio.RandomElasticDeformation()])
     rows = make_queue(transform=tio.Compose(steps), patch_transform=on_patches, cache_dir=tmp_path).explain()
@@ -48,8 +48,8 @@ def test_explain_says_where_each_step_runs_and_why(tmp_path, capsys):
         ("mine", "volume, in TorchIO", f"{unknown}; it has no fast form"),
         ("ZNormalization", "volume, fast", "it comes after mine"),
         ("OwnNoise", "volume, in TorchIO", "it is random; it is a subclass of RandomNoise"),
-        ("RandomAffine", "volume, in TorchIO", "it is in a random OneOf; its interpolation is bspline"),
-        ("RandomSpike", "volume, in TorchIO", "it is in a random OneOf; it has no fast form"),
+        ("RandomAffine", "volume, in TorchIO", "it is in a random OneOf; its interpolation is lanczos"),
+        ("RandomLabelsToImage", "volume, in TorchIO", "it is in a random OneOf; it has no fast form"),
         ("RandomFlip", "volume, fast", "it is random"),
         ("RandomFlip", "fused", fused),
         ("RandomNoise", "bare patch", "only TorchIO's own flips, affine and elastic steps are fused"),
@@ -63,7 +63,7 @@ def test_explain_says_where_each_step_runs_and_why(tmp_path, capsys):
 
 @has_fast_forms
 def test_the_steps_that_explain_leaves_to_torchio_are_those_that_run_there(monkeypatch):
-    steps = [tio.Clamp(0, 9), tio.RandomSwap(2, 1), AFFINE, mine, OwnNoise(), tio.RandomBlur(keep={"image": "raw"})]
+    steps = [tio.Clamp(0, 9), tio.Contour(), AFFINE, mine, OwnNoise(), tio.RandomBlur(keep={"image": "raw"})]
     queue, called, original = make_queue(1, transform=tio.Compose(steps)), [], StepRunner._call
     monkeypatch.setattr(StepRunner, "_call", lambda run, step: called.append(step) or original(run, step))
     queue[0]

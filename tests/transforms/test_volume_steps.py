@@ -1,13 +1,23 @@
 """A dataset's transform through the fast forms, against TorchIO's own run of it."""
 
 import copy
+import platform
 import warnings
 
 import numpy as np
 import pytest
 import torch
 import torchio as tio
-from augmentations import ROUNDED, SUBJECTS, USUAL, assert_history_replays, has_fast_forms, pipelines, subject_of
+from augmentations import (
+    BUILT_FROM_PARTS,
+    ROUNDED,
+    SUBJECTS,
+    USUAL,
+    assert_history_replays,
+    has_fast_forms,
+    pipelines,
+    subject_of,
+)
 from helpers import SHARED, frozen, make_queue, make_subjects, needs_scans, stream
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
@@ -74,9 +84,53 @@ def test_deterministic_steps_and_flips_are_bit_identical_to_torchio(step, subjec
     assert frozen(ours) == frozen(theirs)
 
 
+REGRIDDING = [
+    *(tio.Resample(spacing) for spacing in (1, 2, 0.5, (0.8, 1.7, 3), 100, "image", "absent")),
+    *(tio.Resample(1.5, "nearest", "linear"), tio.Resample(0.9, scalars_only=True), tio.Resample(2, "bspline")),
+    *(tio.Resample(((9, 20, 9), np.diag([2, -1, 1.5, 1]))), tio.Resample(1.4, exclude=["image"])),
+    *(
+        tio.Resize((8, 20, 5)),
+        tio.Resize(7, "nearest"),
+        tio.RandomAnisotropy(),
+        tio.RandomAnisotropy(0, 2, "linear", False),
+    ),
+    *(
+        tio.EnsureShapeMultiple(4),
+        tio.EnsureShapeMultiple(5, method="crop"),
+        tio.Pad(2, "minimum"),
+        tio.RandomSwap(1, 5),
+    ),
+]
+RELABELLING = [
+    *(tio.RemapLabels({1: 4, 4: 1}), tio.RemapLabels({7: 1}), tio.RemapLabels({0: 2}, "Left"), tio.RemoveLabels([4])),
+    *(tio.SequentialLabels(), tio.SequentialLabels(exclude=["label"]), tio.Mask("label", -1, [4])),
+]
+
+
+@settings(max_examples=250)
+@given(st.sampled_from(REGRIDDING + RELABELLING), SUBJECTS, st.booleans(), st.integers(0, 10**6))
+def test_new_grids_and_new_labels_are_bit_identical_to_torchio(step, subject, has_floats, seed):
+    if has_floats:  # Both kinds of zero, and values that an integer image would cut off.
+        subject.label.set_data(subject.label.data * -1.0 * (subject.image.data[:1] - 50).sign())
+        subject.image.set_data((subject.image.data - 50) * (subject.label.data != 0))
+    ours, theirs = both(step, subject, seed)
+    assert frozen(ours) == frozen(theirs)
+
+
+@has_fast_forms
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="ITK may round in another way, and then does the work")
+@pytest.mark.parametrize("step", [tio.Resample(1.3), tio.Resize(9), tio.RandomAnisotropy()], ids=lambda s: s.name)
+def test_a_grid_along_the_worlds_axes_is_resampled_without_itk(step, monkeypatch):
+    ours, _ = both(step, subject := subject_of(0, is_oblique=False))
+    monkeypatch.delattr(tio.Image, "as_sitk")
+    torch.manual_seed(0)
+    (run := StepRunner(subject)).apply(step)
+    assert frozen(run.subject()) == frozen(ours)
+
+
 @pytest.mark.slow
-@settings(max_examples=200)
-@given(st.sampled_from(ROUNDED), SUBJECTS, st.integers(0, 10**6))
+@settings(max_examples=300)
+@given(st.sampled_from(ROUNDED + BUILT_FROM_PARTS), SUBJECTS, st.integers(0, 10**6))
 def test_a_random_step_agrees_with_torchio_to_rounding(step, subject, seed):
     assert_agree(*both(step, subject, seed))
 

@@ -10,7 +10,7 @@ import torch
 import torchio as tio
 
 from patchq.core.voxels import Box
-from patchq.data.subjects.access import voxels
+from patchq.data.subjects.access import HISTORY, assemble, voxels, with_voxels
 from patchq.transforms.fast.drawing import images_for
 from patchq.transforms.fast.lazy_subject import LazySubject
 from patchq.transforms.kernels import exact
@@ -57,6 +57,21 @@ def _normalise(step: tio.Transform, lazy: LazySubject, normalise: _Normalise) ->
         else:
             step.apply_normalization(subject, name, step.ones(data) if method is None else mask)
     lazy.record(step)
+
+
+def relabel(step: tio.RemapLabels | tio.SequentialLabels, lazy: LazySubject) -> None:
+    """Let TorchIO run the step on labels that hold each of their values once, and look up each voxel in its result."""
+    images = step.get_images_dict(subject := lazy.compute())
+    if step.masking_method is not None or not images:
+        return uncopied(step, lazy)
+    runs = {name: exact.Runs.of(voxels(image)) for name, image in images.items()}
+    labels = assemble(tio.Subject, images, {HISTORY: []})
+    step._add_transform_to_subject_history(
+        made := step.apply_transform(with_voxels(labels, {name: own.values for name, own in runs.items()}))
+    )
+    for name, image in images.items():
+        image["data"] = runs[name].with_values(voxels(made[name]))
+    subject.applied_transforms += made.applied_transforms
 
 
 def one_hot(step: tio.OneHot, lazy: LazySubject) -> None:

@@ -14,9 +14,9 @@ import torch
 import torchio as tio
 
 from patchq.data.subjects import access
-from patchq.transforms.fast import fixed, intensity, kspace, spatial
+from patchq.transforms.fast import fixed, intensity, kspace, parts, resampling, spatial
 from patchq.transforms.fast.lazy_subject import LazySubject
-from patchq.transforms.fast.mappings import FAST_INTERPOLATIONS
+from patchq.transforms.fast.mappings import FAST_IN_WARPS, FAST_INTERPOLATIONS
 from patchq.transforms.methods import has_replaced_methods
 
 WRITTEN_FOR = (1, 2)
@@ -24,6 +24,8 @@ WRITTEN_FOR = (1, 2)
 
 Form = Callable[[Any, LazySubject], None]
 """A function that does the work of calling a step, after the draw that decides whether the step is applied."""
+
+_AFFINE_AND_ELASTIC: Any = getattr(tio, "RandomAffineElasticDeformation", None)  # Older releases lack it.
 
 FORMS: dict[type, Form] = {
     tio.RandomFlip: spatial.flip,
@@ -39,14 +41,22 @@ FORMS: dict[type, Form] = {
     tio.RescaleIntensity: fixed.rescale,
     tio.HistogramStandardization: fixed.equalise,
     tio.OneHot: fixed.one_hot,
-    **dict.fromkeys((tio.ToCanonical, tio.Clamp, tio.CropOrPad, tio.Flip, tio.Resample), fixed.uncopied),
+    tio.Resample: resampling.resample,
+    **dict.fromkeys((tio.RemapLabels, tio.RemoveLabels, tio.SequentialLabels), fixed.relabel),
+    **dict.fromkeys((tio.RandomAnisotropy, tio.RandomSpike, tio.RandomSwap), parts.from_parts),
+    **dict.fromkeys((tio.Resize, tio.EnsureShapeMultiple, _AFFINE_AND_ELASTIC), parts.from_parts),
+    **dict.fromkeys((tio.ToCanonical, tio.Clamp, tio.CropOrPad, tio.Flip, tio.Pad, tio.Mask), fixed.uncopied),
 }
 
 _WAITING = (spatial.flip, spatial.warp, intensity.noise, intensity.gamma, intensity.bias_field, fixed.one_hot)
 """The forms that only record their work, so that it can be done later inside each patch."""
 
 _ON_PATCHES_IN_ANY_RELEASE = (tio.RandomNoise, tio.RandomGamma, tio.RandomBlur, tio.RandomBiasField)
-_INTERPOLATING = (tio.RandomAffine, tio.RandomElasticDeformation, tio.RandomMotion)
+_INTERPOLATIONS = {
+    tio.RandomAffine: FAST_IN_WARPS,
+    tio.RandomElasticDeformation: FAST_IN_WARPS,
+    tio.RandomMotion: FAST_INTERPOLATIONS,
+}
 _DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
 
 
@@ -62,7 +72,7 @@ def why_no_fast_form(step: Any, on_patch: bool) -> str | None:
         return "it has keep, or parse_input=False"
     if has_replaced_methods(step):
         return "one of its methods was replaced"
-    if kind in _INTERPOLATING and step.image_interpolation not in FAST_INTERPOLATIONS:
+    if kind in _INTERPOLATIONS and step.image_interpolation not in _INTERPOLATIONS[kind]:
         return f"its interpolation is {step.image_interpolation}"
     if kind is tio.RandomBiasField and intensity.is_too_steep(step):
         return "its field may overflow"
@@ -94,7 +104,8 @@ def only_saves_a_copy(step: Any) -> bool:
 
 def can_wait(step: Any) -> bool:
     """Tell whether a step has a fast form that can be computed later, inside each patch."""
-    return FORMS.get(type(step)) in _WAITING and why_no_fast_form(step, on_patch=False) is None
+    waits = FORMS.get(type(step)) in _WAITING or type(step) is _AFFINE_AND_ELASTIC
+    return waits and why_no_fast_form(step, on_patch=False) is None
 
 
 def can_use_fast_forms(subject: tio.Subject) -> bool:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from typing import Any
 
+import numpy as np
 import SimpleITK as sitk
 import torch
 import torchio as tio
@@ -15,8 +18,8 @@ from patchq.transforms.fast.drawing import fixed_form
 from patchq.transforms.fast.fixed import uncopied
 from patchq.transforms.fast.lazy_subject import LazySubject
 from patchq.transforms.fast.mappings import linear_mapping
-from patchq.transforms.kernels.deferred import Deferred, Warp, computed
-from patchq.transforms.kernels.intensity import mixed_in_k_space
+from patchq.transforms.kernels.deferred import Deferred, Operation, Warp, computed
+from patchq.transforms.kernels.intensity import mixed_in_k_space, with_wave
 
 
 def motion(step: tio.RandomMotion, lazy: LazySubject) -> None:
@@ -64,6 +67,26 @@ def ghosting(step: tio.RandomGhosting, lazy: LazySubject) -> None:
             weights[drawn._get_slices_to_restore(weights, 0, restore)[1]] = 1
             images[name]["data"] = mixed_in_k_space([(data, weights)], axis)
     lazy.record(drawn)
+
+
+def spike(step: tio.Spike, lazy: LazySubject) -> None:
+    """One spike in k-space is one wave in the image."""
+    is_one_each = all(len(places) == 1 for places in step.spikes_positions.values()) and all(step.intensity.values())
+    if not is_one_each or not (images := _finite_images(step, lazy)):
+        return uncopied(step, lazy)
+    for name, image in images.items():
+        shape = np.array((data := voxels(image)).shape[1:])
+        turns = (np.floor(step.spikes_positions[name][0] * shape) - shape // 2) / shape
+        heights = torch.stack([_highest_in_k_space(one) for one in data]) * (step.intensity[name] / math.prod(shape))
+        add = functools.partial(with_wave, heights=heights, turns=turns)
+        lazy[name] = lazy[name].then(Operation(f"Random{step.name}", add), torch.float32)
+    lazy.record(step)
+
+
+def _highest_in_k_space(channel: torch.Tensor) -> torch.Tensor:
+    if channel.min() >= 0:  # No frequency is then stronger than the sum.
+        return channel.float().sum()
+    return torch.tensor(np.abs(torch.fft.rfftn(channel.float()).numpy()).max(), dtype=torch.float32)
 
 
 def _finite_images(step: Any, lazy: LazySubject) -> dict[str, tio.Image]:

@@ -20,6 +20,8 @@ from patchq.transforms.fast.drawing import flip_axes
 from patchq.transforms.kernels.mapping import Deformation, SpatialMapping
 
 FAST_INTERPOLATIONS = ("nearest", "linear")
+FAST_IN_WARPS = (*FAST_INTERPOLATIONS, "bspline")
+"""The interpolations of a whole volume's affine or elastic step."""
 
 _RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
@@ -70,13 +72,18 @@ def _in_voxels(transform: sitk.Transform, to_world: Array) -> Array:
     return np.linalg.solve(to_world, matrix @ to_world)
 
 
-def _deformation(step: tio.ElasticDeformation, image: tio.Image, to_world: Array) -> Deformation:
+def frame_of(image: tio.Image) -> sitk.Image:
+    """Return an empty ITK image on an image's grid."""
     frame = sitk.Image(list(voxels(image).shape[1:]), sitk.sitkUInt8)
     origin, spacing, direction = get_sitk_metadata_from_ras_affine(image["affine"])
     frame.SetOrigin(origin)
     frame.SetSpacing(spacing)
     frame.SetDirection(direction)
-    spline = step.get_bspline_transform(frame)
+    return frame
+
+
+def _deformation(step: tio.ElasticDeformation, image: tio.Image, to_world: Array) -> Deformation:
+    spline = step.get_bspline_transform(frame_of(image))
     step.parse_free_form_transform(spline, step.max_displacement)
     components = spline.GetCoefficientImages()
     grid = np.eye(4)

@@ -85,6 +85,8 @@ class PatchDemand(NamedTuple):
 
     size: Triple
     patches: int
+    follows_an_image: bool = False
+    """Whether the sampler looks at all of an image to place them."""
 
     def whole_images(self, images: dict[str, Deferred], needed: Collection[str] = ()) -> list[str]:
         """Return the images to compute whole, with those that are `needed` whole. The others are cheaper in boxes."""

@@ -6,12 +6,12 @@ Each takes (C, W, H, D) voxels and does not change them. It returns None in a ca
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from patchq.core.voxels import Array, contiguous, empty, is_finite
+from patchq.core.voxels import Array, contiguous, empty, is_finite, run_starts
 
 _PERCENTILES = np.array([1, *range(10, 100, 10), 99], float)
 _LANDMARKS = [0, 1, 2, 4, 5, 6, 7, 8, 10, 11, 12]  # TorchIO stores the quartiles too, and does not use them.
@@ -70,6 +70,28 @@ def equalised(data: torch.Tensor, mask: torch.Tensor | None, landmarks: Array) -
         index = pieces.astype(np.intp)
         part[:] = slopes.take(index) * doubles + intercepts.take(index)
     return torch.from_numpy(floats)
+
+
+class Runs(NamedTuple):
+    """A label as runs of equal voxels, which are far fewer than the voxels."""
+
+    values: torch.Tensor
+    """Each of its values once, as (1, 1, 1, n) voxels."""
+    which: Array
+    lengths: Array
+    shape: torch.Size
+
+    @classmethod
+    def of(cls, label: torch.Tensor) -> Runs:
+        flat = contiguous(label).numpy().reshape(-1)
+        bits = flat.view(f"u{flat.itemsize}")  # So -0 stays apart from 0, and a NaN equals itself.
+        starts = run_starts(bits)
+        distinct = np.unique(firsts := bits[starts])
+        values = torch.from_numpy(distinct.view(flat.dtype)).view(1, 1, 1, -1)
+        return cls(values, distinct.searchsorted(firsts), np.diff(starts, append=len(flat)), label.shape)
+
+    def with_values(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(values.numpy().take(self.which).repeat(self.lengths)).view(self.shape)
 
 
 def one_hot_channels(data: torch.Tensor, classes: int) -> int | None:

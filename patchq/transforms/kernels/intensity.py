@@ -1,4 +1,4 @@
-"""Noise, gamma, blur, a bias field and filters in k-space. None of them changes its (C, W, H, D) input."""
+"""Noise, gamma, a bias field, and filters along the axes and in k-space. None changes its (C, W, H, D) input."""
 
 from __future__ import annotations
 
@@ -67,11 +67,19 @@ def blur(data: torch.Tensor, sigmas: Array) -> torch.Tensor:
     """Apply a Gaussian filter. `sigmas` has each axis's standard deviation in voxels."""
     if data.dtype != torch.float32 or max(data.shape) > 256 or not data.sum().isfinite():
         return torch.from_numpy(ndimage.gaussian_filter(data.numpy(), (0, *sigmas)))
-    # SciPy's filter along each axis, as a matrix. That would spread a NaN, and is slow on long axes.
-    x, y, z = (
-        torch.from_numpy(ndimage.gaussian_filter(np.eye(n), (sigma, 0))).float()
-        for n, sigma in zip(data.shape[1:], sigmas, strict=True)
-    )
+    pairs = zip(data.shape[1:], sigmas, strict=True)
+    return _filtered(data, [ndimage.gaussian_filter(np.eye(n), (sigma, 0)) for n, sigma in pairs])
+
+
+def spline_coefficients(data: torch.Tensor) -> torch.Tensor:
+    """Return the coefficients of the cubic B-spline that goes through finite voxels, and is mirrored at their edges."""
+    return _filtered(data.float(), [ndimage.spline_filter1d(np.eye(n), axis=0, mode="mirror") for n in data.shape[1:]])
+
+
+def _filtered(data: torch.Tensor, matrices: Sequence[Array]) -> torch.Tensor:
+    """Apply a filter along each axis, as a matrix. That would spread a NaN, and is slow on long axes."""
+    # Products with the tiniest weights would be subnormal, which some processors take very long for.
+    x, y, z = (torch.from_numpy(np.where(abs(matrix) < 1e-12, 0, matrix)).float() for matrix in matrices)
     return (x @ (y @ (data @ z.T)).flatten(2)).view(data.shape)
 
 
@@ -88,6 +96,15 @@ def bias_field(
     )
     rows = torch.from_numpy(np.einsum("abc,ia,jb->ijc", polynomial, x, y, optimize=True)).float()
     return data * (rows @ torch.from_numpy(z.T).float()).exp_()
+
+
+def with_wave(data: torch.Tensor, box: Box, heights: torch.Tensor, turns: Array) -> torch.Tensor:
+    """Add a cosine wave to a box. It has a height for each channel, and `turns` for each voxel along each axis."""
+    x, y, z = (
+        np.exp(2j * np.pi * own * np.arange(at.start, at.stop)) for own, at in zip(turns, box.slices[1:], strict=True)
+    )
+    rows, columns = (torch.view_as_real(torch.from_numpy(one)).float() for one in (np.outer(x, y), z.conj()))
+    return torch.addcmul(data.float(), heights.view(-1, 1, 1, 1), rows @ columns.T)
 
 
 def mixed_in_k_space(parts: Sequence[tuple[torch.Tensor, torch.Tensor]], axis: int) -> torch.Tensor:

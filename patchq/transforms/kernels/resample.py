@@ -1,6 +1,7 @@
 """Read images through a mapping. Every warp by TorchIO's steps is read here, of a volume or of a patch.
 
-Linear and nearest interpolation run in compiled loops. Any other uses ITK's interpolator, at the same coordinates.
+Linear and nearest interpolation run in compiled loops, and so does a whole volume's B-spline.
+Any other uses ITK's interpolator, at the same coordinates.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class WarpSource(NamedTuple):
     pad_of: Callable[[int], float]
     """Gives a channel's value outside the volume. It is called only if some voxel lies there."""
     for_itk: tuple[int, Sequence[float]] | None = None
-    """ITK's interpolator and the image's spacing, if the interpolation is not in `KERNELS`."""
+    """ITK's interpolator and the image's spacing. Without them, a B-spline's `voxels` are its coefficients."""
 
 
 def margin_of(kinds: Sequence[str]) -> int:
@@ -73,7 +74,7 @@ def _with_kernels(
     count, block = math.prod(size), max(1, _BLOCK // size[2]) * size[2]
     outs = [empty((len(source.voxels), *size), torch.float32) for source in sources]
     channels = [
-        (KERNELS[source.interpolation], channel.reshape(-1), out_channel.reshape(-1))
+        (KERNELS.get(source.interpolation), channel.reshape(-1), out_channel.reshape(-1))
         for source, out in zip(sources, outs, strict=True)
         if source.for_itk is None
         for channel, out_channel in zip(source.voxels, out.numpy(), strict=True)
@@ -90,7 +91,10 @@ def _with_kernels(
         _trace(mapping, box, start // size[2], x, y, z)
         interpolation.resolve(x, y, z, shape, addressing, corners.view(float), ways, inside[start:])
         for gather, channel, flat in channels:
-            gather(channel, steps, corners, ways, flat[start : start + block])
+            if gather is None:
+                interpolation.cubic(channel, shape, x, y, z, flat[start : start + block])
+            else:
+                gather(channel, steps, corners, ways, flat[start : start + block])
     return outs, np.flatnonzero(np.logical_not(inside, out=inside))
 
 
