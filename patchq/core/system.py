@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import shutil
@@ -12,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 if sys.platform == "win32":
     import msvcrt
@@ -32,6 +34,7 @@ _PR_SET_PDEATHSIG = 1
 _F_SETSIG = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MFD_CLOEXEC = 1
+_RWF_NOWAIT = 8
 
 
 # The machine
@@ -155,16 +158,20 @@ def prefetch_file(descriptor: int, offset: int, length: int) -> None:
 
 def is_in_memory(descriptor: int, offset: int) -> bool:
     """Tell whether a file's byte is known to be in the page cache."""
-    try:
-        return bool(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
-    except (OSError, AttributeError):  # The read would have to wait, or the system cannot tell.
-        return False
+    byte = ctypes.c_char()
+    into, read = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1), _from_libc("preadv2")
+    return read is not None and read(descriptor, into, 1, ctypes.c_int64(offset), _RWF_NOWAIT) == 1
+
+
+@functools.cache
+def _from_libc(name: str) -> Any:
+    """Return a function of the C library, or None. conda's Python is built for old systems, and has fewer in `os`."""
+    return getattr(ctypes.CDLL(None), name, None)
 
 
 def anonymous_file(label: str) -> int:
     """Return the descriptor of a new file that has no name: in memory, or else in the temporary folder."""
-    # This is the C library's function, since a Python that was built for old systems has no os.memfd_create.
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    create = _from_libc("memfd_create")
     descriptor: int = -1 if create is None else create(label.encode(), _MFD_CLOEXEC)
     if descriptor < 0:
         descriptor, name = tempfile.mkstemp(prefix=label)

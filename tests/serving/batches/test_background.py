@@ -23,6 +23,7 @@ import torchio as tio
 from helpers import Log, eventually, frozen, make_loader, make_queue, make_subjects, python, stream, worker_pids
 
 from patchq import SubjectsLoader, WorkerError
+from patchq.core import system
 from patchq.workers import shared_blocks
 
 
@@ -296,6 +297,7 @@ def test_shared_memory_works_on_a_system_without_memfd_create(monkeypatch):
         memfd_create = None
 
     monkeypatch.setattr(ctypes, "CDLL", Libc)
+    monkeypatch.setattr(system, "_from_libc", system._from_libc.__wrapped__)
     held = list(make_loader(2, multiprocessing_context="fork"))
     assert stream(held) == stream(make_loader(0))
     assert mapped_blocks() and "/memfd:patchq-block" not in Path("/proc/self/maps").read_text()

@@ -225,10 +225,10 @@ def test_the_disk_is_asked_for_each_patchs_bytes_and_not_for_the_volume(folder, 
     )
     if can_ask:
         list(queue)
-        assert asked == [] or not hasattr(os, "RWF_NOWAIT")
+        assert asked == []
         monkeypatch.setattr(system, "is_in_memory", lambda *_: False)
     else:
-        monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+        monkeypatch.setattr(system, "_from_libc", lambda _: None)
     queue.set_epoch(5)
     wanted, whole = stream(queue), np.fromfile(entry, np.uint8)
     assert 0 < sum(span.stop - span.start for span in asked) < len(whole) / 5
