@@ -40,6 +40,8 @@ def drift(shape: Sequence[int], one: Array, other: Array) -> float:
 
 def agree(shape: Sequence[int], one: Array, other: Array) -> bool:
     """Tell whether two affines differ by no more than rounding."""
+    if one.tobytes() == other.tobytes() and np.isfinite(one).all():
+        return True
     return bool(drift(shape, one, other) <= _TOLERANCE * np.linalg.norm(one[:3, :3], axis=0).min())
 
 

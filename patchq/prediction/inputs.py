@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from patchq.core.voxels import PaddedVoxels, Voxels, bits_of, empty, tensor_of
+from patchq.core.voxels import Array, PaddedVoxels, Voxels, bits_dtype, tensor_of
 from patchq.prediction.windows import Window, Windows
 
 
@@ -26,19 +27,24 @@ class Inputs:
 
     def batch(self, windows: Sequence[Window], dtype: torch.dtype) -> torch.Tensor:
         """Return these windows as a new (B, C, W, H, D) tensor."""
-        shape, is_here = (len(windows), sum(self._channels), *self._windows.size), self._device.type == "cpu"
-        batch = empty(shape, dtype) if is_here else torch.empty(shape, dtype=dtype, device=self._device)
+        shape = len(windows), sum(self._channels), *self._windows.size
+        if self._device.type == "cpu":
+            return self._read(windows, np.empty(shape, bits_dtype(dtype)), dtype)
+        batch = torch.empty(shape, dtype=dtype, device=self._device)
         for window, row in zip(windows, batch, strict=True):
-            (self._read if is_here else self._cut)(window, row.split(self._channels))
+            self._cut(window, row.split(self._channels))
         return batch
 
-    def _read(self, window: Window, outs: Sequence[torch.Tensor]) -> None:
-        i, j, k = (span.start for span in window)
-        for image, out in zip(self._images, outs, strict=True):
-            if image.dtype == out.dtype:
-                image.read((i, j, k), bits_of(out))
-            else:
-                out.copy_(tensor_of(image, (i, j, k), out.shape))
+    def _read(self, windows: Sequence[Window], batch: Array, dtype: torch.dtype) -> torch.Tensor:
+        for number, (i, j, k) in enumerate(windows):
+            start, free = (i.start, j.start, k.start), batch[number]
+            for image in self._images:
+                out, free = free[: image.shape[0]], free[image.shape[0] :]
+                if image.dtype == dtype:
+                    image.read(start, out)
+                else:
+                    torch.from_numpy(out).copy_(tensor_of(image, start, out.shape))
+        return torch.from_numpy(batch)
 
     def _cut(self, window: Window, outs: Sequence[torch.Tensor]) -> None:
         axis, size = self._windows.axis, self._windows.size

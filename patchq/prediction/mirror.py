@@ -29,5 +29,5 @@ def checked_axes(mirror: Any) -> list[int | str]:
 
 def spatial_axes(axes: Sequence[int | str], affine: Array) -> list[int]:
     """Return the numbers that `checked_axes` have in a volume with this affine."""
-    world_axes = io_orientation(affine)[:, 0].tolist()
+    world_axes = io_orientation(affine)[:, 0].tolist() if any(isinstance(axis, str) for axis in axes) else []
     return sorted({world_axes.index(_WORLD_AXES[axis]) if isinstance(axis, str) else axis for axis in axes})

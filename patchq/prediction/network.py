@@ -61,7 +61,7 @@ class Network:
         waiting = iter(windows)
         while batch := list(itertools.islice(waiting, self.batch_size)):
             filled = batch + batch[-1:] * (least - len(batch))
-            yield from zip(batch, self._averaged(inputs.batch(filled, dtype), flips)[: len(batch)], strict=True)
+            yield from zip(batch, self._averaged(inputs.batch(filled, dtype), flips).unbind(), strict=False)
 
     def _averaged(self, inputs: torch.Tensor, flips: list[tuple[int, ...]]) -> torch.Tensor:
         *others, (last, _) = itertools.product(range(len(self._models)), [*flips, ()])

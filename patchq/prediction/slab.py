@@ -40,7 +40,8 @@ class Slab:
 
     def __init__(self, shape: tuple[int, ...], axis: int, device: torch.device) -> None:
         self._shape, self._axis, self._size = shape, axis, math.prod(shape)
-        self._plane = math.prod(shape[2 + axis :])
+        self._strides = [math.prod(shape[later:]) for later in range(1, 5)]
+        self._plane = self._strides[1 + axis]
         self._offset = self.first = 0
         room = (self._size + max(self._size // 8, self._plane * shape[1 + axis]),)
         is_here = device.type == "cpu"
@@ -48,13 +49,15 @@ class Slab:
 
     def part(self, box: Sequence[slice]) -> torch.Tensor:
         """Return the sums in a box of the volume."""
-        own = [
-            slice(at.start - self.first, at.stop - self.first) if a == self._axis else at for a, at in enumerate(box)
-        ]
-        return self._memory[self._offset : self._offset + self._size].view(self._shape)[(slice(None), *own)]
+        (i, j, k), (_, di, dj, _) = box, self._strides
+        start = self._offset - self.first * self._plane + i.start * di + j.start * dj + k.start
+        size = self._shape[0], i.stop - i.start, j.stop - j.start, k.stop - k.start
+        return self._memory.as_strided(size, self._strides, start)
 
     def planes(self, new: range) -> Planes:
-        box = [slice(self.first, new.stop) if axis == self._axis else slice(None) for axis in range(3)]
+        box = [
+            slice(self.first, new.stop) if axis == self._axis else slice(0, n) for axis, n in enumerate(self._shape[1:])
+        ]
         return Planes(self.part(box), self._axis, new)
 
     def move_to(self, first: int) -> None:
@@ -85,5 +88,5 @@ def _add(slab: Slab, window: Window, logits: torch.Tensor) -> None:
     """This is as fast as memory allows. A compiled loop is slower, since torch's idle threads spin beside its own."""
     slab.part([span.unseen for span in window]).zero_()  # Only now, as it is then in the cache for the sum.
     sums, (i, j, k) = slab.part([span.in_volume for span in window]), (span.weights for span in window)
-    inside = logits[(slice(None), *(span.in_window for span in window))]
-    sums.addcmul_(inside.to(sums), i[:, None, None] * j[:, None] * k)
+    inside = logits if logits.shape == sums.shape else logits[(slice(None), *(span.in_window for span in window))]
+    sums.addcmul_(inside.to(sums), i * j * k)

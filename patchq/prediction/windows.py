@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -26,7 +27,10 @@ class WindowSpan(NamedTuple):
     unseen: slice
     """The part of `in_volume` that no earlier span covers."""
     weights: torch.Tensor
-    """The weight of each voxel in the volume. At each voxel the weights of all spans add up to 1."""
+    """The weight of each voxel in the volume. It has an axis of length 1 for each later axis.
+
+    At each voxel the weights of all spans add up to 1.
+    """
 
 
 Window = tuple[WindowSpan, ...]
@@ -53,7 +57,7 @@ class Windows:
         self.shape, self.size = shape, tiling.size
         self.axis = min(range(3), key=lambda axis: self.size[axis] / shape[axis])
         """The axis along which the slab moves. It is the one that makes the slab smallest."""
-        self._spans = [_on(device, _spans(n, width, tiling)) for n, width in zip(shape, self.size, strict=True)]
+        self._spans = [_on(device, _spans(shape[axis], axis, tiling)) for axis in range(3)]
 
     def __len__(self) -> int:
         return math.prod(map(len, self._spans))
@@ -65,15 +69,19 @@ class Windows:
 
 def _on(device: torch.device, spans: list[WindowSpan]) -> list[WindowSpan]:
     """Move the weights of all these spans to the device in one copy."""
+    if device.type == "cpu":
+        return spans
     weights = torch.stack([span.weights for span in spans]).to(device)
     return [span._replace(weights=own) for span, own in zip(spans, weights, strict=True)]
 
 
-def _spans(length: int, width: int, tiling: Tiling) -> list[WindowSpan]:
+@functools.lru_cache(maxsize=1024)  # Small scans have few different lengths.
+def _spans(length: int, axis: int, tiling: Tiling) -> list[WindowSpan]:
     """Return the fewest windows that overlap enough, spread evenly from end to end."""
+    width, form = tiling.size[axis], (-1, *[1] * (2 - axis))
     if length <= width:
         ((before, _),) = padding_for([length], [width])
-        whole, ones = slice(0, length), torch.ones(length, dtype=torch.float32)
+        whole, ones = slice(0, length), torch.from_numpy(np.ones(length, np.float32)).view(form)
         return [WindowSpan(-before, whole, slice(before, before + length), whole, ones)]
     steps = math.ceil((length - width) / tiling.longest_step(width))
     starts = np.linspace(0, length - width, steps + 1).round().astype(int).tolist()
@@ -83,6 +91,8 @@ def _spans(length: int, width: int, tiling: Tiling) -> list[WindowSpan]:
         total[start : start + width] += bell
     places = [slice(start, start + width) for start in starts]
     return [
-        WindowSpan(at.start, at, slice(0, width), slice(seen, at.stop), torch.from_numpy(bell / total[at]).float())
+        WindowSpan(
+            at.start, at, slice(0, width), slice(seen, at.stop), torch.from_numpy(bell / total[at]).float().view(form)
+        )
         for at, seen in zip(places, [0, *(at.stop for at in places)], strict=False)
     ]

@@ -29,12 +29,15 @@ class Regridder:
     def __init__(self, way: WayBack, output: OutputKind, is_compiled: bool) -> None:
         result = output.background.view(-1, 1, 1, 1).expand(-1, *way.scan.shape)
         self._result = empty(result.shape, result.dtype).copy_(result)
-        self._grid_map, self._output, self._written = _GridMap(way), output, 0
+        self._grid_map, self._output, self._written = None if way.changes_nothing else _GridMap(way), output, 0
         # Where nothing is interpolated, torch is as fast as memory allows.
-        is_stretched = self._grid_map.interpolates and self._grid_map.scan_axes is not None
+        is_stretched = self._grid_map is not None and self._grid_map.interpolates and bool(self._grid_map.scan_axes)
         self._has_kernel = is_compiled and is_stretched and type(output) is Labels
 
     def add(self, planes: Planes) -> None:
+        if self._grid_map is None:
+            self._written += _carry_in_place(planes, self._output.of, self._result)
+            return
         if self._has_kernel and (written := _carry_labels(planes, self._grid_map, self._result)) is not None:
             self._written += written
             return
@@ -159,6 +162,16 @@ def _carry_labels(planes: Planes, grid_map: _GridMap, result: torch.Tensor) -> i
     out = np.flip(turned[(slice(None), *(one.in_scan for one in taps))].numpy(), tuple(backwards))[0]
     neighbours = [(*one.neighbours, (one.places % 1).astype(np.float32)) for one in taps]
     return out.size if choose_labels(planes.logits, neighbours, out) else None
+
+
+def _carry_in_place(planes: Planes, choose: Choice, result: torch.Tensor) -> int:
+    """Do what `_carry_aligned` does, for a volume that is on the scan's own grid."""
+    logits = planes.logits.narrow(1 + planes.axis, planes.new.start - planes.first, len(planes.new))
+    out = result.narrow(1 + planes.axis, planes.new.start, len(planes.new))
+    rows = max(1, _at_once(planes) // math.prod(out.shape[2:]))
+    for row in range(0, out.shape[1], rows):
+        out[:, row : row + rows] = choose(logits[:, row : row + rows]).cpu()
+    return out.numel()
 
 
 def _carry_aligned(planes: Planes, grid_map: _GridMap, choose: Choice, result: torch.Tensor) -> int:

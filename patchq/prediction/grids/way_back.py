@@ -43,6 +43,8 @@ class WayBack(NamedTuple):
     def of(cls, scan: Grid, moves: Sequence[Move], volume: Grid) -> WayBack:
         """Follow a scan through TorchIO's `moves`. If they do not lead to `volume`, go by the affines alone."""
         way = start = cls(scan, scan, np.eye(4), np.zeros((0, 4)), _extent(scan))
+        if not moves and scan.shape == volume.shape and np.array_equal(scan.affine, volume.affine):
+            return way
         for move in moves:
             way = way._after(move.grid, move.rounding, move.replaces_affine)
         if is_same_grid(way.volume, volume):
@@ -54,6 +56,13 @@ class WayBack(NamedTuple):
         rounding = sum(_voxel_size(move.grid, volume) / 2 for move in moves if move.rounding)
         rounding += (1 - 2 * ROUNDING) * (abs(_voxel_size(way.volume, volume) - 1) > ROUNDING)
         return start._replace(volume=Grid(scan.shape, volume.affine @ matrix), cuts=cuts)._after(volume, rounding)
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether each voxel of the volume is the same voxel of the scan."""
+        is_whole = not len(self.cuts) and np.array_equal(self.edges, _extent(self.scan))
+        is_in_place = self.slices is None and np.array_equal(self.matrix, np.eye(4))
+        return self.scan.shape == self.volume.shape and is_whole and is_in_place
 
     @property
     def limits(self) -> Array:
