@@ -80,6 +80,11 @@ class Planner:
         return self.shard or (self.order is not None and self.order.splits)
 
     @property
+    def shares_subjects(self) -> bool:
+        """Whether each rank takes its part of one list of subjects."""
+        return self.splits or (self.order is not None and self.order.is_distributed)
+
+    @property
     def ranks_need_one_epoch(self) -> bool:
         """Whether the ranks' shares cover the dataset only if all ranks are in the same epoch."""
         may_split = self.order is not None and not (self.order.constant or self.order.is_stock_random)

@@ -35,7 +35,7 @@ from patchq.serving.epochs.resuming import Resumer, check_state, is_own, restore
 from patchq.serving.epochs.runners import Runners
 from patchq.serving.epochs.single_pass import Pass, QueueParts, one_by_one
 from patchq.serving.frameworks import callers, recognising
-from patchq.serving.frameworks.base import Framework
+from patchq.serving.frameworks.base import Framework, running
 from patchq.serving.setup import Setup
 
 _SHARES = ("patches_per_epoch", "subject_weights")
@@ -111,7 +111,7 @@ class Engine:
         The rank is looked up each time, as a process group may come later.
         """
         values = {name: getattr(self if name in _SET_BY_LOADER else self._queue, name) for name in _OTHER_ARGUMENTS}
-        framework = None if self.is_split_by_user else self._running_framework()
+        framework = None if self.is_split_by_user else running(self.framework)
         if framework is not None and (framework.splits_evaluation or not values["evaluation"]):
             values["shard"] = framework.world
         order, shard = self._subject_order(), values["shard"]
@@ -158,7 +158,7 @@ class Engine:
     def set_epoch(self, epoch: int) -> None:
         if recognising.is_counting_its_own_passes():
             return
-        framework = self._running_framework()
+        framework = running(self.framework)
         is_set_by_framework = framework is not None and framework.before_set_epoch()
         self.clock().set_epoch(epoch, may_replay=not is_set_by_framework)
         if self._order is not None:
@@ -316,12 +316,9 @@ class Engine:
     def _extras(self, planner: Planner, position: Position) -> dict[str, Any]:
         return {"changed_weights": self._weights.saved(self._queue), **self._peers.of_all_ranks(planner, position)}
 
-    def _running_framework(self) -> Framework | None:
-        return self.framework if self.framework is not None and self.framework.is_running else None
-
     def _let_frameworks_prepare(self, batching: Batching) -> None:
         """Refuse a loader that a framework has split wrongly or not at all. Then let the queue's framework prepare."""
-        planner, framework = self.setup().planner, self._running_framework()
+        planner, framework = self.setup().planner, running(self.framework)
         has_peers, is_decided = planner.world.size > 1, framework or self.is_split_by_user or planner.evaluation
         recognising.refuse_stock_loaders(
             is_split=has_peers and planner.splits, could_be_split=has_peers and not is_decided

@@ -163,7 +163,7 @@ def _require_even(planner: Planner, request: Request) -> None:
 def _how_it_is_split(settings: EpochSettings) -> dict[str, Any]:
     """Return what must be the same on all ranks, if each takes its part of one list of subjects."""
     planner = settings.planner
-    if not (planner.splits or (planner.order is not None and planner.order.is_distributed)):
+    if not planner.shares_subjects:
         return {}
     facts = {**settings.setup.catalogue.identity, **planner.describe()}
     facts["subject_weights"] = None if planner.weights is None else f"hash {digest_of(planner.weights)}"

@@ -45,6 +45,10 @@ class Framework:
         return batches
 
 
+def running(framework: Framework | None) -> Framework | None:
+    return framework if framework is not None and framework.is_running else None
+
+
 class SplitOnly(Framework):
     """A framework as the sources of a mix see it. It splits them, and knows nothing of their own epochs."""
 

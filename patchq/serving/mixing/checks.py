@@ -10,7 +10,6 @@ from patchq.core.errors import ArgumentError
 from patchq.data.subjects.access import images_of
 from patchq.serving.engine import engine_of
 from patchq.serving.mixing.source import Source
-from patchq.serving.setup import Setup
 from patchq.transforms.steps import may_add_images
 
 SOURCE = "source"
@@ -19,7 +18,7 @@ SOURCE = "source"
 def require_even_ranks(sources: Sequence[Source]) -> None:
     """Raise an error unless all ranks are at the same place in each source at every step."""
     setups = {source.name: engine_of(source.queue).setup() for source in sources}
-    split = {name: setup.planner.world for name, setup in setups.items() if _is_split(setup)}
+    split = {name: setup.planner.world for name, setup in setups.items() if setup.planner.shares_subjects}
     first = next(iter(split), None)
     for source in sources:
         name, planner, given = source.name, setups[source.name].planner, setups[source.name].arguments
@@ -61,8 +60,3 @@ def require_alike(sources: Sequence[Source]) -> None:
                     f"{other!r} and {source.name!r} cannot be merged: they have the {what} {theirs} and {own}. Make "
                     'them alike, or leave out merge=True. load_subjects adds absent labels with missing="zeros".'
                 )
-
-
-def _is_split(setup: Setup) -> bool:
-    planner = setup.planner
-    return planner.splits or (planner.order is not None and planner.order.is_distributed)

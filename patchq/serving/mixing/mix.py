@@ -15,7 +15,7 @@ from patchq.plan.state import State, reading_a_state
 from patchq.serving.batches.chain import Batching
 from patchq.serving.engine import engine_of
 from patchq.serving.frameworks import recognising
-from patchq.serving.frameworks.base import Framework, SplitOnly
+from patchq.serving.frameworks.base import Framework, SplitOnly, running
 from patchq.serving.mixing.checks import require_even_ranks
 from patchq.serving.mixing.source import Source
 
@@ -56,7 +56,7 @@ class Mix(IterableDataset[dict[str, Any]]):
         return self.steps or max(1, *(source.length // source.size for source in self.sources))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if (framework := self._running_framework()) is not None:
+        if (framework := running(self.framework)) is not None:
             framework.before_pass(self, Batching())
         require_even_ranks(self.sources)
         self._settle()
@@ -94,7 +94,7 @@ class Mix(IterableDataset[dict[str, Any]]):
     def set_epoch(self, epoch: int) -> None:
         if recognising.is_counting_its_own_passes():
             return
-        framework = self._running_framework()
+        framework = running(self.framework)
         is_set_by_framework = framework is not None and framework.before_set_epoch()
         if self._was_alone:
             self._settle()
@@ -178,9 +178,6 @@ class Mix(IterableDataset[dict[str, Any]]):
 
     def _is_short(self) -> bool:
         return self._began is not None and self.place.step <= self._began["step"] + 1 and not self.is_over
-
-    def _running_framework(self) -> Framework | None:
-        return self.framework if self.framework is not None and self.framework.is_running else None
 
 
 @contextlib.contextmanager

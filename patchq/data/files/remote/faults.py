@@ -44,9 +44,13 @@ def unusable(storage: Storage, error: BaseException) -> SubjectError:
 
 
 def cause_of(storage: Storage, error: BaseException) -> str:
-    """Describe an error. fsspec reports some faults of a web server as a missing file, with the truth as the cause."""
-    error = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    error = _unwrapped(error)
     return storage.censored(f"{type(error).__name__}: {error}")
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    """fsspec reports some faults of a web server as a missing file, with the truth as the cause."""
+    return error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
 
 
 def _kind_of(error: BaseException) -> type[OSError]:
@@ -56,7 +60,7 @@ def _kind_of(error: BaseException) -> type[OSError]:
         is_passing = status in (408, 429) or (status >= 500 and status != 501) or isinstance(error, TimeoutError)
         otherwise = PermissionError if isinstance(error, PermissionError) else OSError
         return ConnectionError if is_passing else kinds.get(status, otherwise)
-    error = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    error = _unwrapped(error)
     if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
         return PermissionError
     if isinstance(error, FileNotFoundError | NotADirectoryError):
