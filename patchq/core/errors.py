@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import itertools
 import math
 import re
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from patchq.core.context import holding
 from patchq.core.pickles import held_in_pickles
 
 E = TypeVar("E", bound="PatchqError")
+P = ParamSpec("P")
+S = TypeVar("S")
+T = TypeVar("T")
+
+_RETRY_AFTER = (0.1, 0.4, 1.5)
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -130,6 +137,22 @@ def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
+
+
+def retried(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    """Make a method that reads try again after a pause, if a network's file system has failed for a moment."""
+
+    def patient(self: S, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        for pause in _RETRY_AFTER:
+            try:
+                return method(self, *arguments, **keywords)
+            except Exception as error:
+                if not any(getattr(one, "errno", None) in (errno.EIO, errno.ESTALE) for one in causes_of(error)):
+                    raise
+            time.sleep(pause)
+        return method(self, *arguments, **keywords)
+
+    return patient
 
 
 @held_in_pickles

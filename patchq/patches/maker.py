@@ -46,13 +46,14 @@ class PatchMaker:
         judge.ignored = [value for value, weight in getattr(self.rule, "weights", {}).items() if not weight]
 
     def demand(self, visit: Visit) -> PatchDemand | None:
-        """Return the patches that a visit needs, or None if the whole volume must be computed.
+        """Return the patches that a visit needs, or None if only the sampler knows.
 
         It has the subject's count and not the visit's, so that a split or resumed visit rounds in the same way.
         """
-        if self.rule is None or not self.patch_plan.lets_steps_wait:
+        if self.rule is None:
             return None
-        return PatchDemand(self.rule.size, int(self.source.catalogue.counts[visit.subject]))
+        count = int(self.source.catalogue.counts[visit.subject])
+        return PatchDemand(self.rule.size, count, isinstance(self.rule, Weighted))
 
     def cached_patches(self, visit: Visit, key: str, starts: Sequence[Triple]) -> list[Patch] | None:
         """Return the patches that another process has placed in a cache entry, or None if the entry is gone."""

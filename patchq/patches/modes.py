@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from patchq.core.errors import SubjectError
 from patchq.core.isolation.scope import isolated, reproducible_arithmetic
 from patchq.core.records import Patch, Volume
 from patchq.core.refusals import allowing
@@ -18,6 +17,7 @@ from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import ORIGIN, ArrayVoxels, Box, PaddedVoxels, Triple, Voxels, copy_box
 from patchq.data.files.stores.array_reader import StoredVoxels
 from patchq.data.files.stores.overlap import overlapped
+from patchq.data.files.stores.raw_nifti import NiftiVoxels
 from patchq.data.subjects import Subject
 from patchq.data.subjects.access import images_of, require_subject, shallow_copy, voxels
 from patchq.data.subjects.convert import subject_of, volume_of, whole_subject
@@ -25,12 +25,13 @@ from patchq.data.subjects.copying import patch_of
 from patchq.patches.maker import PatchMaker
 from patchq.patches.sampling import cropping
 from patchq.patches.sampling.centres import Weighted
-from patchq.patches.sampling.placing import Placer
+from patchq.patches.sampling.placing import Placer, too_few_patches
 from patchq.patches.sampling.space import common_shape
 from patchq.patches.sampling.torchio_samplers import needs_one_space
-from patchq.plan.seeds import Use, seeds_for
+from patchq.plan.seeds import Use, seeds_for, uniforms
 from patchq.plan.visits import Visit
 from patchq.transforms.kernels.deferred import Deferred, computed
+from patchq.transforms.monai_views import can_view, viewed
 from patchq.transforms.restoring import restored_afterwards
 from patchq.volumes.cache.readahead import read_ahead
 from patchq.volumes.entries import LoadedVolume
@@ -62,10 +63,11 @@ def mode_for(maker: PatchMaker, visit: Visit, loaded: LoadedVolume, log: VisitLo
     if maker.rule is None:
         mode: type[OpenVisit] = UserSamples
     elif maker.patch_transform is not None:
-        mode = AugmentedCrops
+        is_viewed = can_view(maker.patch_plan.viewing_steps, volume.metadata.images, maker.rule.size)
+        mode = ViewedCrops if is_viewed else AugmentedCrops
     elif _deferred_in(volume.voxels):
         mode = DeferredCrops
-    elif any(isinstance(image, StoredVoxels) for image in volume.voxels.values()):
+    elif any(isinstance(image, StoredVoxels | NiftiVoxels) for image in volume.voxels.values()):
         mode = StoredCrops
     else:
         mode = Crops if entry is None or entry.is_compressed else CachedCrops
@@ -78,8 +80,11 @@ class OpenVisit(abc.ABC):
 
     def __init__(self, maker: PatchMaker, visit: Visit, loaded: LoadedVolume, log: VisitLog) -> None:
         self._maker, self.visit, self.volume, self.entry = maker, visit, loaded.volume, loaded.entry
-        has_transform = maker.patch_transform is not None
-        self._transform_generators = maker.transform_generators.find(log.warnings) if has_transform else []
+        self._transform_generators = maker.transform_generators.find(log.warnings) if self._calls_transform else []
+
+    @property
+    def _calls_transform(self) -> bool:
+        return self._maker.patch_transform is not None
 
     @abc.abstractmethod
     def patches(self, numbers: Sequence[int], log: VisitLog) -> Iterator[Patch]:
@@ -134,7 +139,7 @@ class CachedCrops(Crops):
 
 
 class StoredCrops(Crops):
-    """Crops that are read from a store of arrays, box by box."""
+    """Crops that are read from a store of arrays or an uncompressed file, box by box."""
 
     def patches(self, numbers: Sequence[int], log: VisitLog) -> Iterator[Patch]:
         def read(crop: Patch) -> dict[str, Voxels]:
@@ -175,6 +180,21 @@ class AugmentedCrops(Crops):
         return _surroundings_of(self.volume.voxels, self._padded)
 
 
+class ViewedCrops(Crops):
+    """Crops whose patch transform only changes how they are read. Those of a mapped cache entry take no memory."""
+
+    _calls_transform = False
+
+    def patches(self, numbers: Sequence[int], log: VisitLog) -> Iterator[Patch]:
+        steps, is_mapped = self._maker.patch_plan.viewing_steps, self.entry is not None and not self.entry.is_compressed
+        draws = uniforms(self.visit, numbers, Use.PATCH_TRANSFORM, 2 * len(steps))
+        for crop, own in zip(super().patches(numbers, log), draws, strict=True):
+            with self._maker.naming_subject(self.visit), log.timing("patch_transform"):
+                patch = viewed(crop, steps, own)
+                patch = patch if is_mapped else patch.copy()
+            yield patch
+
+
 class UserSamples(OpenVisit):
     """The patches of a sampler of unknown class, which is called on a `tio.Subject`."""
 
@@ -212,10 +232,7 @@ class UserSamples(OpenVisit):
                     self._sampled = iter(self._maker.sampler(self._subject))
                     patch = next(self._sampled, None)
             if patch is None:
-                raise SubjectError(
-                    f"The sampler gave {self._next_number} patches, and {self.visit.quota} were asked for. "
-                    "Lower samples_per_volume, or this subject's num_samples."
-                )
+                raise too_few_patches(self._next_number, self.visit)
             self._next_number += 1
         return _require_patch(patch, "The sampler")
 

@@ -26,9 +26,9 @@ def seeds_for(visit: Visit, use: Use, number: int = 0) -> np.random.SeedSequence
     return np.random.SeedSequence(visit.seed, spawn_key=(int(use), number, *visit.key))
 
 
-def uniforms(visit: Visit, numbers: Sequence[int]) -> list[list[float]]:
-    """Return four numbers in [0, 1) for each patch, by hashing the visit's key with the patch's number."""
-    counters = 4 * np.array(numbers, np.uint64)[:, None] + np.arange(4, dtype=np.uint64)
-    words = hashed(counters.astype(np.uint64), int(seeds_for(visit, Use.PLACE).generate_state(1, np.uint64)[0]))
+def uniforms(visit: Visit, numbers: Sequence[int], use: Use = Use.PLACE, count: int = 4) -> list[list[float]]:
+    """Return `count` numbers in [0, 1) for each patch, by hashing the visit's key with the patch's number."""
+    counters = count * np.array(numbers, np.uint64)[:, None] + np.arange(count, dtype=np.uint64)
+    words = hashed(counters.astype(np.uint64), int(seeds_for(visit, use).generate_state(1, np.uint64)[0]))
     draws: list[list[float]] = ((words >> np.uint64(11)) * 2.0**-53).tolist()
     return draws

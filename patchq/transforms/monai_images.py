@@ -134,8 +134,8 @@ class MonaiImages:
         if like is None:
             return tio.ScalarImage(tensor=voxels, affine=self._world @ affine)
         dtype = access.voxels(like).dtype
-        if voxels.dtype == torch.int32 and dtype in _NARROW and torch.equal((narrow := voxels.to(dtype)).int(), voxels):
-            voxels = narrow
+        if voxels.dtype == torch.int32 and dtype in _NARROW and _fits(voxels, dtype):
+            voxels = voxels.to(dtype)
         return access.assemble(type(like), {**like, "data": voxels, "affine": self._world @ affine}, vars(like))
 
     def _store(self, name: str, data: dict[str, Any], said: int | None) -> None:
@@ -166,6 +166,11 @@ class MonaiImages:
         if name in self._as_stored:
             (_, axis), voxels = self._as_stored.pop(name), data[name].as_tensor()
             data[name] = _with_voxels(data[name], voxels[None] if axis is None else voxels.movedim(axis, 0))
+
+
+def _fits(voxels: torch.Tensor, dtype: torch.dtype) -> bool:
+    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return not voxels.numel() or all(low <= bound <= high for bound in map(int, torch.aminmax(voxels)))
 
 
 def _with_voxels(value: Any, voxels: torch.Tensor) -> Any:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torchio as tio
 
 from patchq.transforms.fast.drawing import can_be_fused
+from patchq.transforms.monai_views import viewing_steps
 from patchq.transforms.own_steps import reads_surroundings
 from patchq.transforms.restoring import transforms_in
 from patchq.transforms.steps import (
@@ -59,11 +61,18 @@ class PatchPlan:
         """Whether patchq places the patches itself. A user's own sampler is called, and needs the whole volume."""
         self.torchios_steps = transforms_in(transform)
         self.has_users_code, self.may_blur_labels = has_users_code(transform), may_blur_labels(transform)
+        self.viewing_steps = viewing_steps(transform)
 
     @property
     def lets_steps_wait(self) -> bool:
         """Whether the dataset's steps may be deferred. A user's sampler and a patch transform need the whole volume."""
         return self.knows_sampler and self.transform is None
+
+    @functools.cached_property
+    def reads_only_the_patch(self) -> bool:
+        """Whether patchq cuts each patch, and no step needs the volume around it."""
+        steps = leaf_steps(self.transform)
+        return self.knows_sampler and all(type(step) in _FLIPS or not _can_see_volume(step) for step in steps)
 
     @property
     def reads_its_own_voxels(self) -> bool:

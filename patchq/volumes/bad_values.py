@@ -14,7 +14,8 @@ import torch
 from patchq.core.refusals import Finding
 from patchq.core.voxels import Array, Voxels, values_of
 from patchq.data.files.headers import nifti_header
-from patchq.data.files.members import NIFTI, extension
+from patchq.data.files.members import NIFTI, extension, members
+from patchq.data.files.nifti import read_nifti
 from patchq.data.files.remote.downloads import on_disk
 from patchq.data.files.stores.array_reader import pieces_of
 
@@ -48,7 +49,13 @@ def hidden_nans(files: Iterable[Path]) -> Iterator[Finding]:
         count = 0
         if extension(file) in NIFTI:
             with contextlib.suppress(Exception), on_disk(file) as copy:  # TorchIO has read it, whatever nibabel says.
-                if (image := nibabel.load(copy)).get_data_dtype().kind == "f":
+                # Our own reader is faster, and declines any file that has a NaN.
+                has_floats = (header := nifti_header(members(copy)[0])) is None or header.get_data_dtype().kind == "f"
+                if (
+                    has_floats
+                    and read_nifti(copy) is None
+                    and (image := nibabel.load(copy)).get_data_dtype().kind == "f"
+                ):
                     count = int(np.count_nonzero(~np.isfinite(np.asarray(image.dataobj))))
         if count:
             yield Finding("NaN", f"{file} has {count:,} NaN or infinite voxels, which are read as 0. Replace them.")

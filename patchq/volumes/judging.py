@@ -82,9 +82,7 @@ class Judge:
             if values is not None and bad_values.are_whole_numbers(values, files_of(image)):
                 images[name]["data"] = voxels(images[name]).round() + 0  # The sum turns -0 into 0.
                 doubts.append(Doubt(FRACTIONAL, name, ""))
-        # Beside a label map, a mask among the intensities is an ordinary input.
-        has_no_target = len(images) > 1 and not volume.metadata.labels
-        doubts += self.problems_in(volume_of(subject) if doubts else volume, index, masks=has_no_target)
+        doubts += self.problems_in(volume_of(subject) if doubts else volume, index, masks=_has_no_target(volume))
         if marks is not None and not doubts:
             self._sound[index] = marks
         return doubts
@@ -156,6 +154,15 @@ class Judge:
         for doubt in self.unexplained(doubts):
             refuse(doubt.kind, doubt.message, cause=doubt.cause)
 
+    def is_sound(self, volume: Volume, index: int) -> bool:
+        """Tell whether `as_read` would find nothing in a volume that has no NaN and no fraction in a label."""
+        marks = _marks_of(self._catalogue.subjects[index]) or []
+        if not _are_same(marks, self._sound.get(index, [])):
+            if self.problems_in(volume, index, masks=_has_no_target(volume)):
+                return False
+            self._sound[index] = marks
+        return True
+
     def of_stores(self, volume: Volume, index: int, *, thorough: bool) -> list[Doubt]:
         """Return the problems of a volume that stays in its stores. Its labels are read for that once, unless huge."""
         labels = (volume.metadata.images[name] for name in volume.metadata.labels)
@@ -175,6 +182,11 @@ class Judge:
         declared = None if description is None else Declared.by(description)
         others = implausible_findings(volume, declared, seeks_masks=masks)
         return found + [Doubt(one.kind, name, one.message, one.cause, values) for name, one, values in others]
+
+
+def _has_no_target(volume: Volume) -> bool:
+    """Beside a label map, a mask among the intensities is an ordinary input."""
+    return len(volume.voxels) > 1 and not volume.metadata.labels
 
 
 def _marks_of(source: Subject) -> list[Any] | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from patchq.core.isolation.generators import GeneratorFinder
-from patchq.core.isolation.scope import isolated, reseed
+from patchq.core.isolation.scope import isolated, on_the_cpu, reseed
 from patchq.core.isolation.tracing import Trace, tracing
 from patchq.core.records import Volume
 from patchq.core.refusals import Finding, allowing, recording
@@ -80,8 +80,9 @@ class SubjectReader:
             self._finders[id(base)] = GeneratorFinder(*root, opaque=(Subject, Image))
             self._transforms[id(base)] = transforms_in(root[1])
         generators = self._finders[id(base)].find(log.warnings)
+        only_reads = base.stock and base.transform is None and access.is_stock(self.catalogue.subjects[visit.subject])
         with (
-            isolated(seeds_for(visit, Use.LOAD), generators),
+            on_the_cpu() if only_reads else isolated(seeds_for(visit, Use.LOAD), generators),
             restored_afterwards(self._transforms[id(base)]),
             checked_reads(log, thorough),
             allowing(self.allow),

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from patchq.core.errors import ArgumentError, causes_of
+from patchq.core.errors import ArgumentError, retried
 from patchq.core.records import Volume
 from patchq.core.refusals import allowing
 from patchq.core.visit_log import VisitLog
@@ -20,6 +18,7 @@ from patchq.data.files.remote import versions
 from patchq.data.files.remote.urls import is_url, was_a_url
 from patchq.data.subjects import access
 from patchq.data.subjects.convert import whole_subject
+from patchq.data.subjects.reader_hook import checked_reads
 from patchq.plan.visits import Visit
 from patchq.transforms.kernels.deferred import PatchDemand
 from patchq.transforms.placement import PatchPlan
@@ -32,8 +31,6 @@ from patchq.volumes.entries import EntryStore, LoadedVolume
 from patchq.volumes.foresight import Foresight
 from patchq.volumes.judging import Judge
 from patchq.volumes.loading import Begun, SubjectReader
-
-_RETRY_AFTER = (0.1, 0.4, 1.5)
 
 
 class VolumeSource:
@@ -113,16 +110,9 @@ class VolumeSource:
         """Return a visit's volume. Its voxels may be changed in place only if it is `private`.
 
         A `thorough` load bypasses the cache, and verifies every byte of the files. With a `demand`, the volume's images
-        may be `Deferred`.
+        may be `Deferred`, or may stay in their files.
         """
         with allowing(self.allow), self.foresight.files_of(visit, log):
-            for pause in _RETRY_AFTER:
-                try:
-                    return self._load(visit, log, private, thorough, demand)
-                except Exception as error:
-                    if not any(getattr(e, "errno", None) in (errno.EIO, errno.ESTALE) for e in causes_of(error)):
-                        raise
-                time.sleep(pause)
             return self._load(visit, log, private, thorough, demand)
 
     def stored(self, visit: Visit, log: VisitLog, private: bool = False, thorough: bool = False) -> LoadedVolume | None:
@@ -134,6 +124,7 @@ class VolumeSource:
             return LoadedVolume(volume)
         return None if self.entries is None or thorough else self.entries.get(visit, log, private=private)
 
+    @retried
     def _load(
         self, visit: Visit, log: VisitLog, private: bool, thorough: bool, demand: PatchDemand | None
     ) -> LoadedVolume:
@@ -141,12 +132,24 @@ class VolumeSource:
         is_writable = private or (plan.has_cache and plan.prefix.obstacle is not None)
         if (stored := self.stored(visit, log, is_writable, thorough)) is None:
             log.visits["uncached"] += 1
+            if demand is not None and (volume := self._in_raw_files(visit, log, demand)) is not None:
+                return LoadedVolume(volume)
         elif stored.steps == len(self.plans.of(visit).steps):  # A miss makes the plan again, and may cache less.
             return stored
         else:
             subject = whole_subject(stored.volume)
             begun = Begun(subject if is_writable else access.deep_copy(subject, copied), [*stored.doubts], stored.steps)
+        demand = demand if plan.patch_plan is not None and plan.patch_plan.lets_steps_wait else None
         return LoadedVolume(self.reader.volume(visit, log, begun, private=private, thorough=thorough, demand=demand))
+
+    def _in_raw_files(self, visit: Visit, log: VisitLog, demand: PatchDemand) -> Volume | None:
+        """Return a volume whose images stay in their uncompressed files, or None if it is better read whole."""
+        source, plan = self.catalogue.subjects[visit.subject], self.plans.of(visit)
+        if not (opened := stores.raw_files(source, plan, demand, self.judge.probability_map)):
+            return None
+        with log.timing("read"), checked_reads(log):
+            volume = stores.volume_in_stores(source, opened)
+            return volume if self.judge.is_sound(volume, visit.subject) else None
 
     def _in_stores(self, visit: Visit, log: VisitLog, thorough: bool) -> Volume | None:
         """Return a volume whose arrays stay in their stores, or None if there are none or they must be read whole."""

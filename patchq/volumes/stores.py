@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,9 +16,11 @@ from patchq.data.files.remote.downloads import is_downloaded
 from patchq.data.files.remote.urls import Url
 from patchq.data.files.stores.array_reader import ArrayReader, StoredVoxels
 from patchq.data.files.stores.axes import channels_seem_last, leaving_channels_to_a_step, refuse_channels_last
+from patchq.data.files.stores.raw_nifti import NiftiVoxels, raw_nifti
 from patchq.data.subjects import Image, Subject, access
 from patchq.data.subjects.base_dataset import BaseDataset
 from patchq.data.subjects.convert import volume_of
+from patchq.transforms.kernels.deferred import PatchDemand
 from patchq.transforms.plan import TransformPlan
 from patchq.transforms.steps import MarkedDeterministic, name_of
 
@@ -75,7 +78,32 @@ def why_read_whole(subject: Subject, plan: TransformPlan) -> str | None:
     return None
 
 
-def volume_in_stores(subject: Subject, stored: Mapping[str, StoredVoxels]) -> Volume:
+def raw_files(
+    subject: Subject | None, plan: TransformPlan, demand: PatchDemand, followed: str | None
+) -> dict[str, NiftiVoxels]:
+    """Open the images that are best read box by box. There are none unless all are in uncompressed NIfTI files.
+
+    An image that the sampler may follow is left out, since that needs all of it.
+    """
+    if subject is None or plan.steps or not (plan.patch_plan and plan.patch_plan.reads_only_the_patch):
+        return {}
+    opened = {}
+    for name, image in access.images_of(subject).items():
+        is_plain = not (access.is_loaded(image) or access.own_reader(image) or access.added_to_files(image))
+        paths = [path for path in access.paths_of(image) if is_plain and not isinstance(path, Url)]
+        if len(paths) != 1 or len(access.paths_of(image)) != 1 or (voxels := raw_nifti(paths[0])) is None:
+            return {}
+        if (access.is_label(image) and voxels.dtype.is_floating_point) or voxels.layout.dtype.name == "uint64":
+            return {}  # Its values may need rounding, or may not fit.
+        is_followed = demand.follows_an_image and (name == followed or access.is_label(image))
+        if not is_followed and 2 * demand.patches * math.prod(demand.size[1:]) <= math.prod(voxels.shape[2:]):
+            watching.note(paths[0])
+            opened[name] = voxels
+    loads_plainly = plan.base.stock and access.loads_as_usual(subject) and access.torchio_release() <= (1, 2)
+    return opened if loads_plainly and not any(one.check_nans for one in access.images_of(subject).values()) else {}
+
+
+def volume_in_stores(subject: Subject, stored: Mapping[str, StoredVoxels | NiftiVoxels]) -> Volume:
     """Return a subject as a volume with these voxels. Its other images are loaded.
 
     An array that states no spacing lies on the grid of an array of its shape that does, as a mask on its scan's.
@@ -84,10 +112,14 @@ def volume_in_stores(subject: Subject, stored: Mapping[str, StoredVoxels]) -> Vo
     grids = {voxels.shape[1:]: voxels.affine for voxels in reversed([*stored.values()]) if voxels.has_geometry}
     shapes = {voxels.shape[1:] for voxels in stored.values()}
     for name, voxels in stored.items():
-        if voxels.shape[:3] in shapes - {voxels.shape[1:]} and not channels_seem_last(voxels.shape):
+        if (
+            isinstance(voxels, StoredVoxels)
+            and voxels.shape[:3] in shapes - {voxels.shape[1:]}
+            and not channels_seem_last(voxels.shape)
+        ):
             refuse_channels_last(voxels.paths[0], voxels.shape)  # Only the other images' shape shows it.
         subject[name].set_data(torch.zeros(1, 1, 1, 1, device="cpu"))
-        affine = voxels.affine if voxels.has_geometry else grids.get(voxels.shape[1:], voxels.affine).copy()
+        affine = (voxels.affine if voxels.has_geometry else grids.get(voxels.shape[1:], voxels.affine)).copy()
         subject[name].affine, subject[name]._loaded = affine, True
     access.load(subject)
     return volume_of(subject, stored)

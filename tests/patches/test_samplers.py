@@ -93,6 +93,19 @@ def test_a_grid_is_served_whole_across_ranks_and_cannot_be_overdrawn(workers):
         list(make_queue(subjects, 2, 9, grid, num_workers=workers))
 
 
+class OwnGrid(tio.GridSampler):
+    """It is called as it is."""
+
+
+@pytest.mark.parametrize(("size", "overlap", "count"), [(6, 0, 8), ((6, 5, 10), (2, 2, 0), 9), (4, 2, 7)])
+@pytest.mark.parametrize("shard", [None, World(1, 5)])
+def test_a_grid_gives_the_patches_of_torchios_own_code(size, overlap, count, shard):
+    subjects = make_subjects(2)
+    ours, theirs = (kind(subjects[0], size, overlap) for kind in (tio.GridSampler, OwnGrid))
+    queues = (make_queue(subjects, 5, count, sampler, tio.RandomFlip(), shard=shard) for sampler in (ours, theirs))
+    assert stream(next(queues), 2) == stream(next(queues), 2)
+
+
 def changed(tmp_path, change):
     subjects = make_subjects(1, tmp_path)
     return tio.SubjectsDataset(subjects, change)

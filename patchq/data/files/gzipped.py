@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from io import BufferedIOBase
 from pathlib import Path
 
+import numpy as np
 from isal import igzip_lib
 
 from patchq.core.errors import SubjectError
+from patchq.core.voxels import Array
 
 MAGIC = b"\x1f\x8b"
 DEFLATE_AT_BEST = 1032
@@ -36,6 +38,16 @@ def unpacked_zlib(path: Path, start: int) -> Iterator[bytes]:
     with open(path, "rb") as file:
         file.seek(start)
         yield from _member(file, path, "zlib", b"", _READ)
+
+
+def filled(pieces: Iterable[bytes], count: int) -> Array:
+    """Return at most the first `count` bytes. The stream is still read to its end, where its checksum is."""
+    raw, held = np.empty(count, np.uint8), 0
+    for piece in pieces:
+        wanted = piece[: count - held]
+        raw.data[held : held + len(wanted)] = wanted
+        held += len(wanted)
+    return raw[:held]
 
 
 def _member(file: BufferedIOBase, path: Path, kind: str, pending: bytes, block: int) -> Generator[bytes, None, bytes]:

@@ -15,6 +15,7 @@ from patchq.data.files.dicom.reading import read_dicom
 from patchq.data.files.integrity import verify
 from patchq.data.files.members import PICTURES, extension, is_shadowed, members, name_for_itk, with_plain_names
 from patchq.data.files.nifti import read_nifti, require_readable_scaling
+from patchq.data.files.packed import read_packed
 from patchq.data.files.pictures.reading import picture_in, read_picture
 from patchq.data.files.remote.downloads import on_disk
 from patchq.data.files.remote.urls import Url
@@ -53,7 +54,7 @@ def require_readable(path: Path) -> None:
     require_readable_scaling(path)
 
 
-def read_checked(path: Path, *, own_nifti: bool) -> tuple[torch.Tensor, Any]:
+def read_checked(path: Path, *, own_readers: bool) -> tuple[torch.Tensor, Any]:
     """Read a file as TorchIO does, but without its known mistakes, and with its checksums verified."""
     if (series := read_dicom(path)) is not None:
         data, affine = io.sitk_to_nib(series, keepdim=True)
@@ -61,10 +62,11 @@ def read_checked(path: Path, *, own_nifti: bool) -> tuple[torch.Tensor, Any]:
     if is_shadowed(path):
         verify_checksums(path)  # Here, so that an error names the file and not its link.
         with with_plain_names(files := members(path), always=True) as links:
-            return read_checked(links[files.index(path)], own_nifti=own_nifti)
-    if own_nifti and (found := read_nifti(path)) is not None:
-        data, facts = found
-        return torch.from_numpy(io.check_uint_to_int(data)), io.get_ras_affine_from_sitk(facts)
+            return read_checked(links[files.index(path)], own_readers=own_readers)
+    if own_readers and (found := read_nifti(path)) is not None:
+        return torch.from_numpy(io.check_uint_to_int(found[0])), found[1]
+    if own_readers and (packed := read_packed(path)) is not None:
+        return torch.from_numpy(io.check_uint_to_int(packed[0])), io.get_ras_affine_from_sitk(packed[1])
     verify_checksums(path)
     if (picture := picture_in(path)) is not None and len(picture.layout.shape) == 4:
         for doubt in picture.doubts:

@@ -133,6 +133,14 @@ def loads_as_usual(subject: tio.Subject) -> bool:
     )
 
 
+def is_stock(subject: tio.Subject) -> bool:
+    """Tell whether loading and copying a subject runs none of the user's code."""
+    return type(subject) is tio.Subject and all(
+        (type(value) in STOCK_IMAGES and own_reader(value) is None) or type(value) in (str, int, float)
+        for value in subject.values()
+    )
+
+
 def read_file(image: tio.Image, path: Path) -> tuple[Any, Any]:
     """Return the voxels and the affine in one of an image's files."""
     data, affine = image.read_and_check(path)

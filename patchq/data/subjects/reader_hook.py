@@ -149,7 +149,7 @@ def _read(original: ReadMethod, image: tio.Image, path: Path, file: Path, thorou
         raise SubjectError(
             f"{path} is an array, which TorchIO cannot read. Give its image reader=patchq.ArrayReader()."
         )
-    read = functools.partial(reading.read_checked, own_nifti=torchio_release() <= (1, 2))  # Ours follows TorchIO 1.2.
+    read = functools.partial(reading.read_checked, own_readers=torchio_release() <= (1, 2))  # Ours follows TorchIO 1.2.
     reader = read if added is None else functools.partial(added, read=read)
     return original(
         assemble(type(image), {**image}, {**vars(image), "reader": reader}), file if added is None else path

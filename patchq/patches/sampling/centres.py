@@ -61,6 +61,13 @@ class Uniform:
 
 
 @dataclass(frozen=True)
+class OnGrid(Uniform):
+    """The rule of `tio.GridSampler`, which draws nothing."""
+
+    overlap: Triple
+
+
+@dataclass(frozen=True)
 class Weighted(Uniform):
     """The rule of `tio.WeightedSampler`, and the base of the rules that look at an image."""
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from patchq.core.errors import ArgumentError
+from patchq.core.errors import ArgumentError, SubjectError
 from patchq.core.records import Volume
 from patchq.core.visit_log import VisitLog
 from patchq.core.voxels import Triple
 from patchq.data.files.stores.overlap import overlapped
-from patchq.patches.sampling.centres import ByClass, Labelled, Uniform, Weighted
+from patchq.patches.sampling.centres import ByClass, Labelled, OnGrid, Uniform, Weighted
 from patchq.patches.sampling.foreground import ForegroundSampler, rule_of
 from patchq.patches.sampling.indexes import index_for
 from patchq.patches.sampling.space import common_shape, require_fit
-from patchq.patches.sampling.torchio_samplers import name_of_map, settings_of
+from patchq.patches.sampling.torchio_samplers import grid_of, grid_starts, name_of_map, settings_of
 from patchq.plan.seeds import uniforms
 from patchq.plan.visits import Visit
 from patchq.transforms.methods import has_replaced_methods
@@ -29,6 +29,8 @@ def rule_for(sampler: Any) -> Uniform | None:
     """Return the rule that `sampler` places patches by. Return None for an unknown class, even a subclass."""
     if type(sampler) is ForegroundSampler and not has_replaced_methods(sampler):
         return rule_of(sampler)
+    if (grid := grid_of(sampler)) is not None:
+        return OnGrid(*grid)
     if (stock := settings_of(sampler)) is None:
         return None
     if stock.kind == "uniform":
@@ -46,6 +48,13 @@ def rule_for(sampler: Any) -> Uniform | None:
 def followed_by(sampler: Any) -> str | None:
     """Return the name of the image that a sampler was told to use. This also works for a subclass of a known one."""
     return getattr(sampler, "label_name", None) or name_of_map(sampler)
+
+
+def too_few_patches(count: int, visit: Visit) -> SubjectError:
+    return SubjectError(
+        f"The sampler gave {count} patches, and {visit.quota} were asked for. "
+        "Lower samples_per_volume, or this subject's num_samples."
+    )
 
 
 class Placer:
@@ -70,7 +79,12 @@ class Placer:
             log.warnings += rule.warnings_for(volume.metadata)
 
     def starts(self, numbers: Sequence[int]) -> list[Triple]:
-        rule, patches = self._rule, uniforms(self._visit, numbers)
+        if isinstance(rule := self._rule, OnGrid):
+            starts = grid_starts(self._shape, rule.size, rule.overlap)
+            if any(len(starts) <= number < self._visit.quota for number in numbers):
+                raise too_few_patches(len(starts), self._visit)
+            return [(i, j, k) for i, j, k in (starts[number % len(starts)] for number in numbers)]
+        patches = uniforms(self._visit, numbers)
         if isinstance(rule, Weighted):
             return list(overlapped(functools.partial(rule.place, self._image, self._index), patches, [self._image]))
         return [rule.anywhere(self._shape, draws) for draws in patches]

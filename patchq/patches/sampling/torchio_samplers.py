@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,19 @@ def settings_of(sampler: Any) -> SamplerSettings | None:
         return None
     probabilities = getattr(sampler, "label_probabilities_dict", None)
     return SamplerSettings(kind, tuple(sampler.patch_size.tolist()), name_of_map(sampler), probabilities)
+
+
+def grid_of(sampler: Any) -> tuple[Triple, Triple] | None:
+    """Return the patch size and the overlap of a `GridSampler` that does not pad. Return None for any other sampler."""
+    if type(sampler) is not tio.GridSampler or sampler.padding_mode is not None or has_replaced_methods(sampler):
+        return None
+    return tuple(sampler.patch_size.tolist()), tuple(sampler.patch_overlap.tolist())
+
+
+@functools.lru_cache(maxsize=16)
+def grid_starts(shape: Triple, size: Triple, overlap: Triple) -> list[list[int]]:
+    starts: list[list[int]] = tio.GridSampler._get_patches_locations(shape, size, overlap)[:, :3].tolist()
+    return starts
 
 
 def name_of_map(sampler: Any) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,7 +31,7 @@ from patchq.data.subjects.convert import volume_of
 from patchq.data.subjects.reader_hook import checked_reads
 from patchq.patches.maker import PatchMaker, VisitTask
 from patchq.patches.modes import mode_for
-from patchq.patches.sampling.centres import ByClass, Labelled, Weighted
+from patchq.patches.sampling.centres import ByClass, Labelled, OnGrid, Weighted
 from patchq.patches.sampling.indexes import index_for
 from patchq.patches.sampling.space import common_shape, require_fit
 from patchq.plan.visits import Visit
@@ -122,7 +122,8 @@ class Examiner(VisitTask):
         if self._can_be_sampled(volume, found, zeros):
             with found.catching("sampling"):
                 tries = 1 if self.maker.patch_transform is None else min(request.quota, _PATCHES_TRIED)
-                numbers = range(tries if self.maker.rule is not None else request.quota)
+                numbers: Sequence[int] = range(tries if self.maker.rule is not None else request.quota)
+                numbers = [*numbers, request.quota - 1] if isinstance(self.maker.rule, OnGrid) else numbers
                 for patch in mode_for(self.maker, request, loaded, log).patches(numbers, log):
                     found.footprint = widest_footprint(self.maker, patch)
                     found.patch_shapes.append({name: image.shape for name, image in patch.metadata.images.items()})

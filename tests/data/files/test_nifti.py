@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 import torchio as tio
 from helpers import frozen, make_queue, make_subjects
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from layouts import scaled, whole
 from scipy.spatial.transform import Rotation
 
 from patchq import SubjectError
 from patchq.core.visit_log import VisitLog
+from patchq.core.voxels import Box, tensor_of
 from patchq.data.files.gzipped import unpacked
+from patchq.data.files.stores.raw_nifti import raw_nifti
 from patchq.data.subjects.reader_hook import checked_reads
 
 FIELDS = {
@@ -81,6 +83,18 @@ def test_any_header_gives_torchios_voxels_dtype_and_affine(tmp_path_factory, con
     expected = outcome(path)
     with checked_reads(VisitLog()):
         assert outcome(path) == expected
+
+
+@settings(max_examples=200)
+@given(FILES, st.lists(st.floats(0, 1, exclude_max=True), min_size=6, max_size=6))
+def test_a_box_of_an_uncompressed_file_is_that_box_of_torchios_voxels(tmp_path_factory, content, draws):
+    (path := tmp_path_factory.mktemp("nifti") / "a.nii").write_bytes(content)
+    assume((voxels := raw_nifti(path)) is not None and voxels.layout.dtype != np.uint64)
+    data, affine = tio.ScalarImage(path).read_and_check(path)
+    low, high = np.sort((np.reshape(draws, (2, 3)) * data.shape[1:]).astype(int), axis=0)
+    box = Box.between(low, high + 1)
+    assert frozen(tensor_of(voxels, box.start, (len(data), *box.size))) == frozen(data[box.slices])
+    assert frozen(voxels.affine) == frozen(affine)
 
 
 VECTORS = np.arange(72).reshape(4, 3, 2, 1, 3)

@@ -44,6 +44,8 @@ class Picture(NamedTuple):
     turn: int = 1
     """The EXIF orientation that is applied."""
     is_decoded_by_itk: bool = False
+    is_plain_png: bool = False
+    """Whether it has 8 bits of grey or colour and nothing else. libpng then gives Pillow's pixels, and is faster."""
 
     @property
     def channels(self) -> int:
@@ -77,6 +79,10 @@ def read_picture(path: Path, picture: Picture) -> Array:
     elif picture.is_decoded_by_itk:
         with name_for_itk(path) as name:
             data = sitk.GetArrayFromImage(sitk.ReadImage(str(name), imageIO=f"{picture.format}ImageIO"))
+    elif picture.is_plain_png:
+        import imagecodecs
+
+        data = imagecodecs.png_decode(path.read_bytes())
     else:
         with _opened(path) as opened:
             data = np.array(opened.convert("RGB") if opened.mode == "P" else opened)
@@ -140,6 +146,7 @@ def _plane(path: Path, picture: Any) -> Picture:
         turn if picture.format == "JPEG" else 1,
         # Pillow would drop the low half of 16-bit colours.
         picture.format == "JPEG" or (picture.format == "PNG" and is_deep and channels > 1),
+        picture.format == "PNG" and coding in ("L", "RGB") and not (is_odd or picture.info.get("interlace")),
     )
 
 
