@@ -64,7 +64,8 @@ def test_a_changed_store_is_read_again(bucket, folder, workers, transform):
     remote, local = with_stores(bucket).both(patterns=PATTERNS)
     options = {"sampler": tio.LabelSampler(4), "transform": transform}
     queue, expected = make_queue(remote, cache_dir=folder, num_workers=workers, **options), make_queue(local, **options)
-    assert patches(queue, 2) == patches(expected, 2) and hits(queue) == (transform is not None)
+    # Two workers begin the first two epochs' visits at once, and either of them may fill the cache.
+    assert patches(queue, 3) == patches(expected, 3) and hits(queue) == (transform is not None)
     bucket.remove("a/seg.zarr")
     with_stores(bucket, place=20)
     assert patches(queue) == patches(expected)
