@@ -14,8 +14,8 @@ from patchq.core.voxels import ORIGIN, Array, Box, empty
 from patchq.nnunet import kernels
 from patchq.nnunet.draws import THICK
 from patchq.nnunet.intensity import linear_taps
+from patchq.transforms.kernels.intensity import along
 
-_BAND = 32  # New voxels that are made by one product of matrices.
 _AT_ONCE = 1 << 20  # Voxels that stay in the processor's cache.
 
 
@@ -74,7 +74,7 @@ def resized_image(
         part = torch.from_numpy(as_floats(channel[first : first + at_once]))
         ranges.append([bound([axis for axis in smooth if axis], keepdim=True) for bound in (part.amin, part.amax)])
         for axis in in_planes:
-            part = _along(part, axis, matrices[axis])
+            part = along(part, axis, matrices[axis])
         if len(part) == len(data):
             data = part
         else:
@@ -82,7 +82,7 @@ def resized_image(
     low, high = map(torch.cat, zip(*ranges, strict=True))
     low, high = (low, high) if coarse == 0 else (low.amin(0), high.amax(0))
     for axis in [*matrices][len(in_planes) :]:
-        data = _along(data, axis, matrices[axis])
+        data = along(data, axis, matrices[axis])
     result = data.clamp_(low, high).numpy()
     return result if coarse is None else result.take(nearest_slices(result.shape[coarse], shape[coarse]), coarse)
 
@@ -108,21 +108,3 @@ def _cubic_matrix(length: int, new_length: int) -> torch.Tensor:
     """Return the matrix of SciPy's cubic zoom along one axis."""
     matrix = ndimage.zoom(np.eye(length), (new_length / length, 1), order=3, mode="nearest", grid_mode=True)
     return torch.from_numpy(np.where(np.abs(matrix) > 1e-9, matrix, 0).astype(np.float32))
-
-
-def _along(data: torch.Tensor, axis: int, matrix: torch.Tensor) -> torch.Tensor:
-    """Multiply by a matrix along an axis. Its weights fade within a few voxels, so only a band of it is used."""
-    out = torch.from_numpy(np.empty([len(matrix) if a == axis else n for a, n in enumerate(data.shape)], np.float32))
-    for first in range(0, len(matrix), _BAND):
-        used = (rows := matrix[first : first + _BAND]).any(0).nonzero()
-        start, count = int(used[0]), int(used[-1] - used[0]) + 1
-        part, rows, result = (
-            data.narrow(axis, start, count),
-            rows.narrow(1, start, count),
-            out.narrow(axis, first, len(rows)),
-        )
-        if axis == 0:
-            torch.mm(rows, part.flatten(1), out=result.flatten(1))
-        else:
-            result.copy_(rows @ part if axis == 1 else part @ rows.T)
-    return out

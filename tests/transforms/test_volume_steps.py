@@ -129,6 +129,15 @@ def test_a_grid_along_the_worlds_axes_is_resampled_without_itk(step, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2, 70, 33, 97), (1, 300, 40, 32), (1, 300, 260, 1)])
+@pytest.mark.parametrize(
+    "step", [tio.RandomBlur((1, 6)), tio.RandomAffine(image_interpolation="bspline")], ids=lambda step: step.name
+)
+def test_a_filter_has_no_seams_on_long_axes(step, shape):
+    voxels = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    assert_agree(*both(step, tio.Subject(image=tio.ScalarImage(tensor=voxels))))
+
+
 @settings(max_examples=300)
 @given(st.sampled_from(ROUNDED + BUILT_FROM_PARTS), SUBJECTS, st.integers(0, 10**6))
 def test_a_random_step_agrees_with_torchio_to_rounding(step, subject, seed):

@@ -14,6 +14,7 @@ from scipy import ndimage
 from patchq.core.voxels import Array, Box, empty
 
 _PART = 1 << 18
+_BAND = 32  # New voxels that are made by one product of matrices.
 
 
 class Noise:
@@ -65,7 +66,8 @@ def gamma(data: torch.Tensor, exponents: Sequence[float]) -> torch.Tensor:
 
 def blur(data: torch.Tensor, sigmas: Array) -> torch.Tensor:
     """Apply a Gaussian filter. `sigmas` has each axis's standard deviation in voxels."""
-    if data.dtype != torch.float32 or max(data.shape) > 256 or not data.sum().isfinite():
+    has_small_matrices = max(data.shape) ** 2 <= max(256**2, data.numel() // 4)
+    if data.dtype != torch.float32 or not has_small_matrices or not data.sum().isfinite():
         return torch.from_numpy(ndimage.gaussian_filter(data.numpy(), (0, *sigmas)))
     pairs = zip(data.shape[1:], sigmas, strict=True)
     return _filtered(data, [ndimage.gaussian_filter(np.eye(n), (sigma, 0)) for n, sigma in pairs])
@@ -77,10 +79,29 @@ def spline_coefficients(data: torch.Tensor) -> torch.Tensor:
 
 
 def _filtered(data: torch.Tensor, matrices: Sequence[Array]) -> torch.Tensor:
-    """Apply a filter along each axis, as a matrix. That would spread a NaN, and is slow on long axes."""
+    """Apply a filter along each axis, as a matrix. That would spread a NaN."""
     # Products with the tiniest weights would be subnormal, which some processors take very long for.
     x, y, z = (torch.from_numpy(np.where(abs(matrix) < 1e-12, 0, matrix)).float() for matrix in matrices)
-    return (x @ (y @ (data @ z.T)).flatten(2)).view(data.shape)
+    channels = [along(along(along(channel, 2, z), 1, y), 0, x) for channel in data]
+    return torch.stack(channels) if channels[1:] else channels[0][None]
+
+
+def along(data: torch.Tensor, axis: int, matrix: torch.Tensor) -> torch.Tensor:
+    """Multiply by a matrix along an axis. Its weights fade within a few voxels, so only a band of it is used."""
+    out = torch.from_numpy(np.empty([len(matrix) if a == axis else n for a, n in enumerate(data.shape)], np.float32))
+    for first in range(0, len(matrix), _BAND):
+        used = (rows := matrix[first : first + _BAND]).any(0).nonzero()
+        start, count = int(used[0]), int(used[-1] - used[0]) + 1
+        part, rows, result = (
+            data.narrow(axis, start, count),
+            rows.narrow(1, start, count),
+            out.narrow(axis, first, len(rows)),
+        )
+        if axis == 0:
+            torch.mm(rows, part.flatten(1), out=result.flatten(1))
+        else:
+            result.copy_(rows @ part if axis == 1 else part @ rows.T)
+    return out
 
 
 def bias_field(
