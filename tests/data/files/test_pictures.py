@@ -53,6 +53,8 @@ KINDS = {
     **{f"palette{e}": picture(e, COLOURS[..., :3], lambda made: made.convert("RGB"), "P") for e in (".png", ".bmp")},
     "RGBA.bmp": picture(".bmp", COLOURS, lambda made: made.convert("RGB")),
     "RGBA.png": picture(".png", COLOURS),
+    "large grey.png": picture(".png", np.tile(GREY, (32, 24))),
+    "large RGB.png": picture(".png", np.tile(COLOURS[..., :3], (16, 16, 1))),
     "16-bit.png": picture(".png", GREY.astype("u2") * 500),
     "16-bit RGB.png": (
         ".png",

@@ -24,6 +24,7 @@ from patchq.data.files.stores.array_reader import WIDENED
 TIFFS = (".tif", ".tiff")
 _WIDENED = {**WIDENED, "float16": "float32"}
 _ITK_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "float32")
+_LARGE_PNG = 1 << 20  # Bytes of pixels. ITK needs longer to open a PNG than imagecodecs does, but unpacks it faster.
 _ORIENTATION = 0x112  # The tag in EXIF and in TIFF.
 _FLIPS = {2: (1,), 3: (1, 2), 4: (2,), 6: (1,), 7: (1, 2), 8: (2,)}  # From 5 on, the axes are swapped first.
 
@@ -135,6 +136,9 @@ def _plane(path: Path, picture: Any) -> Picture:
         is_odd, most_in_a_byte = coding[0] not in ("BGR", "P"), 8 if codec == "raw" else math.inf
     else:
         is_odd, most_in_a_byte = turn != 1 or "dpi" in picture.info, 1024
+    is_png = picture.format == "PNG"
+    is_plain = is_png and coding in ("L", "RGB") and not (is_odd or picture.info.get("interlace"))
+    has_deep_colours = is_png and is_deep and channels > 1  # Pillow would drop their low half.
     return Picture(
         picture.format,
         tiffs.layout_of("YXS", (picture.height, picture.width, channels)),
@@ -144,9 +148,8 @@ def _plane(path: Path, picture: Any) -> Picture:
         spacing,
         () if picture.format == "JPEG" else _about_turn(turn),
         turn if picture.format == "JPEG" else 1,
-        # Pillow would drop the low half of 16-bit colours.
-        picture.format == "JPEG" or (picture.format == "PNG" and is_deep and channels > 1),
-        picture.format == "PNG" and coding in ("L", "RGB") and not (is_odd or picture.info.get("interlace")),
+        picture.format == "JPEG" or has_deep_colours or (is_plain and channels * pixels > _LARGE_PNG),
+        is_plain,
     )
 
 
