@@ -24,6 +24,7 @@ from helpers import Log, eventually, frozen, make_loader, make_queue, make_subje
 
 from patchq import SubjectsLoader, WorkerError
 from patchq.core import system
+from patchq.data.files import watching
 from patchq.workers import shared_blocks
 
 
@@ -147,7 +148,7 @@ def calls_in_the_trainer(loader):
 
     def count(frame, event, _):
         # Files that were read ahead are checked once each, and how many there are depends on timing.
-        if event == "call" and all(one.f_code.co_name != "have_changed" for one, _ in traceback.walk_stack(frame)):
+        if event == "call" and all(one.f_globals is not vars(watching) for one, _ in traceback.walk_stack(frame)):
             modules[frame.f_globals["__name__"]] += 1
 
     sys.setprofile(count)
