@@ -137,6 +137,13 @@ def test_a_photograph_is_turned_as_a_viewer_turns_it(tmp_path, turn):
     assert np.abs(whole(path, (*upright.shape, 1)).image.numpy()[0, ..., 0] - upright).max() <= 1
 
 
+def test_a_photograph_past_pillows_own_limit_is_turned_too(tmp_path, monkeypatch):
+    expected = whole(save_turned(tmp_path / "a.jpg", 6), (32, 48, 1)).image.numpy()
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert np.array_equal(whole(save_turned(tmp_path / "b.jpg", 6), (32, 48, 1)).image.numpy(), expected)
+    assert Image.MAX_IMAGE_PIXELS == 100
+
+
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 def test_a_turn_that_programs_disagree_on_is_refused(tmp_path, name):
     with pytest.raises(SubjectError, match="EXIF orientation 3"):

@@ -1,5 +1,6 @@
 """Pictures have the voxels that nnU-Net reads, and a cache keeps exactly the entries that ITK read rightly."""
 
+import struct
 import warnings
 
 import numpy as np
@@ -31,6 +32,12 @@ def slice_by_slice(path):
         tifffile.imwrite(path, plane, append=True)
 
 
+def with_a_spare_byte(path):
+    """Save a BMP of 32 bits a pixel. Whether Pillow would save the fourth byte as alpha depends on its version."""
+    rows = COLOURS[::-1, :, [2, 1, 0, 3]].tobytes()
+    path.write_bytes(struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(rows), 54, 40, 48, 32, 1, 32) + rows)
+
+
 HYPERSTACK = np.stack([STACK, STACK + 1], 1).astype(np.uint16)
 KINDS = {
     **{dtype: tiff(STACK.astype(dtype)) for dtype in "u1 i1 u2 i2 u4 i4 i8 f2 f4 f8 >u2".split()},  # noqa: SIM905
@@ -51,7 +58,7 @@ KINDS = {
     **{f"1-bit{ending}": picture(ending, GREY > 60) for ending in (".png", ".bmp")},
     **{f"RGB{ending}": picture(ending, COLOURS[..., :3]) for ending in (".png", ".bmp")},
     **{f"palette{e}": picture(e, COLOURS[..., :3], lambda made: made.convert("RGB"), "P") for e in (".png", ".bmp")},
-    "RGBA.bmp": picture(".bmp", COLOURS, lambda made: made.convert("RGB")),
+    "spare byte.bmp": (".bmp", with_a_spare_byte, COLOURS[..., :3].T[..., None]),
     "RGBA.png": picture(".png", COLOURS),
     "large grey.png": picture(".png", np.tile(GREY, (32, 24))),
     "large RGB.png": picture(".png", np.tile(COLOURS[..., :3], (16, 16, 1))),

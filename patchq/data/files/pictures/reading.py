@@ -18,6 +18,7 @@ from patchq.data.files.dicom.headers import has_frames
 from patchq.data.files.gzipped import COPY_AGAIN, DEFLATE_AT_BEST
 from patchq.data.files.members import PICTURES, Stamp, extension, has_plain_name, name_for_itk, stamps
 from patchq.data.files.pictures import tiffs
+from patchq.data.files.pictures.pillow_limit import any_size
 from patchq.data.files.pictures.streams import require_all_blocks, require_all_rows
 from patchq.data.files.stores.array_reader import WIDENED
 
@@ -97,11 +98,11 @@ def read_picture(path: Path, picture: Picture) -> Array:
 
 
 def _opened(path: Path) -> Any:
-    """Open a picture. `Image.open` refuses large ones by a limit of its own, and ours is the memory."""
+    """Open a picture. `Image.open` would give another format for a JPEG that holds a second picture."""
     from PIL import BmpImagePlugin, JpegImagePlugin, PngImagePlugin
 
     for kind in (PngImagePlugin.PngImageFile, JpegImagePlugin.JpegImageFile):
-        with contextlib.suppress(SyntaxError):  # It is of another format.
+        with contextlib.suppress(SyntaxError), any_size():  # It is of another format.
             return kind(path)
     return BmpImagePlugin.BmpImageFile(path)
 
@@ -111,14 +112,14 @@ def _picture_in(path: Path, _version: tuple[Stamp, ...]) -> Picture | None:
     import tifffile
 
     with open(path, "rb") as file:
-        is_tiff = file.read(2) in (b"II", b"MM")
+        is_tiff = (start := file.read(2)) in (b"II", b"MM")
     try:
         with tifffile.TiffFile(path) if is_tiff else _opened(path) as opened:
             return _tiff(opened) if is_tiff else _plane(path, opened)
     except Exception as error:  # A damaged header fails in many ways.
         if isinstance(error, OSError) and error.errno:
             raise
-        if is_tiff:
+        if is_tiff or start == b"BM":  # ITK would fill up a BMP that is cut short.
             raise SubjectError(f"{path} is truncated or damaged ({error}). {COPY_AGAIN}") from error
         return None
 

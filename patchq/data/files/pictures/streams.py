@@ -14,6 +14,7 @@ from patchq.core.errors import SubjectError
 from patchq.core.voxels import Array
 from patchq.data.files.gzipped import COPY_AGAIN
 from patchq.data.files.members import Stamp, stamps
+from patchq.data.files.pictures.pillow_limit import any_size
 
 _SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # By a PNG's colour type.
 # The first column and row of each pass of an interlaced PNG, and the steps between its columns and its rows.
@@ -58,7 +59,9 @@ def _takes_more_data(path: Path, _version: tuple[Stamp, ...]) -> bool:
 
     if (end := end_of_jpeg(data := path.read_bytes())) < 0:
         return True
-    return len({JpegImageFile(io.BytesIO(data[:end] + more + _END)).tobytes() for more in (b"", *_FILLERS)}) > 1
+    with any_size():
+        pictures = [JpegImageFile(io.BytesIO(data[:end] + more + _END)) for more in (b"", *_FILLERS)]
+    return len({picture.tobytes() for picture in pictures}) > 1
 
 
 def end_of_jpeg(data: bytes) -> int:
