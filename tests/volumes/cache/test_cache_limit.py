@@ -159,7 +159,11 @@ def test_several_jobs_with_workers_never_exceed_it(job, folder):
                 stream(queue)
             assert size_of(folder) <= room_for(3)
 
-    assert in_processes(work, 4) == [0] * 4 and len(entries(folder)) == 3
+    assert in_processes(work, 4) == [0] * 4
+    # Closing may end a worker that has made room for the next epoch and not yet filled it. A later job gets that room.
+    stream(last := job(9, 3), 2)
+    assert hits(last) == len(entries(folder)) == 3 and size_of(folder) <= room_for(3)
+    assert not list(folder.glob("*.part"))
 
 
 @pytest.mark.slow
